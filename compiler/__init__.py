@@ -1,0 +1,1 @@
+"""From PyTorch functions to an artifact: `pipeline` lists the stages. Private."""

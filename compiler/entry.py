@@ -1,0 +1,206 @@
+"""Stage 6: writes an entry point, in which microkernels and generated code follow one another.
+
+Every microkernel dispatch is tied to the status block. That orders them, and keeps them alive,
+although IREE cannot see the memory that they take by address.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from kernmill.compiler.graph import Graph, Region
+from kernmill.compiler.lower import Lowered
+from kernmill.compiler.mlir import Body, Value, element_type
+from kernmill.compiler.place import Placement
+from kernmill.compiler.select import kernel_for
+from kernmill.runtime.arrays import ALIGNMENT
+from kernmill.runtime.dtypes import DTYPES
+from kernmill.targets import Target
+from kernmill.templates.kernel import Call
+from kernmill.templates.operands import Real, Storage, View
+from kernmill.templates.render import Site, environment, render
+from kernmill.templates.symbolic import div, least, mod, most, plain, symbol
+
+_STATUS = Value("%status", "tensor<64xi8>")
+
+Step = Region | tuple[Call, list[Site]]
+
+
+@dataclass(frozen=True)
+class EntryPoint:
+    lines: list[str]
+    spans: tuple[str, ...]
+    inputs: dict[str, str]  # The integer arguments' names in MLIR, for those that it uses.
+
+
+def instantiate(graph: Graph, placement: Placement, target: Target) -> Iterator[Step]:
+    """Render the launches of each call."""
+    for step in placement.steps:
+        if isinstance(step, Region):
+            yield step
+            continue
+        kernel, _ = kernel_for(step, target, graph.kernel)
+        assert kernel is not None
+        launches = (x for x in kernel.launches(step, target) if plain(x.when * x.units) != 0)
+        yield step, [render(launch, target) for launch in launches]
+
+
+def write_entry(
+    steps: list[Step],
+    placement: Placement,
+    graph: Graph,
+    inputs: list[str],
+    lowered: Callable[[Region], Lowered],
+    target: Target,
+) -> EntryPoint:
+    writer = _Writer(Body(inputs), graph, target)
+    sites = [site for step in steps if not isinstance(step, Region) for site in step[1]]
+    last_write = {storage: number for number, site in enumerate(sites) for storage in site.written}
+    done = 0
+    for step in steps:
+        if isinstance(step, Region):
+            writer.call(step, lowered(step))
+            continue
+        for site in step[1]:
+            writer.dispatch(site, {s for s in site.temporaries if last_write.get(s, -1) >= done})
+            done += 1
+    writer.finish(placement.generated_results)
+    body = writer.body
+    used = {name: value for name, value in body.inputs.items() if name in body.used}
+    return EntryPoint(body.lines, tuple(writer.spans), used)
+
+
+class _Writer:
+    def __init__(self, body: Body, graph: Graph, target: Target) -> None:
+        self.body, self._graph, self._target = body, graph, target
+        self.spans: list[str] = []
+        self._values: dict[Storage, Value] = {}  # The latest version of each.
+        imported = body.emit(f"hal.tensor.import consume %status : !hal.buffer -> {_STATUS.type}")
+        self._status = _STATUS._replace(name=imported)
+
+    def dispatch(self, site: Site, still_written: set[Storage]) -> None:
+        """A temporary is tied until its last write, or IREE would copy it to keep an old value."""
+        body, status = self.body, self._status
+        for storage in site.temporaries:
+            if storage not in self._values:
+                self._values[storage] = self._allocate(storage)
+        bound = [self._values[storage] for storage in site.temporaries]
+        tied = [storage for storage in site.temporaries if storage in still_written]
+        words = [body.word(word.value, word.high) for word in site.words]
+        if self._target.device == "cpu":
+            count = least(symbol("cpu.workgroups"), site.workers)
+        else:
+            count = most(site.words[0].value, 1)  # IREE's driver refuses an empty grid.
+        operands = ", ".join([status.name, *(value.name for value in bound), *words])
+        types = ", ".join([status.type, *(value.sized for value in bound), *["i32"] * len(words)])
+        kept = [status, *(self._values[storage] for storage in tied)]
+        results = ", ".join(value.name + value.dim_list for value in kept)
+        symbol_name = f"@{site.name}_executable::@{self._export(site)}"
+        name = body.emit(
+            f"flow.dispatch {symbol_name}[{body.index(count)}]({operands}) : ({types}) -> ({results})",
+            len(kept),
+        )
+        self._status = status._replace(name=f"{name}#0")
+        for number, storage in enumerate(tied, 1):
+            self._values[storage] = self._values[storage]._replace(name=f"{name}#{number}")
+
+    def _export(self, site: Site) -> str:
+        return f"{site.name}_shim" if self._target.device == "cpu" else site.name
+
+    def _allocate(self, storage: Storage) -> Value:
+        value = self.body.tensor("", storage.dtype, [most(View.whole(storage).size, 1)])
+        return value._replace(name=self.body.emit(f"flow.tensor.alloca : {value.sized}"))
+
+    def call(self, region: Region, function: Lowered) -> None:
+        body = self.body
+        operands = (
+            self._cast(self._operand(operand), kind).name
+            for operand, kind in zip(region.inputs, function.argument_types, strict=True)
+        )
+        signature = (
+            f"({', '.join(function.argument_types)}) -> ({', '.join(function.result_types)})"
+        )
+        call = f"func.call @{function.name}({', '.join(operands)}) : {signature}"
+        name = body.emit(call, len(region.outputs))
+        for number, (output, kind) in enumerate(
+            zip(region.outputs, function.result_types, strict=True)
+        ):
+            value = body.tensor("", output.storage.dtype, output.storage.shape)
+            result = self._cast(Value(f"{name}#{number}", kind), value.type)
+            self._values[output.storage] = value._replace(name=result.name)
+
+    def _cast(self, value: Value, kind: str) -> Value:
+        if value.type == kind:
+            return value
+        return Value(self.body.emit(f"tensor.cast {value.name} : {value.type} to {kind}"), kind)
+
+    def _operand(self, operand: Any) -> Value:
+        body = self.body
+        if isinstance(operand, Real):
+            number = body.pure(f"arith.bitcast {body.word(operand.bits)} : i32 to f32")
+            return self._generate("scalar", body.tensor("", "f32", ()), number=number)
+        if not isinstance(operand, View):
+            return Value(body.pure(f"arith.index_cast {body.index(operand)} : index to i64"), "i64")
+        storage, wanted = operand.storage, body.tensor("", operand.dtype, operand.shape)
+        offset, size = operand.offset, View.whole(storage).size
+        if storage.name is not None:
+            flat, skip = self._span(storage)
+            offset += skip
+        else:
+            if storage not in self._values:
+                self._values[storage] = self._allocate(storage)
+            if operand.is_dense and offset == 0 and operand.size == size:
+                return self._reshape(self._values[storage], wanted)
+            flat = self._reshape(self._values[storage], body.tensor("", storage.dtype, [size]))
+        strides = [body.index(stride) for stride in operand.strides]
+        element = element_type(operand.dtype)
+        return self._generate(
+            "gather", wanted, flat=flat, offset=body.index(offset), strides=strides, element=element
+        )
+
+    def _generate(self, template: str, result: Value, **variables: Any) -> Value:
+        """A linalg op that IREE fuses into its consumers."""
+        empty = self.body.emit(f"tensor.empty({', '.join(result.dims)}) : {result.type}")
+        text = environment().get_template(f"mlir/{template}.mlir.j2")
+        return result._replace(
+            name=self.body.emit(text.render(variables, result=result._replace(name=empty)).strip())
+        )
+
+    def _reshape(self, value: Value, wanted: Value) -> Value:
+        if (value.type, value.dims) == (wanted.type, wanted.dims):
+            return value
+        reshape = f"flow.tensor.reshape {value.name} : {value.sized} -> {wanted.sized}"
+        return wanted._replace(name=self.body.emit(reshape))
+
+    def _span(self, storage: Storage) -> tuple[Value, Any]:
+        """An argument as a flat tensor from the aligned address below it, and its place in that."""
+        assert storage.name is not None
+        whole, address = self._graph.arguments[storage.name], symbol(f"{storage.name}.address")
+        skip = div(mod(address, ALIGNMENT), DTYPES[storage.dtype].size)
+        if storage not in self._values:
+            last = sum((n - 1) * s for n, s in zip(whole.shape, whole.strides, strict=True))
+            flat = self.body.tensor("", storage.dtype, [skip + last + 1])
+            imported = (
+                f"hal.tensor.import {self._new_span(storage.name)} : !hal.buffer -> {flat.sized}"
+            )
+            self._values[storage] = flat._replace(name=self.body.emit(imported))
+        return self._values[storage], skip
+
+    def _new_span(self, name: str) -> str:
+        self.spans.append(name)
+        return f"%span{len(self.spans) - 1}"
+
+    def finish(self, generated_results: dict[Storage, str]) -> None:
+        """Store results in the caller's buffers, and take all temporaries from its scratch."""
+        body, kept = self.body, []
+        stored = [(self._values[s], self._new_span(name)) for s, name in generated_results.items()]
+        for value, buffer in [(self._status, "%status"), *stored]:
+            name = body.emit(
+                f"hal.tensor.alias {value.name} : {value.sized} to {buffer} : !hal.buffer"
+            )
+            name = body.emit(
+                f"hal.tensor.transients {name} : {value.sized} from %scratch : !hal.buffer"
+            )
+            kept.append(value._replace(name=name))
+        names, types = ", ".join(v.name for v in kept), ", ".join(v.type for v in kept)
+        body.emit(f"util.optimization_barrier {names} : {types}", len(kept))

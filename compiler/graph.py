@@ -1,0 +1,111 @@
+"""The program between tracing and code generation: calls and regions, in order, over views."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from kernmill.runtime.manifest import Check, Parameter
+from kernmill.templates.kernel import Call
+from kernmill.templates.operands import Packed, Real, Storage, View
+
+
+class Ref(NamedTuple):
+    """A value inside a region: ("in", n) or ("value", n)."""
+
+    kind: str
+    number: int
+
+    def __repr__(self) -> str:
+        return f"{self.kind}{self.number}"
+
+
+class Instruction(NamedTuple):
+    function: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def __repr__(self) -> str:
+        name = getattr(self.function, "__qualname__", None) or str(self.function)
+        shown = [*map(repr, self.args), *(f"{k}={v!r}" for k, v in sorted(self.kwargs.items()))]
+        overload = getattr(self.function, "_overloadname", "")
+        return f"{name}{'.' * bool(overload)}{overload}({', '.join(shown)})"
+
+
+class Output(NamedTuple):
+    value: Ref
+    order: tuple[int, ...]  # The value's axes, from the slowest in memory to the fastest.
+    storage: Storage
+
+
+@dataclass(eq=False)
+class Region:
+    """Pure PyTorch for IREE to generate code from. An input is a view, a `Real` or a size."""
+
+    inputs: list[Any] = field(default_factory=list)
+    instructions: list[Instruction] = field(default_factory=list)
+    outputs: list[Output] = field(default_factory=list)
+
+    def input(self, operand: Any) -> Ref:
+        if operand not in self.inputs:
+            self.inputs.append(operand)
+        return Ref("in", self.inputs.index(operand))
+
+    def add(self, function: Any, *args: Any, **kwargs: Any) -> Ref:
+        self.instructions.append(Instruction(function, args, kwargs))
+        return Ref("value", len(self.instructions) - 1)
+
+    def views(self) -> list[View]:
+        return [operand for operand in self.inputs if isinstance(operand, View)]
+
+    def body(self) -> str:
+        """Equal for regions that compute the same function of inputs of the same types."""
+        kinds = (
+            str(i.type) if isinstance(i, View) else "f32" if isinstance(i, Real) else str(i)
+            for i in self.inputs
+        )
+        lines = [f"value{n} = {instruction!r}" for n, instruction in enumerate(self.instructions)]
+        returned = ", ".join(f"{o.value!r}{list(o.order)}" for o in self.outputs)
+        return "\n    ".join([f"region({', '.join(kinds)})", *lines, f"return {returned}"])
+
+
+@dataclass
+class Graph:
+    name: str
+    parameters: list[Parameter]
+    positional: int
+    steps: list[Call | Region] = field(default_factory=list)
+    returned: list[View] = field(default_factory=list)
+    returns: Any = None  # As `Signature.returns`, but the indices are into `returned`.
+    arguments: dict[str, View] = field(default_factory=dict)  # Each buffer as a whole.
+    checks: list[Check] = field(default_factory=list)
+    captured: list[Any] = field(default_factory=list)  # The values of the last parameters.
+    kernel: str | None = None
+
+    def flag(self, storage: Storage, **flags: bool) -> None:
+        """Note a fact about a storage, if it is a tensor parameter."""
+        for index, parameter in enumerate(self.parameters):
+            if parameter.name == storage.name:
+                self.parameters[index] = dataclasses.replace(parameter, **flags)  # type: ignore[arg-type]
+
+    def __str__(self) -> str:
+        """Canonical: equal for equal programs, whatever torch called their sizes and nodes."""
+        names: dict[Storage, str] = {}
+
+        def show(value: Any) -> str:
+            if isinstance(value, Packed):
+                return f"{value.type} in {show(value.codes)}"
+            if not isinstance(value, View):
+                return repr(value)
+            name = value.storage.name or names.setdefault(value.storage, f"t{len(names)}")
+            return f"{name}: {value.type} strides {list(value.strides)} offset {value.offset}"
+
+        lines = [f"{self.name}:", *(f"  {item}" for item in (*self.parameters, *self.checks))]
+        for step in self.steps:
+            if isinstance(step, Call):
+                lines.append(f"  {step.op}")
+                lines += (f"    {k} = {show(v)}" for k, v in step.args.items() if v is not None)
+            else:
+                lines.append(f"  {step.body()}")
+                lines += (f"    in{n} = {show(operand)}" for n, operand in enumerate(step.inputs))
+                lines += (f"    -> {show(View.whole(o.storage))}" for o in step.outputs)
+        return "\n".join([*lines, f"  return {self.returns}", *map(show, self.returned), ""])

@@ -1,0 +1,74 @@
+"""Stage 7: compiles the microkernels, then has IREE generate the rest, plan memory and link."""
+
+import dataclasses
+import tempfile
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from kernmill.runtime.manifest import Signature
+from kernmill.targets import Target, host, toolchain
+
+_SOURCE = "module.mlir"
+_FOLDER = "$OBJECTS"  # Stands in the module for the folder of the objects: IREE needs it absolute.
+
+
+def object_file(kernel: str, target: Target) -> str:
+    return f"{kernel}.{'cubin' if target.device == 'cuda' else 'o'}"
+
+
+def object_path(kernel: str, target: Target) -> str:
+    return f"{_FOLDER}/{object_file(kernel, target)}"
+
+
+def link(
+    module: str,
+    kernels: Mapping[str, str],
+    signatures: Mapping[str, Signature],
+    target: Target,
+    emit: Callable[[str, str], None],
+) -> tuple[bytes, dict[str, Signature], dict[str, bytes]]:
+    """Returns the .vmfb, the signatures with their launch plans, and the members to add to it.
+
+    The members hold IREE's input, from which a later release can rebuild for a newer IREE, and
+    the kernels' source.
+    """
+    with ThreadPoolExecutor(host.usable_cores()) as pool:
+        objects = pool.map(
+            lambda source: toolchain.compile_kernel(source, target), kernels.values()
+        )
+        files = {
+            object_file(name, target): data for name, data in zip(kernels, objects, strict=True)
+        }
+    texts = {_SOURCE: module, **{f"{name}.cc": source for name, source in kernels.items()}}
+    members = {f"kernmill/{name}": data for name, data in files.items()}
+    members |= {f"kernmill/{name}": text.encode() for name, text in texts.items()}
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        for file, data in files.items():
+            (folder / file).write_bytes(data)
+        source, output = folder / _SOURCE, folder / "module.vmfb"
+        source.write_text(module.replace(_FOLDER, folder.as_posix()))
+        if target.device == "cpu":
+            toolchain.iree_compile(target, source, "-o", output)
+            return output.read_bytes(), dict(signatures), members
+
+        from kernmill.compiler import launch_plan
+
+        translated, hal, images = folder / "translated.mlir", folder / "hal.mlir", folder / "images"
+        toolchain.iree_compile(target, source, "--compile-to=executable-targets", "-o", translated)
+        flags = (
+            "--compile-from=executable-targets",
+            f"--iree-hal-dump-executable-binaries-to={images}",
+        )
+        toolchain.iree_compile(target, translated, *flags, "--compile-to=hal", "-o", hal)
+        toolchain.iree_compile(target, hal, "--compile-from=hal", "-o", output)
+        exports = launch_plan.read_exports(translated.read_text())
+        plans = launch_plan.read_plans(hal.read_text(), signatures, exports)
+        for image in images.glob("*.ptx"):
+            executable = image.stem.removeprefix("module_").removesuffix("_cuda_nvptx_fb")
+            if (member := launch_plan.image_member(executable)) not in members:
+                members[member] = image.read_bytes()
+                emit(f"kernels/{executable}.ptx", image.read_text())
+        planned = {n: dataclasses.replace(s, plan=plans[n]) for n, s in signatures.items()}
+        return output.read_bytes(), planned, members

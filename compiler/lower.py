@@ -1,0 +1,114 @@
+"""Stage 5: torch-mlir lowers each region to a linalg function."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+import torch
+from torch._dynamo.source import ConstantSource
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch_mlir import fx, ir
+from torch_mlir.extras.fx_decomp_util import get_decomposition_table
+from torch_mlir.passmanager import PassManager
+
+from kernmill.compiler.graph import Ref, Region
+from kernmill.compiler.opaque import torch_dtype
+from kernmill.errors import CompileError
+from kernmill.runtime.expr import Expr
+from kernmill.templates.operands import Real, View
+from kernmill.templates.symbolic import to_expr
+
+_PIPELINE = (
+    "builtin.module(torchdynamo-export-to-torch-backend-pipeline,"
+    "torch-backend-to-linalg-on-tensors-backend-pipeline)"
+)
+_OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
+    "add": lambda a, b: a + b,
+    "mul": lambda a, b: a * b,
+    "div": lambda a, b: a // b,
+    "mod": lambda a, b: a % b,
+    "min": torch.sym_min,
+    "max": torch.sym_max,
+}
+
+
+@dataclass(frozen=True)
+class Lowered:
+    name: str
+    torch_dialect: str
+    linalg: str
+    argument_types: tuple[str, ...]
+    result_types: tuple[str, ...]
+
+
+def lower(region: Region, name: str) -> Lowered:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", FutureWarning)  # torch-mlir's, about torch's pytrees.
+            module = fx.stateless_fx_import(_decomposed(region), model_name=name)
+        with module.context, ir.Location.unknown():
+            attributes = module.body.operations[0].attributes
+            attributes["torch.assume_strict_symbolic_shapes"] = ir.UnitAttr.get()
+            torch_dialect = str(module)
+            PassManager.parse(_PIPELINE).run(module.operation)
+            function = next(o for o in module.body.operations if o.operation.name == "func.func")
+            function.attributes["sym_visibility"] = ir.StringAttr.get("private")
+            signature = ir.FunctionType(ir.TypeAttr(function.attributes["function_type"]).value)
+            # The generic form: IREE cannot parse the short form of every op that torch-mlir has.
+            linalg = function.operation.get_asm(use_local_scope=True, print_generic_op_form=True)
+            types = (tuple(map(str, kinds)) for kinds in (signature.inputs, signature.results))
+            return Lowered(name, torch_dialect, linalg, *types)
+    except Exception as why:
+        raise CompileError(f"torch-mlir cannot lower {region.body()}\n{str(why)[:2000]}") from why
+
+
+def _decomposed(region: Region) -> torch.fx.GraphModule:
+    """The region as a graph of the ops that torch-mlir knows, with none in place."""
+
+    def body(*inputs: Any) -> tuple[torch.Tensor, ...]:
+        values = {Ref("in", number): value for number, value in enumerate(inputs)}
+
+        def resolve(argument: Any) -> Any:
+            if isinstance(argument, Ref):
+                return values[argument]
+            return list(map(resolve, argument)) if isinstance(argument, list | tuple) else argument
+
+        for number, (function, args, kwargs) in enumerate(region.instructions):
+            keywords = {key: resolve(value) for key, value in kwargs.items()}
+            values[Ref("value", number)] = function(*resolve(args), **keywords)
+        return tuple(values[output.value].permute(output.order) for output in region.outputs)
+
+    with FakeTensorMode(shape_env=ShapeEnv()) as mode, torch.no_grad():
+        examples = _examples(region, mode.shape_env)
+        pure = torch.func.functionalize(body)
+        module = make_fx(pure, decomposition_table=get_decomposition_table())(*examples)
+    module.graph.eliminate_dead_code()
+    module.recompile()
+    return module
+
+
+def _examples(region: Region, shapes: Any) -> list[Any]:
+    symbols: dict[str, Any] = {}
+
+    def size(expr: Expr) -> Any:
+        if isinstance(expr, tuple):
+            return _OPERATORS[expr[0]](*map(size, expr[1:]))
+        if isinstance(expr, str) and expr not in symbols:
+            hint, source = 1009 + 2 * len(symbols), ConstantSource(f"size{len(symbols)}")
+            created = shapes.create_symbol(hint, source, DimDynamic.DYNAMIC)
+            symbols[expr] = shapes.create_symintnode(created, hint=hint)
+        return symbols.get(expr, expr)  # type: ignore[arg-type]
+
+    def example(operand: Any) -> Any:
+        if isinstance(operand, View):
+            shape = [size(to_expr(n)) for n in operand.shape]
+            return torch.empty(shape, dtype=torch_dtype(operand.dtype))
+        if isinstance(operand, Real):
+            return torch.empty((), dtype=torch.float32)
+        return size(to_expr(sympy.sympify(operand)))
+
+    return [example(operand) for operand in region.inputs]

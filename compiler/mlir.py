@@ -1,0 +1,82 @@
+"""Writes the body of one MLIR function, with its integer arithmetic done once."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from kernmill.runtime.expr import Expr
+from kernmill.templates.symbolic import Size, plain, to_expr
+
+_ELEMENTS = {"u8": "i8", "bool": "i1"}
+_ARITHMETIC = {
+    "add": "addi",
+    "mul": "muli",
+    "div": "floordivsi",
+    "mod": "remsi",
+    "min": "minsi",
+    "max": "maxsi",
+    "shr": "shrui",
+}
+
+
+def element_type(dtype: str) -> str:
+    return _ELEMENTS.get(dtype, dtype)
+
+
+class Value(NamedTuple):
+    """A tensor, with the index values of its dynamic sizes."""
+
+    name: str
+    type: str
+    dims: tuple[str, ...] = ()
+
+    @property
+    def sized(self) -> str:
+        return self.type + self.dim_list
+
+    @property
+    def dim_list(self) -> str:
+        return f"{{{', '.join(self.dims)}}}" if self.dims else ""
+
+
+class Body:
+    def __init__(self, inputs: Iterable[str]) -> None:
+        """`inputs` name the function's i64 arguments, of which it takes those that are used."""
+        self.lines: list[str] = []
+        self.inputs = {name: f"%input{number}" for number, name in enumerate(inputs)}
+        self.used: set[str] = set()
+        self._emitted: dict[str, str] = {}
+
+    def emit(self, operation: str, results: int = 1) -> str:
+        name = f"%v{len(self.lines)}"
+        self.lines.append(f"{name}{f':{results}' if results > 1 else ''} = {operation}")
+        return name
+
+    def pure(self, operation: str) -> str:
+        if operation not in self._emitted:
+            self._emitted[operation] = self.emit(operation)
+        return self._emitted[operation]
+
+    def i64(self, expr: Expr) -> str:
+        if isinstance(expr, int):
+            return self.pure(f"arith.constant {expr} : i64")
+        if isinstance(expr, str):
+            self.used.add(expr)
+            return self.inputs[expr]
+        operands = ", ".join(map(self.i64, expr[1:]))
+        if expr[0] == "le":
+            flag = self.pure(f"arith.cmpi sle, {operands} : i64")
+            return self.pure(f"arith.select {flag}, {self.i64(1)}, {self.i64(0)} : i64")
+        return self.pure(f"arith.{_ARITHMETIC[expr[0]]} {operands} : i64")
+
+    def index(self, size: Size) -> str:
+        return self.pure(f"arith.index_cast {self.i64(to_expr(size))} : i64 to index")
+
+    def word(self, size: Size, high: bool = False) -> str:
+        expr = ("shr", to_expr(size), 32) if high else to_expr(size)
+        return self.pure(f"arith.trunci {self.i64(expr)} : i64 to i32")
+
+    def tensor(self, name: str, dtype: str, shape: Sequence[Size]) -> Value:
+        sizes = [plain(size) for size in shape]
+        axes = "".join(f"{size}x" if isinstance(size, int) else "?x" for size in sizes)
+        dims = tuple(self.index(size) for size in sizes if not isinstance(size, int))
+        return Value(name, f"tensor<{axes}{element_type(dtype)}>", dims)

@@ -1,0 +1,160 @@
+"""Ops as torch sees them: `torch.ops.kernmill.*`, whose schemas derive from the specs.
+
+A quantized `weight` is passed as its codes, with the rest in `weight_buffers` and its
+`Weight.descriptor` in `weight_descriptor`. Passing `out`, or an option that asks for one more
+result, selects an overload; `out` is then not among the results.
+"""
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
+
+from kernmill.compiler.specs import Op
+from kernmill.errors import ArgumentError
+from kernmill.runtime.dtypes import DTYPES, TensorType, short_name
+from kernmill.runtime.weight import Weight, pack, parse_descriptor, restore
+from kernmill.targets import Target
+
+TARGET: ContextVar[Target | None] = ContextVar("the target being traced for", default=None)
+_LIBRARY = torch.library.Library("kernmill", "DEF")
+_OPTION_TYPES = {bool: "bool", int: "int", str: "str", str | None: "str?"}
+
+
+def torch_dtype(name: str) -> torch.dtype:
+    return getattr(torch, DTYPES[name].long_name)
+
+
+def define(op: Op, implementation: Callable[..., Any]) -> None:
+    switches = _switches(op)
+    for count in range(len(switches) + 1):
+        for chosen in itertools.combinations(switches, count):
+            name = f"{op.name}.{'_'.join(chosen)}".rstrip(".")
+            names, schema = _schema(op, chosen)
+            _LIBRARY.define(name + schema)
+            real = partial(_run, op, implementation, names)
+            _LIBRARY.impl(name, real, "CompositeExplicitAutograd")
+            torch.library.register_fake(
+                f"kernmill::{name}", partial(_fake, op, names), lib=_LIBRARY
+            )
+
+
+def call(op: Op, values: tuple[Any, ...]) -> Any:
+    """Record an op in the running trace."""
+    args = dict(zip(op.signature.parameters, values, strict=True))
+    for name, value in list(args.items()):
+        if isinstance(value, Weight) and name in op.quantizable:
+            if target := TARGET.get():  # It may be a real one, from a closure.
+                with _disable_current_modes(), torch._C.DisableTorchFunction():
+                    pack(value, target.weight_layout)
+            args[name], *args[f"{name}_buffers"] = value.buffers
+            args[f"{name}_descriptor"] = value.descriptor
+        elif isinstance(value, Tensor) and name in op.scalars:
+            args[name] = value.item()
+    chosen = [name for name in _switches(op) if args[name] is not None and args[name] is not False]
+    given = {name: v for name, v in args.items() if name in chosen or name not in _switches(op)}
+    overload = getattr(getattr(torch.ops.kernmill, op.name), "_".join(chosen) or "default")
+    results = overload(**given)
+    if "out" not in chosen:
+        return results
+    return args["out"] if results is None else (args["out"], results)
+
+
+def _switches(op: Op) -> list[str]:
+    return [*op.result_flags.values(), *["out"] * ("out" in op.results)]
+
+
+def _schema(op: Op, chosen: tuple[str, ...]) -> tuple[list[str], str]:
+    """An overload's positional names, and its schema."""
+    formals = dict(_formals(op))
+    keywords = [f"{'Tensor(z!)' if name == 'out' else 'bool'} {name}" for name in chosen]
+    returned = [
+        "Tensor"
+        for name in op.results
+        if name not in chosen and op.result_flags.get(name, "") in ("", *chosen)
+    ]
+    listed = ", ".join([*formals.values(), *["*"] * bool(keywords), *keywords])
+    return list(formals), f"({listed}) -> ({', '.join(returned)})"
+
+
+def _formals(op: Op) -> Iterator[tuple[str, str]]:
+    for name, parameter in op.signature.parameters.items():
+        if name in _switches(op):
+            continue
+        if name in op.writes:
+            kind = f"Tensor({'abcdefgh'[op.writes.index(name)]}!)"
+        elif name in op.types:
+            kind = "Tensor" + "?" * op.is_optional(name)
+        elif name in op.scalars:  # These types let a symbolic number through.
+            kind = (
+                "Scalar" if op.scalars[name].type == "f32" else "SymInt"
+            ) + "?" * op.is_optional(name)
+        else:
+            kind = _OPTION_TYPES[parameter.annotation]
+        default = "" if parameter.default is parameter.empty else f"={parameter.default!r}"
+        yield name, f"{kind} {name}{default}"
+    for name in op.quantizable:
+        yield f"{name}_buffers", f"Tensor[]? {name}_buffers=None"
+        yield f"{name}_descriptor", f"str? {name}_descriptor=None"
+
+
+def _bind(
+    op: Op, names: list[str], args: tuple[Any, ...], kwargs: Mapping[str, Any]
+) -> dict[str, Any]:
+    defaults = {name: parameter.default for name, parameter in op.signature.parameters.items()}
+    return {**defaults, **dict(zip(names, args, strict=False)), **kwargs}
+
+
+def _run(
+    op: Op, implementation: Callable[..., Any], names: list[str], /, *args: Any, **kwargs: Any
+) -> Any:
+    bound = _bind(op, names, args, kwargs)
+    if not all(kwargs.get(flag, True) for flag in op.result_flags.values()):
+        raise ArgumentError(
+            f"{op.name}: leave {' and '.join(op.result_flags.values())} out unless True"
+        )
+    for name in op.quantizable:
+        if descriptor := bound.get(f"{name}_descriptor"):
+            bound[name] = restore(descriptor, [bound[name], *bound.get(f"{name}_buffers", ())])
+            if bound[name].layout == "plain":
+                raise ArgumentError(
+                    f"{op.name}: {name}: expected the buffers of a packed Weight, got plain ones:"
+                    " call its .to(device) first"
+                )
+    results = implementation(tuple(bound[name] for name in op.signature.parameters))
+    if "out" not in kwargs:
+        return results
+    return results[1] if isinstance(results, tuple) else None
+
+
+def _fake(op: Op, names: list[str], /, *args: Any, **kwargs: Any) -> Any:
+    bound, symbolic = _bind(op, names, args, kwargs), {}
+
+    def size(value: Any) -> Any:
+        if not isinstance(value, torch.SymInt):
+            return value
+        if value.node.expr.is_Integer:
+            return int(value)
+        symbolic[value.node.expr] = value
+        return value.node.expr
+
+    tensors = {name: value for name, value in bound.items() if isinstance(value, Tensor)}
+    types: dict[str, Any] = {
+        name: TensorType(short_name(t.dtype), tuple(map(size, t.shape)))
+        for name, t in tensors.items()
+    }
+    for name in op.quantizable:
+        if descriptor := bound.get(f"{name}_descriptor"):
+            types[name] = parse_descriptor(descriptor)[0]
+    like = next(iter(tensors.values()))
+    results = tuple(
+        like.new_empty([symbolic.get(n, n) for n in result.shape], dtype=torch_dtype(result.dtype))
+        for name, result in op.infer(bound | types).results.items()
+        if name not in kwargs
+    )
+    return results[0] if len(results) == 1 else results or None

@@ -1,0 +1,98 @@
+"""The route from functions to an artifact, stage by stage."""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import kernmill
+from kernmill.compiler import entry, signature
+from kernmill.compiler.function import Function
+from kernmill.compiler.graph import Region
+from kernmill.compiler.link import link, object_path
+from kernmill.compiler.lower import Lowered, lower
+from kernmill.compiler.place import place
+from kernmill.compiler.read import read
+from kernmill.compiler.select import Selection, select
+from kernmill.compiler.trace import trace
+from kernmill.runtime import manifest
+from kernmill.runtime.artifact import Artifact
+from kernmill.runtime.manifest import Manifest, Signature
+from kernmill.runtime.vm import function_name
+from kernmill.targets import Target, toolchain
+from kernmill.templates.render import Site, environment, fault_code
+
+Emit = Callable[[str, str], None]  # Takes a file name and a stage's text.
+
+
+def _discard(name: str, text: str) -> None:
+    pass
+
+
+def front_end(function: Function, target: Target, emit: Emit = _discard) -> Selection:
+    traced = trace(function, target)
+    emit(f"{function.name}/1-export.py", traced.program.graph_module.print_readable(False))
+    graph = read(function, traced)
+    emit(f"{function.name}/2-graph.txt", str(graph))
+    selection = select(graph, target)
+    emit(f"{function.name}/3-selection.txt", "".join(f"{c}\n" for c in selection.choices))
+    return selection
+
+
+def back_end(selections: Sequence[Selection], target: Target, emit: Emit = _discard) -> Artifact:
+    tools = {"kernmill": kernmill.__version__, **toolchain.require(target)}
+    module = _Module(target, emit)
+    for selection in selections:
+        module.add(selection)
+    emit("module.mlir", text := module.text())
+    sources = {name: site.source for name, site in module.sites.items()}
+    for name, source in sources.items():
+        emit(f"kernels/{name}.{'cu' if target.device == 'cuda' else 'cc'}", source)
+    vmfb, signatures, members = link(text, sources, module.signatures, target, emit)
+    messages = (text for site in module.sites.values() for text in site.launch.faults.values())
+    faults = {str(fault_code(text)): text for text in messages}
+    described = Manifest(target.name, target.device, target.features, tools, faults, signatures)
+    emit("manifest.json", json.dumps(json.loads(manifest.dumps(described)), indent=1))
+    return Artifact.assemble(vmfb, described, members)
+
+
+@dataclass
+class _Module:
+    """Entry points, and the kernels and regions that they share."""
+
+    target: Target
+    emit: Emit
+    sites: dict[str, Site] = field(default_factory=dict)
+    regions: dict[str, Lowered] = field(default_factory=dict)
+    signatures: dict[str, Signature] = field(default_factory=dict)
+    functions: list[dict[str, object]] = field(default_factory=list)
+
+    def add(self, selection: Selection) -> None:
+        graph = selection.graph
+        placement = place(graph)
+        steps = list(entry.instantiate(graph, placement, self.target))
+        for step in steps:
+            self.sites |= {} if isinstance(step, Region) else {site.name: site for site in step[1]}
+
+        moving = signature.moving_inputs(graph, placement)
+        last = signature.CPU_INPUTS if self.target.device == "cpu" else ()
+        inputs = [*moving, *signature.fixed_inputs(graph), *last]
+        written = entry.write_entry(steps, placement, graph, inputs, self._lower, self.target)
+        described = signature.describe(graph, placement, steps, written, selection.choices)
+        self.signatures[graph.name] = described
+        taken = {*moving, *described.fixed, *last}
+        integers = [(f"%input{n}", name) for n, name in enumerate(inputs) if name in taken]
+        self.functions.append(
+            {"name": function_name(graph.name), "entry": written, "integers": integers}
+        )
+
+    def _lower(self, region: Region) -> Lowered:
+        """Equal regions, such as those of a model's layers, are lowered once."""
+        if (body := region.body()) not in self.regions:
+            lowered = self.regions[body] = lower(region, f"region{len(self.regions)}")
+            self.emit(f"regions/{lowered.name}.torch.mlir", lowered.torch_dialect)
+            self.emit(f"regions/{lowered.name}.linalg.mlir", lowered.linalg)
+        return self.regions[body]
+
+    def text(self) -> str:
+        template = environment().get_template("mlir/module.mlir.j2")
+        return template.render(vars(self), object_path=lambda name: object_path(name, self.target))

@@ -1,0 +1,85 @@
+"""Stage 4: decides where results live, and what generated code may touch.
+
+Microkernels take the caller's memory by address, so IREE neither sees nor copies it. IREE does
+order its generated code, but only by the buffers it knows. So generated code reads in place only
+what no microkernel writes by address, and anything else through a copy of the view it needs.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from kernmill.compiler.graph import Graph, Region
+from kernmill.compiler.indexing import copy
+from kernmill.runtime.manifest import TensorParameter
+from kernmill.templates.kernel import Call
+from kernmill.templates.operands import Storage, View, temporary
+
+
+@dataclass(frozen=True)
+class Placement:
+    steps: list[Call | Region]
+    results: list[Storage]
+    generated_results: dict[Storage, str]  # Temporaries that IREE stores straight into a result.
+    returns: Any
+
+
+def place(graph: Graph) -> Placement:
+    steps = _without_dead_values(graph)
+    regions = [step for step in steps if isinstance(step, Region)]
+    written = {s[name].storage for s in steps if isinstance(s, Call) for name in s.writes}
+    generated = {output.storage for region in regions for output in region.outputs}
+    read_by_regions = {view.storage for region in regions for view in region.views()}
+
+    tensors = [p.name if isinstance(p, TensorParameter) else None for p in graph.parameters]
+    index_of = {graph.arguments[name]: index for index, name in enumerate(tensors) if name}
+    results: list[Storage] = []
+    generated_results: dict[Storage, str] = {}
+    for view in graph.returned:
+        if view in index_of:
+            continue
+        index_of[view], name = len(tensors) + len(results), f"result.{len(results)}"
+        storage, result = view.storage, Storage(view.dtype, view.shape, name)
+        free = storage.name is None and storage not in generated_results and _covers(view)
+        if free and storage in generated - written:
+            generated_results[storage] = name
+        elif free and storage not in generated | read_by_regions:
+            storage.name = name
+        else:
+            steps.append(copy(view, View.whole(result)))
+        results.append(result)
+
+    placed: list[Call | Region] = []
+    for step in steps:
+        if isinstance(step, Region):
+            for number, view in enumerate(step.inputs):
+                if isinstance(view, View) and view.storage.name and view.storage in written:
+                    step.inputs[number] = temporary(view.dtype, *view.shape)
+                    placed.append(copy(view, step.inputs[number]))
+        placed.append(step)
+    returns = _renumber(graph.returns, [index_of[view] for view in graph.returned])
+    return Placement(placed, results, generated_results, returns)
+
+
+def _covers(view: View) -> bool:
+    """Whether the view is its whole storage, in order."""
+    return view.is_dense and view.offset == 0 and view.size == View.whole(view.storage).size
+
+
+def _without_dead_values(graph: Graph) -> list[Call | Region]:
+    """Keep of each region only the outputs that something else uses."""
+    used, steps = {view.storage for view in graph.returned}, []
+    for step in reversed(graph.steps):
+        if isinstance(step, Region):
+            outputs = [output for output in step.outputs if output.storage in used]
+            if not outputs:
+                continue
+            step = Region(list(step.inputs), step.instructions, outputs)
+        used.update(view.storage for view in step.views())
+        steps.append(step)
+    return steps[::-1]
+
+
+def _renumber(returns: Any, indices: list[int]) -> Any:
+    if isinstance(returns, tuple):
+        return tuple(_renumber(item, indices) for item in returns)
+    return indices[returns] if isinstance(returns, int) else returns

@@ -1,0 +1,101 @@
+"""Stage 3: a kernel for each call, and the reason for each one passed over."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from kernmill.compiler.graph import Graph, Output, Region
+from kernmill.compiler.indexing import copy
+from kernmill.compiler.specs import OPS
+from kernmill.errors import SpecError, UnsupportedError, _unknown
+from kernmill.runtime.manifest import Choice
+from kernmill.targets import Target
+from kernmill.templates import KERNELS
+from kernmill.templates.kernel import Call, Kernel
+from kernmill.templates.operands import Packed, Real, View, temporary
+from kernmill.templates.symbolic import plain
+
+GENERATED = "generated"
+# torch ops for which generated code is many times slower than a microkernel.
+_HEAVY = ("linear", "matmul", "mm", "bmm", "addmm", "einsum", "scaled_dot_product_attention")
+
+
+@dataclass(frozen=True)
+class Selection:
+    graph: Graph  # Calls that generated code serves have become regions.
+    choices: tuple[Choice, ...]
+
+
+def select(graph: Graph, target: Target) -> Selection:
+    steps: list[Call | Region] = []
+    choices: list[Choice] = []
+    for step in graph.steps:
+        if isinstance(step, Region):
+            steps.append(step)
+            choices.append(_region_choice(step))
+            continue
+        kernel, passed_over = kernel_for(step, target, graph.kernel)
+        steps += [step] if kernel else _generate(step)
+        if step.op in OPS:
+            choices.append(_call_choice(step, kernel, passed_over, target))
+    return Selection(replace(graph, steps=steps), tuple(dict.fromkeys(choices)))
+
+
+def kernel_for(
+    call: Call, target: Target, wanted: str | None
+) -> tuple[Kernel | None, tuple[tuple[str, str], ...]]:
+    """The first kernel whose needs are met, or None for generated code."""
+    op, passed_over = OPS.get(call.op), []
+    kernels = [k for k in KERNELS if k.op == call.op and k.device in (None, target.device)]
+    names = [kernel.name for kernel in kernels] + [GENERATED] * bool(op and op.generated)
+    if op and wanted and wanted not in names:
+        raise SpecError(f"{call.op}: {_unknown('kernel', wanted, names)}")
+    for kernel in kernels:
+        if op and wanted and kernel.name != wanted:
+            reasons = [f"is not {wanted}, which the spec asks for"]
+        elif not (reasons := list(kernel.unmet(call, target))):
+            return kernel, tuple(passed_over)
+        passed_over.append((kernel.name, ", and ".join(reasons)))
+    if GENERATED in names and wanted in (None, GENERATED):
+        return None, tuple(passed_over)
+    explained = "; ".join(f"{name} {reason}" for name, reason in passed_over)
+    raise UnsupportedError(f"no kernel serves {_describe(call)} on {target.name}: {explained}")
+
+
+def _describe(call: Call) -> str:
+    typed = (call[name] for name in OPS[call.op].types)
+    return f"{call.op}({', '.join(str(v.type) for v in typed if isinstance(v, View | Packed))})"
+
+
+def _call_choice(
+    call: Call, kernel: Kernel | None, passed_over: tuple[tuple[str, str], ...], target: Target
+) -> Choice:
+    if kernel is None:
+        return Choice(_describe(call), GENERATED, GENERATED, passed_over=passed_over)
+    launches = [launch for launch in kernel.launches(call, target) if plain(launch.when) != 0]
+    forms = tuple(dict.fromkeys(launch.form for launch in launches if launch.form))
+    slow = OPS[call.op].heavy and kernel.tier != "tuned"
+    return Choice(_describe(call), kernel.name, kernel.tier, forms, passed_over, slow)
+
+
+def _region_choice(region: Region) -> Choice:
+    names = dict.fromkeys(getattr(i.function, "_opname", "") for i in region.instructions)
+    call = f"torch({', '.join(filter(None, names))})"
+    if not any(name in _HEAVY for name in names):
+        return Choice(call, GENERATED, GENERATED)
+    advice = "serve only products with a static [N, K] weight, and ops.paged_attention"
+    return Choice(call, GENERATED, GENERATED, passed_over=(("microkernels", advice),), slow=True)
+
+
+def _generate(call: Call) -> Iterator[Call | Region]:
+    """The op's own definition as a region."""
+    region, out = Region(), call["out"]
+    args = {
+        name: region.input(value) if isinstance(value, View | Real) else value
+        for name, value in call.args.items()
+        if name != "out"
+    }
+    result = temporary(out.dtype, *out.shape)
+    value = region.add(OPS[call.op].definition, **args)
+    region.outputs.append(Output(value, tuple(range(len(out.shape))), result.storage))
+    yield region
+    yield copy(result, out)

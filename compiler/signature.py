@@ -1,0 +1,81 @@
+"""Describes an entry point to the runtime."""
+
+from collections.abc import Iterator
+
+from kernmill.compiler.entry import EntryPoint, Step
+from kernmill.compiler.graph import Graph, Region
+from kernmill.compiler.place import Placement
+from kernmill.runtime.dtypes import TensorType
+from kernmill.runtime.manifest import Check, Choice, ScalarParameter, Signature, TensorParameter
+from kernmill.templates.operands import View
+from kernmill.templates.symbolic import Size, substitute, to_expr
+
+CPU_INPUTS = ("cpu.threads", "cpu.workgroups")
+
+
+def moving_inputs(graph: Graph, placement: Placement) -> list[str]:
+    buffers = [*graph.arguments, *(result.name for result in placement.results)]
+    scalars = [p.name for p in graph.parameters if isinstance(p, ScalarParameter)]
+    return [f"{name}.address" for name in buffers] + [f"{name}.value" for name in scalars]
+
+
+def fixed_inputs(graph: Graph) -> list[str]:
+    """All that an entry may use."""
+    tensors = [p for p in graph.parameters if isinstance(p, TensorParameter)]
+    strides = [f"{p.name}.stride{axis}" for p in tensors for axis in range(len(p.type.shape) - 1)]
+    return [*_dynamic_sizes(graph), *strides]
+
+
+def describe(
+    graph: Graph,
+    placement: Placement,
+    steps: list[Step],
+    entry: EntryPoint,
+    choices: tuple[Choice, ...],
+) -> Signature:
+    sizes = _dynamic_sizes(graph)
+    idle = [size for size in sizes if all(_is_idle(step, size) for step in steps)]
+    generated = [view.size for step in steps if isinstance(step, Region) for view in _views(step)]
+    return Signature(
+        parameters=tuple(graph.parameters),
+        positional=graph.positional,
+        results=tuple(TensorType(r.dtype, tuple(map(to_expr, r.shape))) for r in placement.results),
+        returns=placement.returns,
+        moving=tuple(moving_inputs(graph, placement)),
+        fixed=tuple(name for name in fixed_inputs(graph) if name in entry.inputs),
+        spans=entry.spans,
+        checks=(*graph.checks, *_offset_checks(sizes)),
+        idle_if_zero=tuple(idle),
+        never_zero=tuple(s for s in sizes if s not in idle and any(_zero(n, s) for n in generated)),
+        choices=choices,
+    )
+
+
+def _dynamic_sizes(graph: Graph) -> list[str]:
+    shapes = (p.type.shape for p in graph.parameters if isinstance(p, TensorParameter))
+    return list(dict.fromkeys(s for shape in shapes for s in shape if isinstance(s, str)))
+
+
+def _offset_checks(sizes: list[str]) -> Iterator[Check]:
+    """torch takes "seqs+1" for a size of its own."""
+    for size in sizes:
+        base, _, extra = size.partition("+")
+        if extra and base in sizes:
+            yield Check(("add", base, int(extra)), size, f"expected {{}} for {size}, got {{}}")
+
+
+def _views(region: Region) -> list[View]:
+    return [*region.views(), *(View.whole(output.storage) for output in region.outputs)]
+
+
+def _zero(amount: Size, size: str) -> bool:
+    return substitute(amount, size, 0) == 0
+
+
+def _is_idle(step: Step, size: str) -> bool:
+    """Whether a step changes nothing when a size is zero."""
+    if isinstance(step, Region):
+        return all(_zero(View.whole(output.storage).size, size) for output in step.outputs)
+    call, sites = step
+    empty = all(_zero(call[name].size, size) for name in call.writes)
+    return empty or all(_zero(site.launch.units, size) for site in sites)

@@ -1,0 +1,105 @@
+"""Mixtures of experts: routing, and the experts' layer."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from kernmill.compiler.specs.gemm import check_act_quant
+from kernmill.compiler.specs.spec import Inference, op
+from kernmill.errors import ArgumentError, _unknown
+
+MAX_EXPERTS = 4096
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+}
+
+
+def _check_expert_count(call: Inference, name: str) -> None:
+    if (experts := call.sizes["experts"]) > MAX_EXPERTS:
+        raise ArgumentError(f"{name}: expected at most {MAX_EXPERTS} experts, got {experts}")
+
+
+def _topk_rules(call: Inference) -> None:
+    _check_expert_count(call, "logits")
+    k, experts = call.args["k"], call.sizes["experts"]
+    if type(k) is not int or not 1 <= k <= experts:
+        raise ArgumentError(f"k: expected an integer from 1 to {experts}, got {k!r}")
+    call.sizes["k"] = k
+
+
+@op(
+    types={"logits": "T[..., experts]"},
+    results={"weights": "f32[..., k]", "ids": "i32[..., k]"},
+    rules=_topk_rules,
+)
+def topk_softmax(logits: Tensor, k: int, *, renormalize: bool = True) -> tuple[Tensor, Tensor]:
+    """The k largest probabilities of each row, in falling order, and their experts.
+
+    The lower id wins a tie, and NaN ranks last. `renormalize` makes the k weights sum to one.
+    """
+    ranked = logits.float().masked_fill(logits.isnan(), -math.inf)
+    ids = ranked.argsort(dim=-1, descending=True, stable=True)[..., :k]
+    weights = logits.float().softmax(-1).gather(-1, ids)
+    return weights / weights.sum(-1, keepdim=True) if renormalize else weights, ids.int()
+
+
+def _experts_rules(call: Inference) -> None:
+    _check_expert_count(call, "w13")
+    check_act_quant(call, "w13", "w2")
+    if not isinstance(name := call.args["activation"], str) or name not in _ACTIVATIONS:
+        raise ArgumentError(_unknown("activation", name, _ACTIVATIONS))
+
+
+@op(
+    types={
+        "x": "T[tokens, hidden]",
+        "w13": "T[experts, 2*inner, hidden]",
+        "w2": "T[experts, hidden, inner]",
+        "topk_weights": "float[tokens, k]",
+        "topk_ids": "index[tokens, k]",
+        "w13_bias": "float[experts, 2*inner]",
+        "w2_bias": "float[experts, hidden]",
+        "expert_map": "index[all_experts]",
+    },
+    results={"out": "T[tokens, hidden]"},
+    dynamic=("tokens",),
+    pinned=("w13", "w2"),
+    quantizable=("w13", "w2"),
+    out_may_be="x",
+    rules=_experts_rules,
+    heavy=True,
+)
+def fused_experts(
+    x: Tensor,
+    w13: Tensor,
+    w2: Tensor,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    *,
+    activation: str = "silu",
+    act_quant: str | None = None,
+    w13_bias: Tensor | None = None,
+    w2_bias: Tensor | None = None,
+    expert_map: Tensor | None = None,
+) -> Tensor:
+    """The weighted sum of each token's experts, each a gated MLP with w13 = [gate; up].
+
+    `expert_map` turns an id into an index of w13 and w2. An id or index of -1 adds nothing.
+    `activation` is "silu", "gelu" or "gelu_tanh".
+    """
+    local = topk_ids if expert_map is None else expert_map[topk_ids].masked_fill(topk_ids < 0, -1)
+    out = torch.zeros_like(x, dtype=torch.float32)
+    for expert in range(len(w13)):
+        tokens, ranks = torch.where(local == expert)
+        first = x[tokens].float() @ w13[expert].float().T
+        gate, up = (first if w13_bias is None else first + w13_bias[expert]).chunk(2, -1)
+        second = (_ACTIVATIONS[activation](gate) * up) @ w2[expert].float().T
+        second = second if w2_bias is None else second + w2_bias[expert]
+        out.index_add_(0, tokens, second * topk_weights[tokens, ranks, None])
+    return out.to(x.dtype)

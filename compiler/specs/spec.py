@@ -1,0 +1,190 @@
+"""What an op is: a PyTorch definition, and the types that its arguments must have."""
+
+import inspect
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from kernmill.errors import ArgumentError
+from kernmill.runtime.dtypes import FLOATS, TensorType, WeightType
+
+_DTYPE_CLASSES = {"T": FLOATS, "float": FLOATS, "index": ("i32", "i64")}
+_SIZE = re.compile(r"(?:(\d+)\*)?(\w+)(?:\+(\d+))?")
+_LEADING = "..."
+
+
+class Scalar(NamedTuple):
+    """A run-time number. `default` gives its value, from the sizes, when the caller passes None."""
+
+    type: str
+    positive: bool = False
+    default: Callable[[Mapping[str, Any]], float] | None = None
+
+
+class Equality(NamedTuple):
+    """Two symbolic sizes that only the runtime can compare."""
+
+    expected: Any
+    actual: Any
+    message: str
+
+
+@dataclass
+class Inference:
+    """The outcome of matching arguments to an op. Sizes are ints or SymPy expressions."""
+
+    args: Mapping[str, Any]  # Tensors as `TensorType`, quantized weights as `WeightType`.
+    sizes: dict[str, Any] = field(default_factory=dict)
+    dtype: str = ""  # What "T" stands for.
+    results: dict[str, TensorType] = field(default_factory=dict)
+    deferred: list[Equality] = field(default_factory=list)
+
+    def equal(self, expected: Any, actual: Any, message: str) -> None:
+        if expected == actual:
+            return
+        if isinstance(expected, int) and isinstance(actual, int):
+            raise ArgumentError(message.format(expected, actual))
+        self.deferred.append(Equality(expected, actual, message))
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    """Types read like "T[tokens, 2*inner]".
+
+    "T" is one float dtype for the whole call, "float" is any of them, and "index" is i32 or i64.
+    "..." stands for any leading axes. Those, and the sizes named in `dynamic`, may change from call
+    to call; kernels are specialized to the others. A result named "out" may be passed in.
+    """
+
+    definition: Callable[..., Any]
+    types: Mapping[str, str]
+    results: Mapping[str, str] = field(default_factory=dict)
+    dynamic: tuple[str, ...] = ()
+    scalars: Mapping[str, Scalar] = field(default_factory=dict)
+    writes: tuple[str, ...] = ()
+    pinned: tuple[str, ...] = ()  # Caches and weights, which are never copied.
+    quantizable: tuple[str, ...] = ()  # May be a `Weight`. The definition sees it dequantized.
+    result_flags: Mapping[str, str] = field(default_factory=dict)  # Result -> the option for it.
+    out_may_be: str | None = None
+    rules: Callable[[Inference], None] | None = None
+    heavy: bool = False  # Needs a tuned kernel: anything less is a slow path.
+    generated: bool = False  # IREE can compile the definition as it stands.
+
+    @property
+    def name(self) -> str:
+        return self.definition.__name__
+
+    @cached_property
+    def signature(self) -> inspect.Signature:
+        """As users call it."""
+        own = inspect.signature(self.definition)
+        out = inspect.Parameter("out", inspect.Parameter.KEYWORD_ONLY, default=None)
+        return own.replace(parameters=[*own.parameters.values(), *[out] * ("out" in self.results)])
+
+    def is_optional(self, name: str) -> bool:
+        return self.signature.parameters[name].default is None
+
+    def infer(self, args: Mapping[str, Any]) -> Inference:
+        """Check the arguments, all of which are named in `args`, and find the results' types."""
+        found = Inference(args)
+        try:
+            for name, pattern in self.types.items():
+                if args[name] is not None or not self.is_optional(name):
+                    self._match(found, name, pattern)
+            self._check_options(args)
+            if self.rules:
+                self.rules(found)
+            for name, pattern in self.results.items():
+                if name not in self.result_flags or args[self.result_flags[name]]:
+                    found.results[name] = _instantiate(pattern, found)
+            if args.get("out") is not None:
+                self._match(found, "out", self.results["out"])
+        except ArgumentError as why:
+            raise ArgumentError(f"{self.name}: {why}") from None
+        return found
+
+    def generalize(self, name: str, tensor: TensorType) -> TensorType:
+        """A checked argument's type, with names in place of the sizes that may change."""
+        _, sizes = _parse({**self.types, **self.results}[name])
+        leading = len(tensor.shape) - len(sizes) + 1 if sizes[:1] == [_LEADING] else 0
+        names = [f"rows{axis}" for axis in range(leading)] + [s for s in sizes if s != _LEADING]
+        shape = (
+            label if axis < leading or _terms(label)[1] in self.dynamic else size
+            for axis, (label, size) in enumerate(zip(names, tensor.shape, strict=True))
+        )
+        return TensorType(tensor.dtype, tuple(shape))
+
+    def _match(self, found: Inference, name: str, pattern: str) -> None:
+        value, (dtype, sizes) = found.args[name], _parse(pattern)
+        quantized = isinstance(value, WeightType) and name in self.quantizable
+        if not (quantized or isinstance(value, TensorType)):
+            kind = "Weight" if isinstance(value, WeightType) else type(value).__name__
+            raise ArgumentError(f"{name}: expected a tensor {pattern}, got {kind}")
+        allowed = (found.dtype,) if dtype == "T" and found.dtype else _DTYPE_CLASSES.get(dtype)
+        if not quantized and value.dtype not in (allowed := allowed or (dtype,)):
+            raise ArgumentError(f"{name}: expected dtype {' or '.join(allowed)}, got {value}")
+        if dtype == "T" and not quantized:
+            found.dtype = value.dtype
+
+        shape = value.shape
+        if sizes[:1] == [_LEADING] and len(shape) >= len(sizes) - 1:
+            count = len(shape) - len(sizes) + 1
+            leading = found.sizes.setdefault(_LEADING, shape[:count])
+            sizes = [f"{_LEADING}{axis}" for axis in range(len(leading))] + sizes[1:]
+            found.sizes.update(zip(sizes, leading, strict=False))
+        if len(shape) != len(sizes):
+            raise ArgumentError(f"{name}: expected {len(sizes)} axes, as in {pattern}, got {value}")
+        for axis, (label, size) in enumerate(zip(sizes, shape, strict=True)):
+            factor, base, extra = _terms(label)
+            fixed = base not in self.dynamic and not base.startswith(_LEADING)
+            if fixed and (not isinstance(size, int) or size < 1):
+                raise ArgumentError(
+                    f"{name}: expected a static size above zero for {label}, got {value}"
+                )
+            if base not in found.sizes and fixed and size % factor:
+                raise ArgumentError(
+                    f"{name}: expected a multiple of {factor} for {label}, got {value}"
+                )
+            known = found.sizes.setdefault(
+                base, (size - extra) // factor if fixed else size - extra
+            )
+            message = f"{name}: expected size {{}} on axis {axis} of {pattern}, got {{}}"
+            found.equal(factor * known + extra, size, message)
+
+    def _check_options(self, args: Mapping[str, Any]) -> None:
+        for name, parameter in self.signature.parameters.items():
+            if parameter.annotation is bool and not isinstance(args[name], bool):
+                raise ArgumentError(f"{name}: expected True or False, got {args[name]!r}")
+
+
+def _parse(pattern: str) -> tuple[str, list[str]]:
+    dtype, _, sizes = pattern.rstrip("]").partition("[")
+    return dtype, sizes.split(", ")
+
+
+def _terms(label: str) -> tuple[int, str, int]:
+    """The factor, the name and the addend of a size such as "2*inner" or "seqs+1"."""
+    if not (match := _SIZE.fullmatch(label)):
+        return 1, label, 0
+    return int(match[1] or 1), match[2], int(match[3] or 0)
+
+
+def _instantiate(pattern: str, found: Inference) -> TensorType:
+    dtype, sizes = _parse(pattern)
+    shape = [n for s in sizes for n in (found.sizes[s] if s == _LEADING else [found.sizes[s]])]
+    return TensorType(found.dtype if dtype == "T" else dtype, tuple(shape))
+
+
+OPS: dict[str, Op] = {}
+
+
+def op(**facts: Any) -> Callable[[Callable[..., Any]], Op]:
+    """Make a definition an op. The keywords are the fields of `Op`."""
+
+    def register(definition: Callable[..., Any]) -> Op:
+        OPS[definition.__name__] = Op(definition, **facts)
+        return OPS[definition.__name__]
+
+    return register

@@ -1,0 +1,77 @@
+"""kernmill: a kernel generator for LLM serving.
+
+The public interface is the names below and `kernmill.ops`. Each loads at its first use, so that a
+machine with only the runtime never imports torch or a compiler.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from kernmill.errors import (
+    ArgumentError,
+    ArtifactError,
+    CompileError,
+    Error,
+    SlowPathWarning,
+    SpecError,
+    UnsupportedError,
+)
+
+if TYPE_CHECKING:
+    from kernmill import ops
+    from kernmill._build import compile
+    from kernmill._cache import precompile
+    from kernmill._jit import jit
+    from kernmill.runtime.library import Library, load
+    from kernmill.runtime.quantize import quantize
+    from kernmill.runtime.status import check_errors
+    from kernmill.runtime.threads import get_num_threads, set_num_threads
+    from kernmill.runtime.weight import Weight
+
+__version__ = "0.1.0"
+__all__ = [
+    "ArgumentError",
+    "ArtifactError",
+    "CompileError",
+    "Error",
+    "Library",
+    "SlowPathWarning",
+    "SpecError",
+    "UnsupportedError",
+    "Weight",
+    "check_errors",
+    "compile",
+    "get_num_threads",
+    "jit",
+    "load",
+    "ops",
+    "precompile",
+    "quantize",
+    "set_num_threads",
+]
+
+_HOMES = {
+    "Library": "runtime.library",
+    "Weight": "runtime.weight",
+    "check_errors": "runtime.status",
+    "compile": "_build",
+    "get_num_threads": "runtime.threads",
+    "jit": "_jit",
+    "load": "runtime.library",
+    "precompile": "_cache",
+    "quantize": "runtime.quantize",
+    "set_num_threads": "runtime.threads",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "ops":
+        return importlib.import_module("kernmill.ops")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'kernmill' has no attribute {name!r}")
+    globals()[name] = getattr(importlib.import_module(f"kernmill.{_HOMES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

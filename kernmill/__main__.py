@@ -1,0 +1,3 @@
+from kernmill._cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,83 @@
+"""`kernmill.compile`: a spec as a library, with an artifact for each target."""
+
+import os
+import warnings
+from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from kernmill.errors import ArgumentError, ArtifactError
+from kernmill.runtime.artifact import Artifact
+from kernmill.targets import Target, host, toolchain
+
+if TYPE_CHECKING:
+    from kernmill.compiler.spec_file import Source
+
+
+def resolve_targets(names: str | Iterable[str]) -> list[Target]:
+    listed = names.split(",") if isinstance(names, str) else list(names)
+    if not listed:
+        raise ArgumentError("targets: expected at least one name, got none")
+    return list(dict.fromkeys(host.resolve(name) for name in listed))
+
+
+def compile(
+    spec: "Source",
+    *,
+    targets: str | Iterable[str] = ("host",),
+    out: str | os.PathLike[str] = "dist",
+    emit: str | os.PathLike[str] | None = None,
+) -> list[Path]:
+    """Build a spec (a .toml or .py file, or a dict) into the folder `out`, and return the files.
+
+    Nothing there changes unless every target builds. `emit` names a folder for each stage's text.
+    """
+    chosen = resolve_targets(targets)
+    for target in chosen:
+        toolchain.require(target)
+    from kernmill import ops  # noqa: F401  (registers what traces are made of)
+    from kernmill.compiler import pipeline
+    from kernmill.compiler.spec_file import Spec
+
+    source, artifacts = Spec(spec), {}
+    try:
+        for target in chosen:
+            save = partial(_save_stage, emit and Path(emit, target.name))
+            graphs = []
+            for function in source.functions(target):
+                with source.located(function.name):
+                    graphs.append(pipeline.front_end(function, target, save))
+            artifacts[Path(out, f"{target.name}.vmfb")] = pipeline.back_end(graphs, target, save)
+        Path(out).mkdir(parents=True, exist_ok=True)
+        for path, artifact in artifacts.items():
+            artifact.write(path)
+    except OSError as why:
+        raise ArtifactError(f"cannot write the library or its stages: {why}") from why
+    _warn_of_strays(Path(out), artifacts)
+    return list(artifacts)
+
+
+def _save_stage(folder: Path | str | None, name: str, text: str) -> None:
+    if folder:
+        Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
+        Path(folder, name).write_text(text, encoding="utf-8")
+
+
+def _warn_of_strays(folder: Path, built: dict[Path, Artifact]) -> None:
+    """`load` may prefer an artifact that an earlier build left for another target."""
+
+    def interface(artifact: Artifact) -> object:
+        return {
+            name: [(p.name, getattr(p, "type", None) or vars(p)) for p in entry.parameters]
+            for name, entry in artifact.manifest.entries.items()
+        }
+
+    expected = interface(next(iter(built.values())))
+    for path in sorted(set(folder.glob("*.vmfb")) - set(built)):
+        try:
+            matches = interface(Artifact.read(path)) == expected
+        except ArtifactError:
+            matches = False
+        if not matches:
+            warnings.warn(f"{path} is not from this spec: rebuild or delete it", stacklevel=3)

@@ -1,0 +1,86 @@
+"""The JIT cache: ordinary artifacts on disk, under a digest of all that shapes their code."""
+
+import hashlib
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache
+from importlib import resources
+from importlib.resources.abc import Traversable
+from pathlib import Path
+
+from kernmill.errors import ArtifactError, CompileError
+from kernmill.runtime.artifact import Artifact
+from kernmill.runtime.manifest import FORMAT
+from kernmill.targets import Target, host, toolchain
+
+PRECOMPILING: ContextVar[tuple[Target, ...]] = ContextVar("targets to precompile for", default=())
+
+
+@contextmanager
+def precompile(target: str, *more_targets: str) -> Iterator[None]:
+    """Inside, calls on meta tensors fill the cache for these targets, and run nothing."""
+    token = PRECOMPILING.set(tuple(host.resolve(name) for name in (target, *more_targets)))
+    try:
+        yield
+    finally:
+        PRECOMPILING.reset(token)
+
+
+def folder() -> Path:
+    if chosen := os.environ.get("KERNMILL_CACHE"):
+        return Path(chosen).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "kernmill")
+
+
+def fetch(name: str, description: str, target: Target, build: Callable[[], Artifact]) -> Artifact:
+    """The artifact for a description of a function, built now if the cache has no sound one."""
+    key = hashlib.sha256(f"{_generator_digest()} {target} {description}".encode()).hexdigest()
+    path = folder() / target.name / f"{name}-{key[:32]}.vmfb"
+    if artifact := _read(path):
+        return artifact
+    if os.environ.get("KERNMILL_JIT") == "0":
+        raise CompileError(
+            f"{name} is not in the cache {folder()} for {target.name}, and KERNMILL_JIT=0 forbids"
+            f" compiling it. It was called as {description[:1500]}"
+        )
+    toolchain.require(target)
+    from filelock import FileLock
+
+    try:
+        folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+        path.parent.mkdir(exist_ok=True)
+        with FileLock(path.with_suffix(".lock")):  # Of racing processes, one builds.
+            if not (artifact := _read(path)):
+                artifact = build()
+                artifact.write(path)
+    except OSError as why:
+        raise CompileError(
+            f"cannot build {name} into the cache {folder()}: {why}. KERNMILL_CACHE sets the folder"
+        ) from why
+    return artifact
+
+
+def _read(path: Path) -> Artifact | None:
+    try:
+        return Artifact.read(path)
+    except ArtifactError:
+        return None
+
+
+@cache
+def _generator_digest() -> str:
+    """Covers the specs, templates, compiler and toolchain options, but not the host or torch."""
+    digest = hashlib.sha256(f"{FORMAT} {toolchain.version('iree-base-runtime')}".encode())
+
+    def add(node: Traversable) -> None:
+        if node.is_dir():
+            for child in sorted(node.iterdir(), key=lambda child: child.name):
+                add(child)
+        elif node.name.endswith((".py", ".j2")):
+            digest.update(node.name.encode() + node.read_bytes().replace(b"\r\n", b"\n"))
+
+    for package in ("compiler", "targets", "templates"):
+        add(resources.files(f"kernmill.{package}"))
+    return digest.hexdigest()

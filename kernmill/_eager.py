@@ -1,0 +1,123 @@
+"""An op called by itself is a function of one call, sent down the usual route and cached."""
+
+import inspect
+import numbers
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from kernmill import _cache
+from kernmill.compiler import opaque
+from kernmill.compiler.function import Function, op_function
+from kernmill.compiler.specs import Op
+from kernmill.errors import ArgumentError
+from kernmill.runtime import arrays, devices, memo
+from kernmill.runtime.artifact import Artifact
+from kernmill.runtime.dtypes import TensorType
+from kernmill.runtime.manifest import ScalarParameter
+from kernmill.runtime.program import Program
+from kernmill.runtime.weight import Weight
+from kernmill.targets import Target
+
+_PROGRAMS: dict[tuple[Any, ...], Program] = {}
+
+
+def publish(op: Op) -> Callable[..., Any]:
+    """The op's public function. It is written out, because `inspect` binds arguments slowly."""
+    run = memo.memoized(partial(_check, op))
+    opaque.define(op, run)
+    parameters = [p.replace(annotation=p.empty) for p in op.signature.parameters.values()]
+    source = (
+        f"def {op.name}{inspect.Signature(parameters)}:\n"
+        f"    values = ({', '.join(op.signature.parameters)},)\n"
+        "    return record(spec, values) if is_tracing() else run(values)\n"
+    )
+    scope: dict[str, Any] = {"__name__": "kernmill.ops", "spec": op, "run": run}
+    scope |= {"record": opaque.call, "is_tracing": torch.compiler.is_compiling}
+    exec(source, scope)
+    function = scope[op.name]
+    function.__doc__, function.__annotations__ = (
+        op.definition.__doc__,
+        op.definition.__annotations__,
+    )
+    return function
+
+
+def common_device(name: str, values: dict[str, Any]) -> str:
+    """The device of the first tensor or weight. The others must be there too."""
+    places = {
+        key: value.device if isinstance(value, Weight) else arrays.describe(key, value)[1].device
+        for key, value in values.items()
+        if isinstance(value, Weight) or arrays.family_of(value)
+    }
+    first, device = next(iter(places.items()), ("", "cpu"))
+    if device not in ("cpu", "meta") and not device.startswith("cuda:"):
+        raise ArgumentError(f"{name}: {first}: expected device cpu or cuda, got {device}")
+    for key, place in places.items():
+        if place != device:
+            raise ArgumentError(
+                f"{name}: {key}: expected device {device}, like {first}, got {place}"
+            )
+    return device
+
+
+def specialize(
+    op: Op, values: Sequence[Any]
+) -> tuple[Callable[[Target], Function], dict[str, TensorType]]:
+    """Check a call. Gives the function that serves all calls like it, and this call's results."""
+    args = {k: _type_of(op, k, v) for k, v in zip(op.signature.parameters, values, strict=True)}
+    found = op.infer(args)
+    if "out" in found.results:
+        args["out"] = found.results["out"]
+    general = {k: op.generalize(k, v) if isinstance(v, TensorType) else v for k, v in args.items()}
+    return partial(op_function, op, general, found.sizes), found.results
+
+
+def _check(op: Op, values: Sequence[Any]) -> memo.Caller:
+    device = common_device(op.name, dict(zip(op.signature.parameters, values, strict=True)))
+    function_for, results = specialize(op, values)
+    if device == "meta":
+        return partial(_on_meta, function_for, results)
+    target = devices.target_of(device)
+    function = function_for(target)
+    key = op.name, function.parameters, target, device
+    if key not in _PROGRAMS:
+        _PROGRAMS[key] = Program(artifact_of(function, target), device)
+    return _PROGRAMS[key].check(op.name, values)
+
+
+def _type_of(op: Op, name: str, value: Any) -> Any:
+    """All that the compiler is told of an argument."""
+    if name in op.scalars:
+        default = op.signature.parameters[name].default
+        if value is None or default is not None or op.scalars[name].default:
+            return default
+        return ScalarParameter(name, op.scalars[name].type)
+    if isinstance(value, Weight):
+        return value._type
+    if arrays.family_of(value):
+        return TensorType(*arrays.describe(name, value)[1][:2])
+    return int(value) if isinstance(value, numbers.Integral) and type(value) is not bool else value
+
+
+def artifact_of(function: Function, target: Target) -> Artifact:
+    def build() -> Artifact:
+        from kernmill.compiler import pipeline
+
+        return pipeline.back_end([pipeline.front_end(function, target)], target)
+
+    return _cache.fetch(function.name, f"{function.parameters} {function.kernel}", target, build)
+
+
+def _on_meta(
+    function_for: Callable[[Target], Function], results: dict[str, Any], values: Sequence[Any]
+) -> Any:
+    for target in _cache.PRECOMPILING.get():
+        artifact_of(function_for(target), target)
+    empty = arrays.torch_family().allocator
+    made = [empty(result.shape, result.dtype, "meta")() for result in results.values()]
+    if "out" in results and values[-1] is not None:
+        made[0] = values[-1]
+    return made[0] if len(made) == 1 else tuple(made) or None

@@ -1,0 +1,185 @@
+"""What the reporting commands find out. Each gives data for `--json`, and the same as text."""
+
+import dataclasses
+import os
+import platform
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import kernmill
+from kernmill import _cache
+from kernmill.errors import Error
+from kernmill.runtime import cuda, devices
+from kernmill.runtime.artifact import read_library
+from kernmill.runtime.manifest import FORMAT, Choice, ConstantParameter, Parameter
+from kernmill.targets import REFUSED, TARGETS, Target, host, toolchain
+
+
+class Report(NamedTuple):
+    data: Any
+    lines: list[str]
+    healthy: bool = True
+
+
+def explain(spec: Path, chosen: Sequence[Target]) -> Report:
+    for target in chosen:
+        toolchain.require(target)
+    from kernmill import ops  # noqa: F401  (registers what traces are made of)
+    from kernmill.compiler.pipeline import front_end
+    from kernmill.compiler.spec_file import Spec
+
+    source, lines = Spec(spec), []
+    data: dict[str, Any] = {target.name: {} for target in chosen}
+    for target in chosen:
+        lines.append(target.name)
+        for function in source.functions(target):
+            with source.located(function.name):
+                choices = front_end(function, target).choices
+            data[target.name][function.name] = [dataclasses.asdict(choice) for choice in choices]
+            lines += [f"  {function.name}", *_choice_lines(choices)]
+    return Report(data, lines)
+
+
+def inspect(library: Path) -> Report:
+    data, lines = {}, []
+    for artifact in read_library(library):
+        manifest = artifact.manifest
+        tools = ", ".join(f"{name} {version}" for name, version in manifest.tools.items())
+        lines += [
+            f"{manifest.target}: format {FORMAT}, {len(artifact.data):,} bytes",
+            f"  needs {', '.join(manifest.features)}",
+            f"  built by {tools}",
+            f"  sha256 {artifact.digest}",
+        ]
+        entries = {}
+        for name, entry in manifest.entries.items():
+            parameters = {p.name: _parameter_text(p) for p in entry.parameters}
+            choices = [dataclasses.asdict(choice) for choice in entry.choices]
+            entries[name] = {"parameters": parameters, "kernels": choices}
+            shown = (f"{key}: {text}" for key, text in parameters.items() if text != "= None")
+            lines += [
+                f"  {name}({', '.join(shown).replace(': = ', '=')})",
+                *_choice_lines(entry.choices),
+            ]
+        data[manifest.target] = {
+            "format": FORMAT,
+            "bytes": len(artifact.data),
+            "sha256": artifact.digest,
+            "features": manifest.features,
+            "tools": manifest.tools,
+            "entries": entries,
+        }
+    return Report(data, lines)
+
+
+def _parameter_text(parameter: Parameter) -> str:
+    if isinstance(parameter, ConstantParameter):
+        return f"= {parameter.value!r}"
+    default = getattr(parameter, "default", None)
+    return f"{parameter.type}{'' if default is None else f' = {default:g}'}"
+
+
+def _choice_lines(choices: Iterable[Choice]) -> Iterable[str]:
+    for choice in choices:
+        kernel = choice.tier if choice.kernel == choice.tier else f"{choice.kernel} ({choice.tier})"
+        yield f"    {choice.call} -> {kernel}{', a slow path' * choice.slow}"
+        yield from (f"      runs: {form}" for form in choice.forms)
+        yield from (f"      not {name}: it {reason}" for name, reason in choice.passed_over)
+
+
+def targets() -> Report:
+    features = host.cpu_features() | {arch for _, arch in _gpus()}
+    data: dict[str, Any] = {
+        name: {
+            "supported": True,
+            "runs_here": features.issuperset(t.features),
+            "features": t.features,
+        }
+        for name, t in TARGETS.items()
+    }
+    rows = [
+        (name, "runs here" if facts["runs_here"] else "builds here", " ".join(facts["features"]))
+        for name, facts in data.items()
+    ]
+    data |= {name: {"supported": False, "reason": reason} for name, reason in REFUSED.items()}
+    return Report(data, _table([*rows, *((n, "unsupported", why) for n, why in REFUSED.items())]))
+
+
+def ops() -> Report:
+    from kernmill.compiler.specs import OPS
+    from kernmill.templates import KERNELS
+
+    data, lines = {}, []
+    for name, op in OPS.items():
+        formals = [p.replace(annotation=p.empty) for p in op.signature.parameters.values()]
+        signature = str(type(op.signature)(formals))
+        summary = (op.definition.__doc__ or "").strip().splitlines()[0]
+        kernels = [k.name for k in KERNELS if k.op == name] + ["generated"] * op.generated
+        data[name] = {
+            "signature": signature,
+            "summary": summary,
+            "types": dict(op.types),
+            "results": dict(op.results),
+            "writes": op.writes,
+            "kernels": kernels,
+        }
+        types = [(key, text + " (written)" * (key in op.writes)) for key, text in op.types.items()]
+        results = [(f"-> {key}", text) for key, text in op.results.items()]
+        table = _table([*types, *results, ("kernels", ", ".join(kernels))])
+        lines += [f"{name}{signature}", f"  {summary}", *(f"    {row}" for row in table), ""]
+    return Report(data, lines[:-1])
+
+
+def doctor() -> Report:
+    """Healthy if this machine can run artifacts. Missing compilers are reported, but no fault."""
+    packages = dict.fromkeys(["iree-base-runtime", "numpy", *sum(toolchain.PACKAGES.values(), ())])
+    versions = {package: toolchain.version(package) for package in packages}
+    folder = _cache.folder()
+    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    problems = (
+        [] if os.access(nearest, os.W_OK) and nearest.is_dir() else [f"{folder} is not writable"]
+    )
+    try:
+        cpu = devices.target_of("cpu").name
+    except Error as why:
+        cpu, problems = "none", [*problems, str(why)]
+    data = {
+        "kernmill": kernmill.__version__,
+        "python": platform.python_version(),
+        "packages": versions,
+        "cpu_target": cpu,
+        "cores": host.usable_cores(),
+        "gpus": [f"{name} {arch}" for name, arch in _gpus()],
+        "can_build": [
+            n for n, t in TARGETS.items() if all(map(versions.get, toolchain.PACKAGES[t.device]))
+        ],
+        "cache": str(folder),
+        "settings": [
+            f"{k}={v}" for k, v in sorted(os.environ.items()) if k.startswith("KERNMILL_")
+        ],
+        "problems": problems,
+    }
+    rows: list[tuple[str, str]] = []
+    for key, value in data.items():
+        if isinstance(value, dict):
+            rows += ((name, version or "not installed") for name, version in value.items())
+        else:
+            text = ", ".join(value) or "none" if isinstance(value, list) else str(value)
+            rows.append((key.replace("_", " "), text))
+    return Report(data, _table(rows), healthy=not problems)
+
+
+def _gpus() -> list[tuple[str, str]]:
+    found: list[tuple[str, str]] = []
+    try:
+        while True:
+            name = f"cuda:{len(found)}"
+            found.append((name, cuda.device(name).arch))
+    except Error:
+        return found
+
+
+def _table(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

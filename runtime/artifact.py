@@ -1,0 +1,77 @@
+"""The artifact file: a standard .vmfb, which is a zip archive, with members of our own added.
+
+The archive's comment, the last 64 bytes of the file, is the SHA-256 of all that precedes it.
+"""
+
+import hashlib
+import io
+import os
+import uuid
+import zipfile
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
+
+from kernmill.errors import ArtifactError
+from kernmill.runtime import manifest as manifests
+from kernmill.runtime.manifest import Manifest
+
+_MANIFEST = "kernmill/manifest.json"
+_DIGEST_LENGTH = 64
+
+
+def _digest(data: bytes) -> bytes:
+    return hashlib.sha256(data[:-_DIGEST_LENGTH]).hexdigest().encode()
+
+
+@dataclass(frozen=True)
+class Artifact:
+    manifest: Manifest
+    data: bytes = field(repr=False)
+
+    @classmethod
+    def assemble(cls, vmfb: bytes, manifest: Manifest, members: Mapping[str, bytes]) -> Self:
+        stream = io.BytesIO(vmfb)
+        with zipfile.ZipFile(stream, "a") as archive:
+            for name, data in {_MANIFEST: manifests.dumps(manifest).encode(), **members}.items():
+                archive.writestr(zipfile.ZipInfo(name), data, zipfile.ZIP_DEFLATED)
+            archive.comment = bytes(_DIGEST_LENGTH)
+        blank = stream.getvalue()
+        return cls(manifest, blank[:-_DIGEST_LENGTH] + _digest(blank))
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        try:
+            data = path.read_bytes()
+            if data[-_DIGEST_LENGTH:] != _digest(data):
+                raise ArtifactError("it is damaged, or not kernmill's: its digest does not match")
+            with zipfile.ZipFile(io.BytesIO(data)) as archive:
+                return cls(manifests.loads(archive.read(_MANIFEST)), data)
+        except (ArtifactError, OSError, zipfile.BadZipFile, KeyError, TypeError, ValueError) as why:
+            raise ArtifactError(f"cannot read {path}: {why}") from None
+
+    @property
+    def digest(self) -> str:
+        return self.data[-_DIGEST_LENGTH:].decode()
+
+    def member(self, name: str) -> bytes:
+        with zipfile.ZipFile(io.BytesIO(self.data)) as archive:
+            return archive.read(name)
+
+    def write(self, path: Path) -> None:
+        """A reader sees the old file or the new one, whole."""
+        draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
+        try:
+            draft.write_bytes(self.data)
+            os.replace(draft, path)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+def read_library(path: Path) -> list[Artifact]:
+    """The artifacts in a library's folder, or the one in a file."""
+    files = sorted(path.glob("*.vmfb")) if path.is_dir() else [path]
+    if not files:
+        raise ArtifactError(f"{path} holds no .vmfb file: build one with `kernmill compile`")
+    return [Artifact.read(file) for file in files]

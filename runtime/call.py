@@ -1,0 +1,261 @@
+"""Checks a call's arguments against a signature, once for each combination of shapes and strides."""
+
+import numbers
+import struct
+from collections.abc import Callable, Mapping, Sequence
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+from kernmill.errors import ArgumentError
+from kernmill.runtime import arrays, layouts, status
+from kernmill.runtime.arrays import Facts, Family
+from kernmill.runtime.dtypes import TensorType
+from kernmill.runtime.expr import evaluate
+from kernmill.runtime.manifest import (
+    ConstantParameter,
+    ScalarParameter,
+    Signature,
+    TensorParameter,
+    WeightParameter,
+)
+from kernmill.runtime.overlap import Operand, OverlapGuard, overlaps_itself
+from kernmill.runtime.weight import Weight, pack
+
+MAX_SIZE = 2**31 - 1  # Kernels take sizes in 32 bits. Strides and offsets have 64.
+_LARGE_COPY_BYTES = 1 << 20
+_F32, _U32 = struct.Struct("<f"), struct.Struct("<I")
+
+Run = Callable[[list[int]], None]  # Takes the values of a signature's moving inputs.
+
+
+class Layout(NamedTuple):
+    """What an executor needs to know of the arguments, apart from their addresses."""
+
+    fixed: Mapping[str, int]
+    extents: Mapping[str, int]  # The bytes that each tensor reaches over.
+    device: str
+    family: Family
+
+
+class Call:
+    """A checked call. It can be repeated with any arguments of the same shapes and strides."""
+
+    def __init__(
+        self,
+        name: str,
+        signature: Signature,
+        values: Sequence[Any],
+        device: str,
+        prepare: Callable[[Layout], Run],
+    ) -> None:
+        self._name, self._signature = name, signature
+        self._device = device  # "cuda" takes the number of the first tensor's device.
+        self._family: Family = arrays.NUMPY
+        self._sizes: dict[str, int] = {}
+        self._facts: dict[str, Facts] = {}
+        self._readers: dict[str, tuple[int, Callable[[Any], int]]] = {}
+        self._copies: list[tuple[int, Callable[[Any], Any]]] = []
+        self._allocations: list[tuple[int, Callable[[], Any]]] = []
+        self._operands: list[Operand] = []
+        try:
+            self._check(values)
+        except ArgumentError as why:
+            raise ArgumentError(f"{name}: {why}") from None
+        for parameter, value in zip(signature.parameters, values, strict=True):
+            if isinstance(parameter, WeightParameter):
+                pack(value, parameter.layout)
+        self._inputs = [self._readers[symbol] for symbol in signature.moving]
+        writes = any(operand.parameter.written for operand in self._operands)
+        self._guard = OverlapGuard(name, self._operands) if writes else None
+        self._spare = [None] * len(signature.results)
+        self._returned = _builder(signature.returns)
+        idle = any(self._sizes[size] == 0 for size in signature.idle_if_zero)
+        self._run = None if idle else prepare(self._layout())
+
+    def __call__(self, arguments: Sequence[Any]) -> Any:
+        values = [*arguments, *self._spare]
+        for index, copy in self._copies:
+            values[index] = copy(values[index])
+        for index, allocate in self._allocations:
+            values[index] = allocate()
+        inputs = [read(values[index]) for index, read in self._inputs]
+        if self._guard:
+            self._guard(inputs)
+        if self._run:
+            self._run(inputs)
+        return self._returned(values)
+
+    def _check(self, values: Sequence[Any]) -> None:
+        signature, absent = self._signature, []
+        for index, (parameter, value) in enumerate(zip(signature.parameters, values, strict=True)):
+            match parameter:
+                case TensorParameter(optional=True) if value is None:
+                    absent.append((index, parameter.name, parameter.type))
+                case TensorParameter():
+                    self._check_tensor(index, parameter, value)
+                case WeightParameter():
+                    self._check_weight(index, parameter, value)
+                case ScalarParameter():
+                    read = _scalar_reader(self._name, parameter)
+                    self._readers[f"{parameter.name}.value"] = index, read
+                case ConstantParameter() if not _same(value, parameter.value):
+                    shown = "a tensor" if arrays.family_of(value) else repr(value)
+                    raise ArgumentError(
+                        f"{parameter.name}: expected {parameter.value!r}, which this entry was"
+                        f" built for, got {shown}"
+                    )
+        for check in signature.checks:
+            expected, actual = (evaluate(e, self._sizes) for e in (check.expected, check.actual))
+            if expected != actual:
+                raise ArgumentError(check.message.format(expected, actual))
+        for number, result in enumerate(signature.results):
+            absent.append((len(values) + number, f"result.{number}", result))
+        for index, name, tensor in absent:
+            self._plan_allocation(index, name, tensor)
+
+    def _check_tensor(self, index: int, parameter: TensorParameter, value: Any) -> None:
+        name = parameter.name
+        family, facts = arrays.describe(name, value)
+        self._check_type(name, parameter.type, facts)
+        self._check_device(name, facts.device)
+        if self._family in (arrays.NUMPY, arrays.DLPACK):
+            self._family = family  # Results are torch's if any argument is.
+        if parameter.written and not facts.writable:
+            raise ArgumentError(f"{name}: expected a writable array, got a read-only one")
+        if parameter.written and overlaps_itself(facts):
+            raise ArgumentError(
+                f"{name}: expected distinct elements, since it is written,"
+                f" got shape {list(facts.shape)} with strides {list(facts.strides)}"
+            )
+        first_dense = 0 if parameter.dense else -1
+        if not arrays.is_dense(facts, first_dense) or min(facts.strides, default=0) < 0:
+            facts = self._plan_copy(index, parameter, family, facts)
+            read = _copy_address
+        else:
+            read = family.address
+        self._facts[name] = facts
+        self._readers[f"{name}.address"] = index, read
+        position = self._signature.moving.index(f"{name}.address")
+        self._operands.append(Operand(parameter, facts, position))
+
+    def _check_type(self, name: str, expected: TensorType, facts: Facts) -> None:
+        known, actual = dict(self._sizes), TensorType(facts.dtype, facts.shape)
+        wanted = tuple(
+            self._sizes.setdefault(size, given) if isinstance(size, str) else size
+            for size, given in zip(expected.shape, facts.shape, strict=False)
+        )
+        if len(expected.shape) != len(facts.shape) or TensorType(expected.dtype, wanted) != actual:
+            bound = [f"{s} = {known[s]}" for s in known if s in expected.shape]
+            where = f" with {', '.join(bound)}" if bound else ""
+            raise ArgumentError(f"{name}: expected {expected}{where}, got {actual}")
+        if max(facts.shape, default=0) > MAX_SIZE:
+            raise ArgumentError(f"{name}: expected sizes of at most {MAX_SIZE}, got {actual}")
+
+    def _check_device(self, name: str, device: str) -> None:
+        if self._device == "cuda" and device.startswith("cuda:"):
+            self._device = device
+        if device != self._device:
+            raise ArgumentError(f"{name}: expected device {self._device}, got {device}")
+
+    def _check_weight(self, index: int, parameter: WeightParameter, value: Any) -> None:
+        if not isinstance(value, Weight) or value._type != parameter.type:
+            shown = value._type if isinstance(value, Weight) else type(value).__name__
+            raise ArgumentError(
+                f"{parameter.name}: expected a Weight {parameter.type}, got {shown}"
+            )
+        self._check_device(parameter.name, value.device)
+        for number, part in enumerate(layouts.buffer_types(parameter.type, parameter.layout)):
+            read = _buffer_reader(value._family, number)
+            self._readers[f"{parameter.name}.{part}.address"] = index, read
+
+    def _plan_copy(
+        self, index: int, parameter: TensorParameter, family: Family, facts: Facts
+    ) -> Facts:
+        """An activation that kernels cannot read as it lies is made contiguous first."""
+        need = "a contiguous tensor" if parameter.dense else "a contiguous last axis"
+        found = f"shape {list(facts.shape)} with strides {list(facts.strides)}"
+        if parameter.pinned:
+            raise ArgumentError(
+                f"{parameter.name}: expected {need} and no negative stride, got {found};"
+                " caches, weights and outputs are never copied"
+            )
+        dense = facts._replace(strides=arrays.dense_strides(facts.shape))
+        if arrays.extent(dense) >= _LARGE_COPY_BYTES:
+            status.slow_path(
+                f"{self._name}: {parameter.name} is copied at every call to get {need}"
+            )
+        self._copies.append((index, family.dense))
+        return dense
+
+    def _plan_allocation(self, index: int, name: str, tensor: TensorType) -> None:
+        family = self._family
+        shape = tuple(evaluate(size, self._sizes) for size in tensor.shape)
+        self._facts[name] = Facts(tensor.dtype, shape, arrays.dense_strides(shape), self._device)
+        self._allocations.append((index, family.allocator(shape, tensor.dtype, self._device)))
+        read = _copy_address if family is arrays.DLPACK else family.address
+        self._readers[f"{name}.address"] = index, read
+
+    def _layout(self) -> Layout:
+        for size in self._signature.never_zero:
+            if self._sizes[size] == 0:
+                raise ArgumentError(f"{self._name}: expected {size} of at least 1, got 0")
+        known = dict(self._sizes)
+        for name, facts in self._facts.items():
+            dense = arrays.dense_strides(facts.shape)
+            for axis, (size, stride) in enumerate(zip(facts.shape, facts.strides, strict=True)):
+                known[f"{name}.stride{axis}"] = stride if size > 1 else dense[axis]
+        return Layout(
+            fixed={symbol: known[symbol] for symbol in self._signature.fixed},
+            extents={name: arrays.extent(facts) for name, facts in self._facts.items()},
+            device=self._device,
+            family=self._family,
+        )
+
+
+def _same(value: object, constant: object) -> bool:
+    return arrays.family_of(value) is None and value == constant
+
+
+def _copy_address(array: Any) -> int:
+    """Copies and results may be of another family than the arguments they were made for."""
+    return (arrays.family_of(array) or arrays.DLPACK).address(array)
+
+
+def _buffer_reader(family: Family, number: int) -> Callable[[Weight], int]:
+    address = family.address
+    return lambda weight: address(weight._state.buffers[number])
+
+
+def _scalar_reader(entry: str, parameter: ScalarParameter) -> Callable[[Any], int]:
+    """Scalars travel as integers: an f32 as its bits."""
+    real = parameter.type == "f32"
+    usual, kind = (float, numbers.Real) if real else (int, numbers.Integral)
+    limit = 3.4e38 if real else MAX_SIZE
+    floor = 0 if parameter.positive else -limit
+
+    def read(value: Any) -> int:
+        if value is None:
+            value = parameter.default
+        typed = type(value) is usual or (isinstance(value, kind) and not isinstance(value, bool))
+        if not typed or not floor < value <= limit:
+            wanted = f"{'positive ' if parameter.positive else ''}{'number' if real else 'integer'}"
+            raise ArgumentError(
+                f"{entry}: {parameter.name}: expected a {wanted} that fits {parameter.type},"
+                f" got {value!r}"
+            )
+        return _U32.unpack(_F32.pack(value))[0] if real else int(value)
+
+    return read
+
+
+def _builder(returns: Any) -> Callable[[list[Any]], Any]:
+    if returns is None:
+        return lambda values: None
+    if isinstance(returns, int):
+        return itemgetter(returns)
+    kind, *items = returns
+    if kind == "dict":
+        fields = [(key, _builder(item)) for key, item in items]
+        return lambda values: {key: build(values) for key, build in fields}
+    container, parts = {"tuple": tuple, "list": list}[kind], [_builder(item) for item in items]
+    return lambda values: container([build(values) for build in parts])

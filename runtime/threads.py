@@ -1,0 +1,55 @@
+"""How many threads CPU kernels use, and whose threads they are.
+
+Two pools that spin take each other's cores. So beside torch, kernels run on torch's OpenMP team.
+Without torch, and after a fork (which OpenMP does not survive), they run on IREE's workers.
+"""
+
+import ctypes
+import os
+import sys
+from functools import cache
+
+from kernmill.errors import ArgumentError
+from kernmill.targets import host
+
+MAX_THREADS = 1024
+_requested: int | None = None
+_forked = False
+
+
+def set_num_threads(count: int | None) -> None:
+    """Set the threads of CPU kernels. None, the default, follows torch, or else uses all cores."""
+    global _requested
+    if count is not None and (type(count) is not int or not 1 <= count <= MAX_THREADS):
+        raise ArgumentError(f"count: expected None or 1 to {MAX_THREADS} threads, got {count!r}")
+    _requested = count
+
+
+def get_num_threads() -> int:
+    """The threads that the next CPU kernel will use."""
+    return pool()[0]
+
+
+def pool() -> tuple[int, int]:
+    """The thread count, and the address of torch's GOMP_parallel, or 0 for IREE's workers."""
+    if (torch := sys.modules.get("torch")) and not _forked:
+        return _requested or torch.get_num_threads(), _gomp_parallel()
+    return _requested or host.usable_cores(), 0
+
+
+@cache
+def _gomp_parallel() -> int:
+    try:  # Looked up through torch's own library, to get the OpenMP runtime that torch uses.
+        function = ctypes.CDLL(sys.modules["torch"]._C.__file__).GOMP_parallel
+    except (AttributeError, OSError):
+        return 0
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+def _note_fork() -> None:
+    global _forked
+    _forked = True
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_note_fork)

@@ -1,0 +1,83 @@
+"""An artifact's module in IREE's virtual machine."""
+
+from collections.abc import Iterable, Sequence
+from functools import cache
+from typing import Any
+
+import iree.runtime as rt
+
+from kernmill.errors import ArtifactError
+from kernmill.runtime.arrays import ALIGNMENT
+from kernmill.runtime.artifact import Artifact
+from kernmill.runtime.call import Layout
+from kernmill.runtime.manifest import Signature
+from kernmill.targets import toolchain
+
+MEMORY, USAGE = int(rt.MemoryType.DEVICE_LOCAL), int(rt.BufferUsage.DEFAULT)
+
+# Devices and modules live as long as the process, which IREE would report as leaks at exit.
+rt._binding.disable_leak_checker()
+
+
+@cache
+def _instance() -> Any:
+    return rt.VmInstance()
+
+
+class Module:
+    """A module bound to a device. One thread at a time may call it."""
+
+    def __init__(self, artifact: Artifact, device: Any) -> None:
+        try:
+            self._module = rt.VmModule.copy_buffer(_instance(), artifact.data)
+            hal = rt.create_hal_module(_instance(), device)
+            self._context = rt.VmContext(_instance(), [hal, self._module])
+        except (RuntimeError, ValueError) as why:
+            raise ArtifactError(
+                f"IREE's runtime {toolchain.version('iree-base-runtime')} cannot load an artifact"
+                f" built by IREE {artifact.manifest.tools['iree-base-compiler']}: {why}"
+            ) from None
+        names = self._module.function_names
+        self._functions = {name: self._module.lookup_function(name) for name in names}
+        self._no_results = rt.VmVariantList(0)
+
+    def invoke(self, entry: str, buffers: Sequence[Any], integers: Sequence[int]) -> None:
+        self._context.invoke(self._functions[entry], _pack(buffers, integers), self._no_results)
+
+    def scratch_bytes(self, entry: str, buffers: Sequence[Any], integers: Sequence[int]) -> int:
+        """IREE plans an entry's temporaries, and gives their size by a function beside it."""
+        name = self._functions[entry].reflection.get("iree.abi.transients.size")
+        if name is None:
+            return 0
+        results = rt.VmVariantList(1)
+        self._context.invoke(self._functions[name], _pack(buffers, integers), results)
+        return results.get_variant(0)
+
+
+def _pack(buffers: Sequence[Any], integers: Sequence[int]) -> Any:
+    arguments = rt.VmVariantList(len(buffers) + len(integers))
+    for buffer in buffers:
+        arguments.push_ref(buffer)
+    push = arguments.push_int
+    for integer in integers:
+        push(integer)
+    return arguments
+
+
+def function_name(entry: str) -> str:
+    """Prefixed, so that no entry's name clashes with one that IREE derives from another's."""
+    return f"entry.{entry}.call"
+
+
+class Spans:
+    """Where a call's spans lie. Each starts at the aligned address below its tensor."""
+
+    def __init__(self, signature: Signature, layout: Layout) -> None:
+        positions = {symbol: i for i, symbol in enumerate(signature.moving)}
+        self._spans = [(positions[f"{n}.address"], layout.extents[n]) for n in signature.spans]
+
+    def ranges(self, inputs: Sequence[int]) -> Iterable[tuple[int, int]]:
+        """Each span's address and size."""
+        for position, extent in self._spans:
+            skip = inputs[position] % ALIGNMENT
+            yield inputs[position] - skip, skip + extent

@@ -1,0 +1,190 @@
+"""Quantized weights."""
+
+import ast
+import math
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+
+from kernmill.errors import ArgumentError
+from kernmill.runtime import arrays, devices, layouts
+from kernmill.runtime.arrays import Family
+from kernmill.runtime.dtypes import DTYPES, TensorType, WeightType
+
+_SLAB_ELEMENTS = 1 << 20
+_PACKING = threading.Lock()
+
+# Gives the codes and the per-group arrays, as `layouts.encode` takes them, of an expert's rows.
+RowSource = Callable[[int, slice], Sequence[Any]]
+
+
+class _State(NamedTuple):
+    layout: str
+    buffers: tuple[Any, ...]
+
+
+class Weight:
+    """A quantized matrix [N, K], or a stack of them [E, N, K]. `kernmill.quantize` makes one.
+
+    Its first use packs it, in place, in the layout of the target that runs it.
+    """
+
+    def __init__(self, type: WeightType, layout: str, buffers: Sequence[Any]) -> None:
+        self._type = type
+        self._state = _State(layout, tuple(buffers))
+        self._family, facts = arrays.describe("weight", buffers[0])
+        self._device = facts.device
+        self._key = f"{type} {facts.device} {self._family.__class__.__name__}"  # Hashed per call.
+
+    @property
+    def format(self) -> str:
+        return self._type.format
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._type.shape
+
+    @property
+    def group(self) -> int | None:
+        return self._type.group
+
+    @property
+    def symmetric(self) -> bool:
+        return self._type.symmetric
+
+    @property
+    def device(self) -> str:
+        return self._device
+
+    @property
+    def layout(self) -> str:
+        """The versioned name of the order in which the buffers hold the weight."""
+        return self._state.layout
+
+    @property
+    def buffers(self) -> tuple[Any, ...]:
+        """Codes, scales and, unless the weight is symmetric, zero points."""
+        return self._state.buffers
+
+    @property
+    def descriptor(self) -> str:
+        """The type and layout as the string that `torch.ops.kernmill` takes beside the buffers."""
+        return repr((self.format, self.shape, self.group, self.symmetric, self.layout))
+
+    @property
+    def nbytes(self) -> int:
+        types = layouts.buffer_types(self._type, self.layout).values()
+        return sum(math.prod(_shape(t)) * DTYPES[t.dtype].size for t in types)
+
+    def __repr__(self) -> str:
+        return f"Weight({self._type}, layout={self.layout!r}, device={self.device!r})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return restore, (self.descriptor, self.buffers)
+
+    def to(self, device: object) -> "Weight":
+        """The weight on `device`, packed for it. If it is there already, it is packed in place."""
+        name = devices.canonical(device)
+        layout = self.layout if name == "meta" else devices.target_of(name).weight_layout
+        if name == self.device:
+            return pack(self, layout)
+        if self.device == "meta":
+            raise ArgumentError("a weight on the meta device has no values to move")
+        family = arrays.torch_family() if name == "meta" else self._family
+        return assemble(self._type, layout, self._rows(), family, name)
+
+    def dequantize(self) -> Any:
+        """The exact values that the codes stand for, in f32, on the weight's device."""
+        if self.device == "meta":
+            return self._family.allocator(self.shape, "f32", "meta")()
+        weight, source = self._type, self._rows()
+        values = np.empty(self.shape, np.float32)
+        group_of = np.arange(self.shape[-1]) // weight.group_size
+        for expert, rows in _slabs(weight):
+            codes, scales, *zeros = source(expert, rows)
+            zero = zeros[0][:, group_of] if zeros else 1 << weight.bits - 1
+            steps = codes.astype(np.float32) - zero
+            slab = values.reshape(-1, *self.shape[-2:])[expert, rows]
+            slab[...] = steps * scales.astype(np.float32)[:, group_of]
+        return self._family.from_numpy(values, self.device)
+
+    def _rows(self) -> RowSource:
+        layout, buffers = self._state
+        host = [] if self.device == "meta" else [self._family.to_numpy(b) for b in buffers]
+
+        def source(expert: int, rows: slice) -> list[Any]:
+            parts = (layouts.rows_of(buffer, layout, expert, rows) for buffer in host)
+            return [a[: rows.stop - rows.start] for a in layouts.decode(self._type, layout, *parts)]
+
+        return source
+
+
+def _shape(tensor: TensorType) -> tuple[int, ...]:
+    return cast(tuple[int, ...], tensor.shape)
+
+
+def _slabs(weight: WeightType) -> Iterator[tuple[int, slice]]:
+    """A few whole panels at a time, so that converting a weight needs little spare memory."""
+    n, k = weight.shape[-2:]
+    step = layouts.PANEL * max(1, _SLAB_ELEMENTS // (layouts.PANEL * k))
+    for expert in range(math.prod(weight.shape[:-2])):
+        for start in range(0, n, step):
+            yield expert, slice(start, min(start + step, n))
+
+
+def assemble(
+    weight: WeightType, layout: str, source: RowSource, family: Family, device: str
+) -> Weight:
+    """Build a weight in any layout, on any device, from its rows."""
+    place = "meta" if device == "meta" else "cpu"
+    types = layouts.buffer_types(weight, layout).values()
+    buffers = [family.allocator(_shape(t), t.dtype, place)() for t in types]
+    if device != "meta":
+        host = [family.to_numpy(buffer) for buffer in buffers]
+        for expert, rows in _slabs(weight):
+            parts = layouts.encode(weight, layout, *source(expert, rows))
+            for buffer, part in zip(host, parts, strict=True):
+                layouts.rows_of(buffer, layout, expert, rows)[...] = part
+        if device != "cpu":
+            buffers = [family.from_numpy(buffer, device) for buffer in host]
+    return Weight(weight, layout, buffers)
+
+
+def pack(weight: Weight, layout: str) -> Weight:
+    """Give a weight another layout, in place."""
+    with _PACKING:
+        if weight.layout != layout:
+            if devices.is_capturing(weight.device):
+                raise ArgumentError(
+                    "a Weight cannot be packed while a CUDA graph is being captured:"
+                    " call its .to(device) beforehand"
+                )
+            packed = assemble(weight._type, layout, weight._rows(), weight._family, weight.device)
+            weight._state = packed._state
+    return weight
+
+
+@lru_cache(maxsize=1024)
+def parse_descriptor(descriptor: str) -> tuple[WeightType, str]:
+    try:
+        *fields, layout = ast.literal_eval(descriptor)
+        return WeightType(*fields), layout
+    except (SyntaxError, TypeError, ValueError):
+        raise ArgumentError(f"expected a Weight's descriptor, got {descriptor!r}") from None
+
+
+def restore(descriptor: str, buffers: Sequence[Any]) -> Weight:
+    """The weight that a `descriptor` and its `buffers` stand for."""
+    weight, layout = parse_descriptor(descriptor)
+    expected = list(layouts.buffer_types(weight, layout).values())
+    facts = [arrays.describe("weight", buffer)[1] for buffer in buffers]
+    actual = [TensorType(f.dtype, f.shape) for f in facts]
+    if actual != expected:
+        shown = [", ".join(map(str, types)) for types in (expected, actual)]
+        raise ArgumentError(f"{weight}: expected buffers {shown[0]}, got {shown[1]}")
+    if any(f.device != facts[0].device or not arrays.is_dense(f) for f in facts):
+        raise ArgumentError(f"{weight}: expected contiguous buffers on one device")
+    return Weight(weight, layout, buffers)

@@ -1,0 +1,46 @@
+"""Launches the portable kernel, which takes any dtype and group size on any target."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from kernmill.runtime import layouts
+from kernmill.targets import Target
+from kernmill.templates.gemm.product import Method, Product
+from kernmill.templates.kernel import Launch
+from kernmill.templates.operands import Packed, dense_strides
+from kernmill.templates.symbolic import ceil_div
+
+_TILE_ROWS = 4
+
+
+def _position(tiling: layouts.Tiling) -> str:
+    """Where in its block the code of `row` and `column` lies, in C++."""
+    sizes = tiling.n + tiling.k
+    digits = [f"row / {step}" for step in dense_strides(tiling.n)]
+    digits += [f"column / {step}" for step in dense_strides(tiling.k)]
+    places = zip(tiling.order, dense_strides([sizes[digit] for digit in tiling.order]), strict=True)
+    return " + ".join(f"{digits[digit]} % {sizes[digit]} * {place}" for digit, place in places)
+
+
+def _launches(product: Product, target: Target) -> Iterator[Launch]:
+    weight = product.weight
+    span = weight.type.group_size if isinstance(weight, Packed) else product.k
+    constants = {**product.constants(span), "tile_rows": _TILE_ROWS}
+    if isinstance(weight, Packed):
+        tiling = layouts.tiling(weight.type, weight.layout)
+        constants |= {"depth": tiling.depth, "position": _position(tiling)}
+    activations: dict[str, Any] = {"x": product.x}
+    if product.act_quant:
+        preparation, activations = product.prepare("i8", span, span)
+        yield preparation
+    yield Launch(
+        "gemm/plain.cc.j2",
+        units=product.tiles(_TILE_ROWS) * ceil_div(product.n, 8),
+        args=activations | product.args(),
+        writes=("out",),
+        constants=constants,
+        work=64 * product.k,
+    )
+
+
+METHOD = Method(_launches, lambda rows, experts: _TILE_ROWS)

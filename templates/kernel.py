@@ -1,0 +1,87 @@
+"""How a family of templates offers itself to the compiler: a `Kernel` turns a call into launches."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from kernmill.targets import Target
+from kernmill.templates.operands import Packed, View
+from kernmill.templates.symbolic import Size
+
+_CLAIM = 1 << 15  # Elements of work that are worth a CPU thread's while.
+
+
+@dataclass(frozen=True)
+class Call:
+    """One use of an op. `args` holds its results too; a tensor's last axis has stride 1."""
+
+    op: str
+    args: Mapping[str, Any]
+    writes: tuple[str, ...]
+
+    def __getitem__(self, name: str) -> Any:
+        return self.args.get(name)
+
+    def views(self) -> Iterator[View]:
+        for value in self.args.values():
+            if isinstance(value, View):
+                yield value
+            elif isinstance(value, Packed):
+                yield from filter(None, (value.codes, value.scales, value.zeros))
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A template's `run(args, unit, scratch)`, called once for each unit, in any order.
+
+    A unit is the work of one team: a CPU thread, or a GPU block of `team` threads.
+    """
+
+    template: str
+    units: Size
+    args: Mapping[str, Any]  # Views, `Real`s and sizes: the fields of `Args`. None is left out.
+    writes: tuple[str, ...]
+    constants: Mapping[str, Any] = field(default_factory=dict)  # The template's variables.
+    faults: Mapping[str, str] = field(default_factory=dict)  # Name of a constant -> its message.
+    work: int = (
+        _CLAIM  # About how many elements a unit touches. CPU threads take small ones in runs.
+    )
+    team: int = 32
+    scratch: int = 0  # Bytes for each team: shared memory on a GPU.
+    when: Size = 1  # The launch is skipped when this is 0.
+    form: str = ""  # For reports: what it is, and when it runs.
+
+    @property
+    def grain(self) -> int:
+        return max(1, _CLAIM // self.work)
+
+
+@dataclass(frozen=True)
+class Kernel:
+    op: str
+    name: str
+    tier: Literal["tuned", "portable"]
+    launches: Callable[[Call, Target], Iterable[Launch]]
+    device: str | None = None  # None: any.
+    # Yields what the kernel needs and the call lacks. Nothing else may make it fail.
+    unmet: Callable[[Call, Target], Iterable[str]] = lambda call, target: ()
+
+
+def team_for(width: int) -> int:
+    """GPU threads for a row of `width` elements: eight each, in up to 16 warps."""
+    return min(512, -(-width // 256) * 32)
+
+
+def bad_index(op: str, name: str, expected: str) -> str:
+    return f"{op}: {name}: expected {expected}, got a value out of that range"
+
+
+def vector_isa(target: Target) -> Iterator[str]:
+    """What a tuned CPU kernel needs."""
+    if target.isa == "generic":
+        yield f"needs AVX2, which {target.name} lacks"
+
+
+def tensor_core_dtype(view: View) -> Iterator[str]:
+    if view.dtype not in ("f16", "bf16"):
+        yield f"needs f16 or bf16, not {view.dtype}"

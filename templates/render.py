@@ -1,0 +1,151 @@
+"""Turns a launch into one self-contained C++ source file, and says how to call it."""
+
+import hashlib
+import zlib
+from dataclasses import dataclass, field
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
+
+import jinja2
+
+from kernmill.errors import CompileError
+from kernmill.targets import Target
+from kernmill.templates.kernel import Launch
+from kernmill.templates.operands import Real, Storage, View, temporary
+from kernmill.templates.symbolic import Size, ceil_div, least, most, plain, round_up, symbol
+
+MAX_WORDS = 64  # IREE's limit on a dispatch's 32-bit constants.
+_NAME = "KERNEL_NAME"
+
+
+@cache
+def environment() -> jinja2.Environment:
+    found = jinja2.Environment(
+        loader=jinja2.PackageLoader("kernmill.templates", ""),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    found.globals["round_up"] = round_up
+    return found
+
+
+class Word(NamedTuple):
+    """One of a kernel's 32-bit parameters: a value's low half, or its high half."""
+
+    name: str
+    value: Size
+    high: bool = False
+
+
+class Field(NamedTuple):
+    """A member of `Args`, with the C++ expressions that fill it."""
+
+    name: str
+    type: str
+    value: str
+
+
+@dataclass
+class Site:
+    """A rendered launch. The kernel takes the status block, the temporaries, then the words."""
+
+    launch: Launch
+    name: str = ""
+    source: str = ""
+    workers: Size = 1  # CPU threads that get work.
+    temporaries: dict[Storage, str] = field(default_factory=dict)
+    written: set[Storage] = field(default_factory=set)
+    words: list[Word] = field(default_factory=list)
+    _passed: dict[Size, str] = field(default_factory=dict)
+
+    def narrow(self, name: str, value: Size) -> str:
+        """A C++ expression for a value that fits 32 bits."""
+        if isinstance(value := plain(value), int):
+            return str(value)
+        if value not in self._passed:
+            self.words.append(Word(name, value))
+            self._passed[value] = name
+        return self._passed[value]
+
+    def wide(self, name: str, value: Size) -> str:
+        if isinstance(value := plain(value), int):
+            return str(value)
+        self.words += Word(f"{name}_low", value), Word(f"{name}_high", value, high=True)
+        return f"join({name}_low, {name}_high)"
+
+    def tensor(self, name: str, view: View, written: bool) -> Field:
+        storage = view.storage
+        if storage.name is None:
+            base = self.temporaries.setdefault(storage, f"{name}_memory")
+        else:
+            base = self.wide(name, symbol(f"{storage.name}.address"))
+        if written:
+            self.written.add(storage)
+        element = f"{'' if written else 'const '}{view.dtype}"
+        pointer = f"({element}*){base}"
+        if view.offset != 0:
+            pointer += f" + {self.wide(f'{name}_offset', view.offset)}"
+        sizes = (self.narrow(f"{name}_size{i}", n) for i, n in enumerate(view.shape))
+        strides = (self.wide(f"{name}_stride{i}", s) for i, s in enumerate(view.strides))
+        value = f"{{{pointer}, {{{', '.join(sizes)}}}, {{{', '.join(strides)}}}}}"
+        return Field(name, f"Tensor<{element}, {len(view.shape)}>", value)
+
+    def member(self, name: str, value: Any) -> Field:
+        if isinstance(value, View):
+            return self.tensor(name, value, name in self.launch.writes)
+        if isinstance(value, Real):
+            return Field(name, "float", f"as_float({self.narrow(f'{name}_bits', value.bits)})")
+        return Field(name, "i64", self.narrow(name, value))
+
+
+def fault_code(message: str) -> int:
+    return zlib.crc32(message.encode()) >> 1 | 1
+
+
+def render(launch: Launch, target: Target) -> Site:
+    site, units = Site(launch), plain(launch.units * launch.when)
+    site.words.append(Word("units", units))
+    args = {name: value for name, value in launch.args.items() if value is not None}
+    scratch = round_up(launch.scratch, 64)
+    if target.device == "cpu":
+        threads = symbol("cpu.threads")
+        site.workers = most(1, least(threads, ceil_div(units, launch.grain)))
+        site.words += Word("threads", threads), Word("workers", site.workers)
+    fields = [site.member(name, value) for name, value in args.items()]
+    if target.device == "cpu" and scratch:
+        fields.append(site.tensor("scratch", temporary("u8", site.workers * scratch), True))
+    if len(site.words) > MAX_WORDS:
+        raise CompileError(
+            f"{launch.template} would need {len(site.words)} words of sizes, strides and addresses,"
+            f" and a launch has room for {MAX_WORDS}: pass tensors with fewer axes"
+        )
+    views = {name: value for name, value in args.items() if isinstance(value, View)}
+    variables = {
+        **launch.constants,
+        "body": launch.template,
+        "has": tuple(args),
+        "dtypes": tuple((name, view.dtype) for name, view in views.items()),
+        "fields": tuple(fields),
+        "temporaries": tuple(site.temporaries.values()),
+        "words": tuple(word.name for word in site.words),
+        "faults": tuple((name, fault_code(text)) for name, text in launch.faults.items()),
+        "grain": launch.grain,
+        "team": launch.team,
+        "scratch": scratch,
+    }
+    site.name, site.source = _source(target, tuple(variables.items()))
+    return site
+
+
+@lru_cache(maxsize=256)
+def _source(target: Target, items: tuple[tuple[str, Any], ...]) -> tuple[str, str]:
+    """The name holds a digest of the text, so equal kernels share one name and one object."""
+    variables = dict(items)
+    variables["dtypes"] = dict(variables["dtypes"])
+    template = environment().get_template(f"{target.device}.cc.j2")
+    text = template.render(variables, target=target, name=_NAME)
+    stem = variables["body"].removesuffix(".cc.j2").replace("/", "_")
+    name = f"{stem}_{hashlib.sha256(text.encode()).hexdigest()[:10]}"
+    return name, text.replace(_NAME, name)
