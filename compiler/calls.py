@@ -30,6 +30,8 @@ def append_call(graph: Graph, op: Op, given: Mapping[str, Any], results: list[Vi
             continue
         if name in (*writes, *op.pinned):
             graph.flag(view.storage, pinned=True)
+        if name in op.pinned and view.storage.name:
+            graph.pinned.add(view)
         if name in writes:
             graph.flag(view.storage, written=True)
         strided = view.strides[-1] != 1 and view.shape[-1] != 1

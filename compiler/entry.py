@@ -10,16 +10,14 @@ from typing import Any
 
 from kernmill.compiler.graph import Graph, Region
 from kernmill.compiler.lower import Lowered
-from kernmill.compiler.mlir import Body, Value, element_type
+from kernmill.compiler.mlir import Body, Value
 from kernmill.compiler.place import Placement
 from kernmill.compiler.select import kernel_for
-from kernmill.runtime.arrays import ALIGNMENT
-from kernmill.runtime.dtypes import DTYPES
 from kernmill.targets import Target
 from kernmill.templates.kernel import Call
 from kernmill.templates.operands import Real, Storage, View
-from kernmill.templates.render import Site, environment, render
-from kernmill.templates.symbolic import div, least, mod, most, plain, symbol
+from kernmill.templates.render import Site, render
+from kernmill.templates.symbolic import least, most, plain, symbol
 
 _STATUS = Value("%status", "tensor<64xi8>")
 
@@ -48,12 +46,11 @@ def instantiate(graph: Graph, placement: Placement, target: Target) -> Iterator[
 def write_entry(
     steps: list[Step],
     placement: Placement,
-    graph: Graph,
     inputs: list[str],
     lowered: Callable[[Region], Lowered],
     target: Target,
 ) -> EntryPoint:
-    writer = _Writer(Body(inputs), graph, target)
+    writer = _Writer(Body(inputs), target)
     sites = [site for step in steps if not isinstance(step, Region) for site in step[1]]
     last_write = {storage: number for number, site in enumerate(sites) for storage in site.written}
     done = 0
@@ -71,8 +68,8 @@ def write_entry(
 
 
 class _Writer:
-    def __init__(self, body: Body, graph: Graph, target: Target) -> None:
-        self.body, self._graph, self._target = body, graph, target
+    def __init__(self, body: Body, target: Target) -> None:
+        self.body, self._target = body, target
         self.spans: list[str] = []
         self._values: dict[Storage, Value] = {}  # The latest version of each.
         imported = body.emit(f"hal.tensor.import consume %status : !hal.buffer -> {_STATUS.type}")
@@ -135,36 +132,21 @@ class _Writer:
         return Value(self.body.emit(f"tensor.cast {value.name} : {value.type} to {kind}"), kind)
 
     def _operand(self, operand: Any) -> Value:
+        """A view is all of its storage: see place.py."""
         body = self.body
         if isinstance(operand, Real):
             number = body.pure(f"arith.bitcast {body.word(operand.bits)} : i32 to f32")
-            return self._generate("scalar", body.tensor("", "f32", ()), number=number)
+            empty = f"{body.emit('tensor.empty() : tensor<f32>')} : tensor<f32>"
+            filled = body.emit(f"linalg.fill ins({number} : f32) outs({empty}) -> tensor<f32>")
+            return Value(filled, "tensor<f32>")
         if not isinstance(operand, View):
             return Value(body.pure(f"arith.index_cast {body.index(operand)} : index to i64"), "i64")
-        storage, wanted = operand.storage, body.tensor("", operand.dtype, operand.shape)
-        offset, size = operand.offset, View.whole(storage).size
-        if storage.name is not None:
-            flat, skip = self._span(storage)
-            offset += skip
-        else:
-            if storage not in self._values:
-                self._values[storage] = self._allocate(storage)
-            if operand.is_dense and offset == 0 and operand.size == size:
-                return self._reshape(self._values[storage], wanted)
-            flat = self._reshape(self._values[storage], body.tensor("", storage.dtype, [size]))
-        strides = [body.index(stride) for stride in operand.strides]
-        element = element_type(operand.dtype)
-        return self._generate(
-            "gather", wanted, flat=flat, offset=body.index(offset), strides=strides, element=element
-        )
-
-    def _generate(self, template: str, result: Value, **variables: Any) -> Value:
-        """A linalg op that IREE fuses into its consumers."""
-        empty = self.body.emit(f"tensor.empty({', '.join(result.dims)}) : {result.type}")
-        text = environment().get_template(f"mlir/{template}.mlir.j2")
-        return result._replace(
-            name=self.body.emit(text.render(variables, result=result._replace(name=empty)).strip())
-        )
+        storage = operand.storage
+        if storage not in self._values:
+            self._values[storage] = (
+                self._import(storage) if storage.name else self._allocate(storage)
+            )
+        return self._reshape(self._values[storage], body.tensor("", operand.dtype, operand.shape))
 
     def _reshape(self, value: Value, wanted: Value) -> Value:
         if (value.type, value.dims) == (wanted.type, wanted.dims):
@@ -172,19 +154,12 @@ class _Writer:
         reshape = f"flow.tensor.reshape {value.name} : {value.sized} -> {wanted.sized}"
         return wanted._replace(name=self.body.emit(reshape))
 
-    def _span(self, storage: Storage) -> tuple[Value, Any]:
-        """An argument as a flat tensor from the aligned address below it, and its place in that."""
-        assert storage.name is not None
-        whole, address = self._graph.arguments[storage.name], symbol(f"{storage.name}.address")
-        skip = div(mod(address, ALIGNMENT), DTYPES[storage.dtype].size)
-        if storage not in self._values:
-            last = sum((n - 1) * s for n, s in zip(whole.shape, whole.strides, strict=True))
-            flat = self.body.tensor("", storage.dtype, [skip + last + 1])
-            imported = (
-                f"hal.tensor.import {self._new_span(storage.name)} : !hal.buffer -> {flat.sized}"
-            )
-            self._values[storage] = flat._replace(name=self.body.emit(imported))
-        return self._values[storage], skip
+    def _import(self, storage: Storage) -> Value:
+        value = self.body.tensor("", storage.dtype, storage.shape)
+        span = self._new_span(str(storage.name))
+        return value._replace(
+            name=self.body.emit(f"hal.tensor.import {span} : !hal.buffer -> {value.sized}")
+        )
 
     def _new_span(self, name: str) -> str:
         self.spans.append(name)
@@ -195,6 +170,9 @@ class _Writer:
         body, kept = self.body, []
         stored = [(self._values[s], self._new_span(name)) for s, name in generated_results.items()]
         for value, buffer in [(self._status, "%status"), *stored]:
+            value = body.with_own_dims(
+                value
+            )  # IREE copies it unless it sees the sizes to be equal.
             name = body.emit(
                 f"hal.tensor.alias {value.name} : {value.sized} to {buffer} : !hal.buffer"
             )

@@ -4,7 +4,7 @@ import dataclasses
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from kernmill.runtime.manifest import Check, Parameter
+from kernmill.runtime.manifest import Check, Parameter, TensorParameter
 from kernmill.templates.kernel import Call
 from kernmill.templates.operands import Packed, Real, Storage, View
 
@@ -77,6 +77,7 @@ class Graph:
     returned: list[View] = field(default_factory=list)
     returns: Any = None  # As `Signature.returns`, but the indices are into `returned`.
     arguments: dict[str, View] = field(default_factory=dict)  # Each buffer as a whole.
+    pinned: set[View] = field(default_factory=set)  # Arguments that are ops' caches or weights.
     checks: list[Check] = field(default_factory=list)
     captured: list[Any] = field(default_factory=list)  # The values of the last parameters.
     kernel: str | None = None
@@ -84,7 +85,7 @@ class Graph:
     def flag(self, storage: Storage, **flags: bool) -> None:
         """Note a fact about a storage, if it is a tensor parameter."""
         for index, parameter in enumerate(self.parameters):
-            if parameter.name == storage.name:
+            if isinstance(parameter, TensorParameter) and parameter.name == storage.name:
                 self.parameters[index] = dataclasses.replace(parameter, **flags)  # type: ignore[arg-type]
 
     def __str__(self) -> str:

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 from iree.compiler import ir
 
 from kernmill.errors import CompileError, UnsupportedError
-from kernmill.runtime.arrays import ALIGNMENT
 from kernmill.runtime.expr import Expr
 from kernmill.runtime.manifest import Copy, Fill, KernelLaunch, Plan, Signature
 from kernmill.runtime.vm import function_name
@@ -19,10 +18,25 @@ _NO_EFFECT = re.compile(
     r"|hal\.command_buffer\.(create|execution_barrier|finalize)"
 )
 _BINARY = {
-    "addi": "add", "subi": "sub", "muli": "mul", "andi": "and", "ori": "or", "xori": "xor",
-    "divsi": "quot", "divui": "div", "floordivsi": "div", "remsi": "mod", "remui": "mod",
-    "minsi": "min", "minui": "min", "maxsi": "max", "maxui": "max",
-    "shli": "shl", "shrui": "shr", "shrsi": "shr", "select": "select",
+    "addi": "add",
+    "subi": "sub",
+    "muli": "mul",
+    "andi": "and",
+    "ori": "or",
+    "xori": "xor",
+    "divsi": "quot",
+    "divui": "div",
+    "floordivsi": "div",
+    "remsi": "mod",
+    "remui": "mod",
+    "minsi": "min",
+    "minui": "min",
+    "maxsi": "max",
+    "maxui": "max",
+    "shli": "shl",
+    "shrui": "shr",
+    "shrsi": "shr",
+    "select": "select",
 }
 _CASTS = ("index_cast", "index_castui", "trunci", "extsi", "extui", "bitcast")
 # arith.cmpi's predicates by number: the comparison, and whether its operands are swapped.
@@ -87,7 +101,7 @@ def image_member(executable: str) -> str:
 
 class _Reader:
     def __init__(self, signature: Signature, exports: Mapping[str, Export]) -> None:
-        spans = [("and", f"{name}.address", -ALIGNMENT) for name in signature.spans]
+        spans = [f"{name}.address" for name in signature.spans]
         self._arguments = ["status", "scratch", *spans, *signature.moving, *signature.fixed]
         self._exports = exports
         self.values: dict[str, Expr] = {}

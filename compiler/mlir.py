@@ -80,3 +80,10 @@ class Body:
         axes = "".join(f"{size}x" if isinstance(size, int) else "?x" for size in sizes)
         dims = tuple(self.index(size) for size in sizes if not isinstance(size, int))
         return Value(name, f"tensor<{axes}{element_type(dtype)}>", dims)
+
+    def with_own_dims(self, value: Value) -> Value:
+        """The value, with dynamic sizes that are read from it rather than computed."""
+        sizes = value.type.removeprefix("tensor<").split("x")
+        axes = [self.index(axis) for axis, size in enumerate(sizes) if size == "?"]
+        dims = (self.emit(f"tensor.dim {value.name}, {axis} : {value.type}") for axis in axes)
+        return value._replace(dims=tuple(dims))

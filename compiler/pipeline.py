@@ -76,7 +76,7 @@ class _Module:
         moving = signature.moving_inputs(graph, placement)
         last = signature.CPU_INPUTS if self.target.device == "cpu" else ()
         inputs = [*moving, *signature.fixed_inputs(graph), *last]
-        written = entry.write_entry(steps, placement, graph, inputs, self._lower, self.target)
+        written = entry.write_entry(steps, placement, inputs, self._lower, self.target)
         described = signature.describe(graph, placement, steps, written, selection.choices)
         self.signatures[graph.name] = described
         taken = {*moving, *described.fixed, *last}

@@ -1,8 +1,8 @@
 """Stage 4: decides where results live, and what generated code may touch.
 
-Microkernels take the caller's memory by address, so IREE neither sees nor copies it. IREE does
-order its generated code, but only by the buffers it knows. So generated code reads in place only
-what no microkernel writes by address, and anything else through a copy of the view it needs.
+Microkernels take the caller's memory by address, so IREE neither sees nor copies it. Generated code
+takes only whole, dense buffers: temporaries, and arguments that nothing writes. Any other view gets
+there by the copy kernel, which is several times faster than a gather that IREE fuses.
 """
 
 from dataclasses import dataclass
@@ -10,6 +10,7 @@ from typing import Any
 
 from kernmill.compiler.graph import Graph, Region
 from kernmill.compiler.indexing import copy
+from kernmill.errors import UnsupportedError
 from kernmill.runtime.manifest import TensorParameter
 from kernmill.templates.kernel import Call
 from kernmill.templates.operands import Storage, View, temporary
@@ -52,12 +53,31 @@ def place(graph: Graph) -> Placement:
     for step in steps:
         if isinstance(step, Region):
             for number, view in enumerate(step.inputs):
-                if isinstance(view, View) and view.storage.name and view.storage in written:
-                    step.inputs[number] = temporary(view.dtype, *view.shape)
-                    placed.append(copy(view, step.inputs[number]))
+                if isinstance(view, View):
+                    step.inputs[number] = _readable(graph, view, written, placed)
         placed.append(step)
     returns = _renumber(graph.returns, [index_of[view] for view in graph.returned])
     return Placement(placed, results, generated_results, returns)
+
+
+def _readable(graph: Graph, view: View, written: set[Storage], steps: list[Call | Region]) -> View:
+    """The view in a form that generated code can read. A copy is appended to `steps`."""
+    storage = view.storage
+    whole = view == graph.arguments.get(storage.name or "")
+    if storage.name is None and _covers(view):
+        return view
+    if whole and storage not in written:
+        graph.flag(storage, dense=True)
+        return view
+    if view in graph.pinned or (whole and any(v.storage is storage for v in graph.pinned)):
+        raise UnsupportedError(
+            f"{storage.name or 'a tensor'} would be copied at every call: it is a cache or a weight,"
+            " and plain torch ops read all of it. Index it first, or give those ops an argument"
+            " of their own"
+        )
+    dense = temporary(view.dtype, *view.shape)
+    steps.append(copy(view, dense))
+    return dense
 
 
 def _covers(view: View) -> bool:

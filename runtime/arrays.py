@@ -67,10 +67,12 @@ class Family:
         return partial(DeviceArray, shape, dtype, cuda.ordinal(device))
 
     def dense(self, array: Any) -> Any:
-        """A contiguous copy."""
+        """A contiguous, aligned copy."""
         if self.facts(array).device != "cpu":
-            raise ArgumentError("a CUDA array that is not torch's needs a contiguous last axis")
-        return np.ascontiguousarray(self.to_numpy(array))
+            raise ArgumentError(
+                "a CUDA array that is not torch's cannot be copied to suit a kernel"
+            )
+        return NUMPY.from_numpy(self.to_numpy(array), "cpu")
 
     def to_numpy(self, array: Any) -> Any:
         """The array on the host: the same memory, if it is there already."""
@@ -129,7 +131,7 @@ class _Torch(Family):
         return partial(self._torch.empty, shape, dtype=element, device=self._torch.device(device))
 
     def dense(self, array: Any) -> Any:
-        return array.contiguous()
+        return array.detach().clone(memory_format=self._torch.contiguous_format)
 
 
 DLPACK, NUMPY = Family(), _NumPy()

@@ -1,15 +1,17 @@
 """Checks a call's arguments against a signature, once for each combination of shapes and strides."""
 
+import math
 import numbers
 import struct
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from operator import itemgetter
 from typing import Any, NamedTuple
 
 from kernmill.errors import ArgumentError
 from kernmill.runtime import arrays, layouts, status
 from kernmill.runtime.arrays import Facts, Family
-from kernmill.runtime.dtypes import TensorType
+from kernmill.runtime.dtypes import DTYPES, TensorType
 from kernmill.runtime.expr import evaluate
 from kernmill.runtime.manifest import (
     ConstantParameter,
@@ -127,10 +129,17 @@ class Call:
                 f"{name}: expected distinct elements, since it is written,"
                 f" got shape {list(facts.shape)} with strides {list(facts.strides)}"
             )
-        first_dense = 0 if parameter.dense else -1
-        if not arrays.is_dense(facts, first_dense) or min(facts.strides, default=0) < 0:
-            facts = self._plan_copy(index, parameter, family, facts)
-            read = _copy_address
+        read = _any_address
+        if min(facts.strides, default=0) < 0 or not arrays.is_dense(
+            facts, 0 if parameter.dense else -1
+        ):
+            need = "a contiguous tensor" if parameter.dense else "a contiguous last axis"
+            found = f"shape {list(facts.shape)} with strides {list(facts.strides)}"
+            _allow_copy(self._name, parameter, facts, need, found)
+            self._copies.append((index, family.dense))
+            facts = facts._replace(strides=arrays.dense_strides(facts.shape))
+        elif name in self._signature.spans:
+            self._copies.append((index, partial(_aligned, self._name, parameter, family, facts)))
         else:
             read = family.address
         self._facts[name] = facts
@@ -168,31 +177,12 @@ class Call:
             read = _buffer_reader(value._family, number)
             self._readers[f"{parameter.name}.{part}.address"] = index, read
 
-    def _plan_copy(
-        self, index: int, parameter: TensorParameter, family: Family, facts: Facts
-    ) -> Facts:
-        """An activation that kernels cannot read as it lies is made contiguous first."""
-        need = "a contiguous tensor" if parameter.dense else "a contiguous last axis"
-        found = f"shape {list(facts.shape)} with strides {list(facts.strides)}"
-        if parameter.pinned:
-            raise ArgumentError(
-                f"{parameter.name}: expected {need} and no negative stride, got {found};"
-                " caches, weights and outputs are never copied"
-            )
-        dense = facts._replace(strides=arrays.dense_strides(facts.shape))
-        if arrays.extent(dense) >= _LARGE_COPY_BYTES:
-            status.slow_path(
-                f"{self._name}: {parameter.name} is copied at every call to get {need}"
-            )
-        self._copies.append((index, family.dense))
-        return dense
-
     def _plan_allocation(self, index: int, name: str, tensor: TensorType) -> None:
         family = self._family
         shape = tuple(evaluate(size, self._sizes) for size in tensor.shape)
         self._facts[name] = Facts(tensor.dtype, shape, arrays.dense_strides(shape), self._device)
         self._allocations.append((index, family.allocator(shape, tensor.dtype, self._device)))
-        read = _copy_address if family is arrays.DLPACK else family.address
+        read = _any_address if family is arrays.DLPACK else family.address
         self._readers[f"{name}.address"] = index, read
 
     def _layout(self) -> Layout:
@@ -216,7 +206,30 @@ def _same(value: object, constant: object) -> bool:
     return arrays.family_of(value) is None and value == constant
 
 
-def _copy_address(array: Any) -> int:
+def _allow_copy(
+    entry: str, parameter: TensorParameter, facts: Facts, need: str, found: str
+) -> None:
+    """An activation that kernels cannot read as it lies is copied first."""
+    if parameter.pinned:
+        raise ArgumentError(
+            f"{parameter.name}: expected {need}, got {found};"
+            " caches, weights and outputs are never copied"
+        )
+    if math.prod(facts.shape) * DTYPES[facts.dtype].size >= _LARGE_COPY_BYTES:
+        status.slow_path(f"{entry}: {parameter.name} is copied at every call, to get {need}")
+
+
+def _aligned(
+    entry: str, parameter: TensorParameter, family: Family, facts: Facts, array: Any
+) -> Any:
+    if (skip := family.address(array) % arrays.ALIGNMENT) == 0:
+        return array
+    need = f"an address that is a multiple of {arrays.ALIGNMENT}"
+    _allow_copy(entry, parameter, facts, need, f"one {skip} bytes past it")
+    return family.dense(array)
+
+
+def _any_address(array: Any) -> int:
     """Copies and results may be of another family than the arguments they were made for."""
     return (arrays.family_of(array) or arrays.DLPACK).address(array)
 

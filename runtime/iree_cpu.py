@@ -73,7 +73,7 @@ class CpuExecutor:
 
     def prepare(self, entry: str, layout: Layout) -> Run:
         signature, function = self._artifact.manifest.entries[entry], vm.function_name(entry)
-        spans = vm.Spans(signature, layout) if signature.spans else None
+        spans = vm.spans(signature, layout)
         fixed, workspace = list(layout.fixed.values()), _WORKSPACE
         scratch_bytes: dict[int, int] = {}
 
@@ -82,7 +82,7 @@ class CpuExecutor:
             module = self._module(count, gomp_parallel)
             buffers = [workspace.status, workspace.scratch]
             if spans:
-                buffers += [_import(*span) for span in spans.ranges(inputs)]
+                buffers += [_import(inputs[position], size) for position, size in spans]
             integers = [*inputs, *fixed, count, 1 if gomp_parallel else count]
             if (needed := scratch_bytes.get(count)) is None:
                 needed = scratch_bytes[count] = module.scratch_bytes(function, buffers, integers)

@@ -65,7 +65,7 @@ class IreeCudaExecutor:
         self._scratch = _allocate(1, device.ordinal)
 
     def prepare(self, entry: str, layout: Layout) -> Run:
-        spans = vm.Spans(self._artifact.manifest.entries[entry], layout)
+        spans = vm.spans(self._artifact.manifest.entries[entry], layout)
 
         def run(inputs: list[int]) -> None:
             if devices.is_capturing(layout.device):
@@ -73,7 +73,7 @@ class IreeCudaExecutor:
                     f"{entry}: IREE's CUDA driver cannot be captured in a graph;"
                     " pass torch tensors, and load the library without driver='iree'"
                 )
-            ranges = [(self._gpu.status, cuda.STATUS_BYTES), *spans.ranges(inputs)]
+            ranges = [(self._gpu.status, cuda.STATUS_BYTES), *((inputs[i], n) for i, n in spans)]
             borrowed = [dlpack.CudaBytes(*span, self._gpu.ordinal) for span in ranges]
             self._gpu.synchronize()
             with self._lock, self._gpu.current():

@@ -118,7 +118,7 @@ class Signature:
     returns: Any  # Nested ("tuple" | "list" | "dict", ...) of indices into parameters + results.
     moving: tuple[str, ...]  # "<buffer>.address" and "<scalar>.value": new at every call.
     fixed: tuple[str, ...]  # Dynamic sizes and "<buffer>.stride<axis>": given by the shapes.
-    spans: tuple[str, ...]  # Buffers that generated code uses, from the 64-byte line they start in.
+    spans: tuple[str, ...]  # Buffers that generated code uses. They are dense and 64-byte aligned.
     checks: tuple[Check, ...]
     idle_if_zero: tuple[str, ...]  # If one of these sizes is zero there is nothing to do.
     never_zero: tuple[str, ...]  # Sizes that generated code cannot take as zero.

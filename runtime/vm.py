@@ -1,13 +1,12 @@
 """An artifact's module in IREE's virtual machine."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
 import iree.runtime as rt
 
 from kernmill.errors import ArtifactError
-from kernmill.runtime.arrays import ALIGNMENT
 from kernmill.runtime.artifact import Artifact
 from kernmill.runtime.call import Layout
 from kernmill.runtime.manifest import Signature
@@ -69,15 +68,6 @@ def function_name(entry: str) -> str:
     return f"entry.{entry}.call"
 
 
-class Spans:
-    """Where a call's spans lie. Each starts at the aligned address below its tensor."""
-
-    def __init__(self, signature: Signature, layout: Layout) -> None:
-        positions = {symbol: i for i, symbol in enumerate(signature.moving)}
-        self._spans = [(positions[f"{n}.address"], layout.extents[n]) for n in signature.spans]
-
-    def ranges(self, inputs: Sequence[int]) -> Iterable[tuple[int, int]]:
-        """Each span's address and size."""
-        for position, extent in self._spans:
-            skip = inputs[position] % ALIGNMENT
-            yield inputs[position] - skip, skip + extent
+def spans(signature: Signature, layout: Layout) -> list[tuple[int, int]]:
+    """For each span, the position of its address among the inputs, and its size."""
+    return [(signature.moving.index(f"{n}.address"), layout.extents[n]) for n in signature.spans]

@@ -91,13 +91,13 @@ def _nvrtc(source: str, target: Target) -> bytes:
     """Machine code rather than PTX, which a driver older than NVRTC would refuse."""
     from cuda.bindings import nvrtc
 
-    options = [f"--gpu-architecture={target.arch}".encode(), b"-std=c++17"]
+    options = [f"--gpu-architecture={target.arch}".encode(), b"-std=c++17", b"-default-device", b"-w"]
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
     try:
         if nvrtc.nvrtcCompileProgram(program, len(options), options)[0]:
             log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
             nvrtc.nvrtcGetProgramLog(program, log)
-            raise CompileError(f"NVRTC failed:\n{log.decode()[:4000]}")
+            raise CompileError(f"NVRTC failed:\n{log[:-1].decode()[:4000]}")
         cubin = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
         nvrtc.nvrtcGetCUBIN(program, cubin)
         return bytes(cubin)

@@ -32,6 +32,7 @@ def _no_cache_scales(call: Inference) -> None:
     dynamic=("tokens", "blocks"),
     scalars=_CACHE_SCALES,
     writes=("k_cache", "v_cache"),
+    pinned=("k_cache", "v_cache"),
     rules=_no_cache_scales,
 )
 def write_kv(
@@ -114,6 +115,8 @@ def paged_attention(
     (tokens, heads, head_size), (_, block_size, kv_heads, value_size) = q.shape, v_cache.shape
     out = q.new_zeros(tokens, heads, value_size)
     lse = torch.full((tokens, heads), -math.inf, device=q.device)
+    if sinks is not None:
+        lse[:] = sinks
     starts = list(range(tokens + 1)) if query_start is None else query_start.tolist()
     for seq, length in enumerate(seq_lens.tolist()):
         rows, keys = slice(starts[seq], starts[seq + 1]), torch.arange(length, device=q.device)
@@ -134,8 +137,7 @@ def paged_attention(
             logits.masked_fill_(ahead > 0, -math.inf)
         if window is not None:
             logits.masked_fill_(ahead <= -window, -math.inf)
-        total = logits.logsumexp(-1)
-        lse[rows] = total if sinks is None else torch.logaddexp(total, sinks.float())
+        lse[rows] = torch.logaddexp(lse[rows], logits.logsumexp(-1))
         shares = torch.exp(logits - lse[rows, :, None]).masked_fill(logits == -math.inf, 0)
         out[rows] = torch.einsum("qhk,khd->qhd", shares, v)
     return (out, lse) if return_lse else out

@@ -1,0 +1,1 @@
+"""Benchmarks of kernmill against other libraries."""

@@ -1,0 +1,1 @@
+"""kernmill against its peers on one NVIDIA GPU: `python -m benchmarks.cuda`."""

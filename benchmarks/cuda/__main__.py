@@ -1,0 +1,91 @@
+"""Race kernmill against FlashInfer, cuDNN, cuBLAS and torch on one GPU."""
+
+import argparse
+import json
+import re
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import kernmill as km
+from benchmarks.cuda import host
+from benchmarks.cuda.attention import attention
+from benchmarks.cuda.gemm import linear, moe
+from benchmarks.cuda.timing import TOLERANCE, Row, race
+
+_RAGGED = [8192, 4000, 2500, *[1100, 600, 300, 77] * 11, 1]
+ROWS: dict[str, Callable[[str], Row]] = {
+    **{
+        f"decode {batch}x{length}": partial(attention, [length] * batch, False)
+        for batch, length in ((1, 8192), (32, 2048), (128, 4096))
+    },
+    "decode ragged": partial(attention, _RAGGED, False),
+    **{
+        f"prefill {batch}x{length}": partial(attention, [length] * batch, True)
+        for batch, length in ((1, 4096), (4, 2048))
+    },
+    **{
+        f"{kind} M={m} N={n}": partial(linear, kind, m, n, 4096)
+        for kind in ("int4", "int8", "bf16")
+        for n in (4096, 28672)
+        for m in (1, 16, 256, 4096)
+    },
+    **{f"moe bf16 {tokens}": partial(moe, "bf16", tokens) for tokens in (1, 64, 2048)},
+    "moe int4 64": partial(moe, "int4", 64),
+}
+
+
+def _measure(name: str, row: Row) -> dict[str, Any]:
+    timings, skipped = race(row)
+    ours, *peers = timings
+    cells = [
+        f"{t.name} {t.median:.1f}{'' if t.error < TOLERANCE else f' (WRONG: {t.error:.2g})'}"
+        for t in timings
+    ]
+    cells += [f"{peer} skipped: {why}" for peer, why in skipped.items()]
+    best = min((peer.median for peer in peers if peer.error < TOLERANCE), default=float("nan"))
+    rates = f"{row.bytes / ours.median / 1e6:.2f} | {row.flops / ours.median / 1e6:.0f}"
+    print(f"| {name} | {'; '.join(cells)} | {best / ours.median:.2f} | {rates} |", flush=True)
+    times = {
+        t.name: {"median_us": t.median, "min_us": min(t.microseconds), "error": t.error}
+        for t in timings
+    }
+    return {"times": times, "skipped": skipped, "bytes": row.bytes, "flops": row.flops}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", default="", help="a regular expression that picks rows")
+    parser.add_argument("--json", type=Path, help="also write the results here")
+    parser.add_argument(
+        "--precompile", metavar="TARGET", help="only fill the cache, for a machine with no compiler"
+    )
+    args = parser.parse_args()
+    rows = {name: make for name, make in ROWS.items() if re.search(args.only, name)}
+    with_host = re.search(args.only, "host")
+    torch.manual_seed(0)
+    if args.precompile:
+        with km.precompile(args.precompile):
+            for make in rows.values():
+                make("meta").contenders["kernmill"]()()
+            for call in host.calls("meta").values() if with_host else ():
+                call()
+        return
+
+    results: dict[str, Any] = {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__}
+    print(f"{results['gpu']}\n\n| Work | Median µs | Best peer / kernmill | TB/s | TFLOP/s |")
+    print("|---|---|---|---|---|")
+    results["rows"] = {name: _measure(name, make("cuda")) for name, make in rows.items()}
+    if with_host:
+        results["host"] = {name: host.microseconds(c) for name, c in host.calls("cuda").items()}
+        print("\n| Eager call | Wall µs |\n|---|---|")
+        print("\n".join(f"| {name} | {time:.1f} |" for name, time in results["host"].items()))
+    km.check_errors()
+    if args.json:
+        args.json.write_text(json.dumps(results, indent=1))
+
+
+main()

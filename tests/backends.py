@@ -1,0 +1,80 @@
+"""The places where an op can run. Each takes CPU tensors and leaves its results on the CPU."""
+
+import dataclasses
+import warnings
+
+import emulator
+import pytest
+import torch
+
+import kernmill as km
+from kernmill import _eager, ops, targets
+from kernmill.compiler.specs import OPS
+from kernmill.runtime.program import Program
+
+
+def move(value, device):
+    """To another device, with the same strides and offset."""
+    if isinstance(value, km.Weight):
+        return value.to(device)
+    if not isinstance(value, torch.Tensor):
+        return value
+    storage = torch.empty(0, dtype=value.dtype).set_(value.untyped_storage())
+    return storage.to(device).as_strided(value.shape, value.stride(), value.storage_offset())
+
+
+def artifact_for(op, args, target, kernel=None):
+    """A call's artifact, from the JIT cache, and its values in order."""
+    bound = OPS[op].signature.bind(**args)
+    bound.apply_defaults()
+    values = list(bound.arguments.values())
+    function = _eager.specialize(OPS[op], values)[0](targets.named(target))
+    function = dataclasses.replace(function, kernel=kernel)
+    return _eager.artifact_of(function, targets.named(target)), values
+
+
+def host(op, args):
+    return getattr(ops, op)(**args)
+
+
+def cpu(target, kernel=None):
+    def run(op, args):
+        artifact, values = artifact_for(op, args, target, kernel)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", km.SlowPathWarning)
+            return Program(artifact, "cpu").check(op, values)(values)
+
+    return run
+
+
+def emulated(op, args):
+    artifact, values = artifact_for(op, args, "cuda-sm90")
+    return emulator.run(artifact, op, values)
+
+
+def cuda(op, args):
+    moved = {name: move(value, "cuda") for name, value in args.items()}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", km.SlowPathWarning)
+        results = getattr(ops, op)(**moved)
+    for name in (*OPS[op].writes, "out"):
+        if name in args:
+            args[name].copy_(moved[name])
+    km.check_errors()
+    if isinstance(results, tuple):
+        return tuple(result.cpu() for result in results)
+    return None if results is None else results.cpu()
+
+
+def precompiled(op, args):
+    with km.precompile("cuda-sm90"):
+        getattr(ops, op)(**{name: move(value, "meta") for name, value in args.items()})
+    pytest.skip("only precompiled")
+
+
+def definition(op, args):
+    """The spec's own PyTorch, which the compiler may use in place of a kernel."""
+    dense = {n: v.dequantize() if isinstance(v, km.Weight) else v for n, v in args.items()}
+    out = dense.pop("out", None)
+    results = OPS[op].definition(**dense)
+    return results if out is None else out.copy_(results)

@@ -1,0 +1,66 @@
+import os
+
+import backends
+import pytest
+import torch
+
+import kernmill as km
+
+HAS_GPU = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--precompile",
+        action="store_true",
+        help="fill KERNMILL_CACHE for the GPU tests, for a GPU machine that has no compiler",
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    if not HAS_GPU and not config.getoption("precompile"):
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs a GPU of compute capability 9.0"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _cache(tmp_path_factory):
+    """Unless KERNMILL_CACHE is set, a run starts cold and leaves the user's cache alone."""
+    base = tmp_path_factory.getbasetemp()
+    shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    os.environ.setdefault("KERNMILL_CACHE", str(shared / "cache"))
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def backend(request):
+    if request.param == "cuda" and request.config.getoption("precompile"):
+        return backends.precompiled
+    if request.param in ("host", "emulated", "cuda", "definition"):
+        return getattr(backends, request.param)
+    return backends.cpu(*request.param.split(":"))
+
+
+class Gpu:
+    """Places a test's tensors. Under --precompile they are meta, and the test ends at `compiled`."""
+
+    def __init__(self, precompiling):
+        self.device = "meta" if precompiling else "cuda"
+
+    def __call__(self, value):
+        return backends.move(value, self.device)
+
+    def compiled(self):
+        if self.device == "meta":
+            pytest.skip("only precompiled")
+
+
+@pytest.fixture
+def gpu(request):
+    with km.precompile("cuda-sm90"):
+        yield Gpu(request.config.getoption("precompile"))

@@ -1,0 +1,59 @@
+// mma.sync and ldmatrix, with the fragment layouts that the PTX manual gives for them.
+#include <cstdlib>
+#include <cstring>
+
+#include "machine.h"
+
+namespace machine {
+
+float half_to_float(uint16_t bits) { return __builtin_bit_cast(_Float16, bits); }
+
+uint16_t narrow(Element element, float x) {
+  if (element == F16) return __builtin_bit_cast(uint16_t, _Float16(x));
+  const uint32_t bits = __builtin_bit_cast(uint32_t, x);
+  return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+namespace {
+
+// A register holds `width` adjacent elements along K. Four lanes make up half of K.
+double element_of(Element element, const Offer* lanes, int row, int k, bool of_a) {
+  const int width = element == BYTES ? 4 : 2, half = k / (4 * width);
+  const int index = of_a ? row / 8 + 2 * half : 4 + half;
+  uint32_t word;
+  memcpy(&word, lanes[row % 8 * 4 + k / width % 4].bytes + 4 * index, 4);
+  word >>= k % width * (32 / width);
+  if (element == BYTES) return of_a ? int(uint8_t(word)) : int(int8_t(word));
+  return element == F16 ? half_to_float(word) : __builtin_bit_cast(float, word << 16);
+}
+
+}  // namespace
+
+void mma(Element element, void* c, const uint32_t* a, uint32_t b0, uint32_t b1) {
+  const uint32_t own[6] = {a[0], a[1], a[2], a[3], b0, b1};
+  const Offer* lanes = exchange(own, sizeof(own));
+  for (int i = 0, lane = thread() % 32; i < 4; ++i) {
+    double sum = 0;
+    for (int k = 0; k < (element == BYTES ? 32 : 16); ++k)
+      sum += element_of(element, lanes, lane / 4 + i / 2 * 8, k, true) * element_of(element, lanes, lane % 4 * 2 + i % 2, k, false);
+    if (element == BYTES) ((int32_t*)c)[i] += int32_t(sum);
+    else ((float*)c)[i] += sum;
+  }
+}
+
+void load_matrices(uint32_t* m, const void* row, bool transposed) {
+  if (uintptr_t(row) % 16) abort();
+  uint16_t own[8];
+  memmove(own, row, sizeof(own));  // A call, so that AddressSanitizer checks it.
+  const Offer* rows = exchange(own, sizeof(own));
+  for (int i = 0, lane = thread() % 32; i < 4; ++i) {
+    uint16_t pair[2];
+    for (int j = 0; j < 2; ++j) {
+      const int major = lane / 4, minor = lane % 4 * 2 + j;
+      memcpy(pair + j, rows[8 * i + (transposed ? minor : major)].bytes + 2 * (transposed ? major : minor), 2);
+    }
+    memcpy(m + i, pair, 4);
+  }
+}
+
+}  // namespace machine
