@@ -92,10 +92,9 @@ class _Writer:
         types = ", ".join([status.type, *(value.sized for value in bound), *["i32"] * len(words)])
         kept = [status, *(self._values[storage] for storage in tied)]
         results = ", ".join(value.name + value.dim_list for value in kept)
-        symbol_name = f"@{site.name}_executable::@{self._export(site)}"
+        callee = f"@{site.name}_executable::@{self._export(site)}[{body.index(count)}]"
         name = body.emit(
-            f"flow.dispatch {symbol_name}[{body.index(count)}]({operands}) : ({types}) -> ({results})",
-            len(kept),
+            f"flow.dispatch {callee}({operands}) : ({types}) -> ({results})", len(kept)
         )
         self._status = status._replace(name=f"{name}#0")
         for number, storage in enumerate(tied, 1):

@@ -133,7 +133,7 @@ def _run(
 
 
 def _fake(op: Op, names: list[str], /, *args: Any, **kwargs: Any) -> Any:
-    bound, symbolic = _bind(op, names, args, kwargs), {}
+    bound, symbolic = _bind(op, names, args, kwargs), dict[Any, Any]()
 
     def size(value: Any) -> Any:
         if not isinstance(value, torch.SymInt):

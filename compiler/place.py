@@ -71,9 +71,9 @@ def _readable(graph: Graph, view: View, written: set[Storage], steps: list[Call 
         return view
     if view in graph.pinned or (whole and any(v.storage is storage for v in graph.pinned)):
         raise UnsupportedError(
-            f"{storage.name or 'a tensor'} would be copied at every call: it is a cache or a weight,"
-            " and plain torch ops read all of it. Index it first, or give those ops an argument"
-            " of their own"
+            f"{storage.name or 'a tensor'} would be copied at every call: it is a cache or a"
+            " weight, and plain torch ops read all of it. Index it first, or give those ops an"
+            " argument of their own"
         )
     dense = temporary(view.dtype, *view.shape)
     steps.append(copy(view, dense))

@@ -52,7 +52,7 @@ def read(function: Function, trace: Trace) -> Graph:
     for node in nodes.nodes:
         if node.op == "call_function":
             reader.instruction(node)
-    graph.returned = [reader.view(node) for node in nodes.output_node().args[0]]  # type: ignore[union-attr, arg-type]
+    graph.returned = [reader.view(node) for node in nodes.output_node().args[0]]
     reader.close_region()
     return graph
 

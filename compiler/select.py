@@ -44,7 +44,7 @@ def kernel_for(
     call: Call, target: Target, wanted: str | None
 ) -> tuple[Kernel | None, tuple[tuple[str, str], ...]]:
     """The first kernel whose needs are met, or None for generated code."""
-    op, passed_over = OPS.get(call.op), []
+    op, passed_over = OPS.get(call.op), list[tuple[str, str]]()
     kernels = [k for k in KERNELS if k.op == call.op and k.device in (None, target.device)]
     names = [kernel.name for kernel in kernels] + [GENERATED] * bool(op and op.generated)
     if op and wanted and wanted not in names:

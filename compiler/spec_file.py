@@ -149,9 +149,9 @@ def _value(what: Op | Callable[..., Any], key: str, value: Any) -> Any:
             return type_syntax.weight_type(value)
         if (op and key in (*op.types, "out")) or (isinstance(value, str) and "[" in value):
             return type_syntax.tensor_type(value)
-        if isinstance(value, str) and (dtype := type_syntax.dtype_name(value)) in ("f32", "i32"):
-            if op is None or key in op.scalars:
-                return ScalarParameter(key, dtype)
+        dtype = type_syntax.dtype_name(value) if isinstance(value, str) else ""
+        if dtype in ("f32", "i32") and (op is None or key in op.scalars):
+            return ScalarParameter(key, dtype)
         if op and (scalar := op.scalars.get(key)):
             kinds = (int,) if scalar.type == "i32" else (int, float)
             if type(value) not in kinds or (scalar.positive and value <= 0):

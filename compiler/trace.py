@@ -39,13 +39,13 @@ def trace(function: Function, target: Target, device: str = "cpu") -> Trace:
 
     names = dict.fromkeys(s for t in inputs.values() for s in t.shape if isinstance(s, str))
     # Distinct examples above 1 keep torch from guessing that two sizes are equal, or are constant.
-    examples = {name: 1009 + 2 * number for number, name in enumerate(names)}
+    examples: dict[Any, Any] = {name: 1009 + 2 * number for number, name in enumerate(names)}
     dims = {name: torch.export.Dim(name.replace("+", "_plus_")) for name in names}
     with FakeTensorMode():
         tensors = tuple(
             torch.empty(
                 [examples.get(s, s) for s in t.shape], dtype=torch_dtype(t.dtype), device=device
-            )  # type: ignore[arg-type, misc]
+            )
             for t in inputs.values()
         )
     dynamic = tuple(

@@ -43,7 +43,7 @@ def compile(
     source, artifacts = Spec(spec), {}
     try:
         for target in chosen:
-            save = partial(_save_stage, emit and Path(emit, target.name))
+            save = partial(_save_stage, Path(emit, target.name) if emit else None)
             graphs = []
             for function in source.functions(target):
                 with source.located(function.name):
@@ -58,7 +58,7 @@ def compile(
     return list(artifacts)
 
 
-def _save_stage(folder: Path | str | None, name: str, text: str) -> None:
+def _save_stage(folder: Path | None, name: str, text: str) -> None:
     if folder:
         Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
         Path(folder, name).write_text(text, encoding="utf-8")

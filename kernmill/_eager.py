@@ -99,7 +99,9 @@ def _type_of(op: Op, name: str, value: Any) -> Any:
         return value._type
     if arrays.family_of(value):
         return TensorType(*arrays.describe(name, value)[1][:2])
-    return int(value) if isinstance(value, numbers.Integral) and type(value) is not bool else value
+    return (
+        int(value) if isinstance(value, numbers.Integral) and not isinstance(value, bool) else value
+    )
 
 
 def artifact_of(function: Function, target: Target) -> Artifact:

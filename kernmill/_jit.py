@@ -45,7 +45,7 @@ def jit(
     return functools.wraps(compiled.forward)(call)
 
 
-def _split(value: Any, leaves: list[Any]) -> Hashable:
+def _split(value: Any, leaves: list[Any]) -> Any:
     """Move the run-time values to `leaves`. What is left says how to put them back."""
     if isinstance(value, torch.Tensor | Weight | float):
         leaves.append(value)
@@ -218,9 +218,10 @@ class _Compiled:
         graph = read(function, trace(function, target, device))
 
         def build() -> Artifact:
-            from kernmill.compiler import pipeline
+            from kernmill.compiler.pipeline import back_end
+            from kernmill.compiler.select import select
 
-            return pipeline.back_end([pipeline.select(graph, target)], target)
+            return back_end([select(graph, target)], target)
 
         return _cache.fetch(self._name, str(graph), target, build), graph.captured
 

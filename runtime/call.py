@@ -1,4 +1,4 @@
-"""Checks a call's arguments against a signature, once for each combination of shapes and strides."""
+"""Checks a call's arguments against a signature, once for each set of shapes and strides."""
 
 import math
 import numbers
@@ -192,8 +192,8 @@ class Call:
         known = dict(self._sizes)
         for name, facts in self._facts.items():
             dense = arrays.dense_strides(facts.shape)
-            for axis, (size, stride) in enumerate(zip(facts.shape, facts.strides, strict=True)):
-                known[f"{name}.stride{axis}"] = stride if size > 1 else dense[axis]
+            for axis, (n, stride) in enumerate(zip(facts.shape, facts.strides, strict=True)):
+                known[f"{name}.stride{axis}"] = stride if n > 1 else dense[axis]
         return Layout(
             fixed={symbol: known[symbol] for symbol in self._signature.fixed},
             extents={name: arrays.extent(facts) for name, facts in self._facts.items()},

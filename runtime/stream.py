@@ -1,4 +1,4 @@
-"""Replays an artifact's launch plan on torch's current CUDA stream, without waiting for the host."""
+"""Replays a launch plan on torch's current CUDA stream, and never waits for the GPU."""
 
 import ctypes
 import struct
@@ -34,7 +34,7 @@ class StreamExecutor:
 
     def prepare(self, entry: str, layout: Layout) -> Run:
         bound = plan.bind(self._artifact.manifest.entries[entry], layout.fixed)
-        slots = (ctypes.c_uint64 * (bound.computed + len(bound.constants)))()
+        slots: Any = (ctypes.c_uint64 * (bound.computed + len(bound.constants)))()
         slots[bound.computed :] = bound.constants
         store = partial(struct.Struct(f"<{bound.computed}Q").pack_into, slots, 0)
         steps = [self._step(step, slots) for step in bound.steps]

@@ -91,7 +91,12 @@ def _nvrtc(source: str, target: Target) -> bytes:
     """Machine code rather than PTX, which a driver older than NVRTC would refuse."""
     from cuda.bindings import nvrtc
 
-    options = [f"--gpu-architecture={target.arch}".encode(), b"-std=c++17", b"-default-device", b"-w"]
+    options = [
+        f"--gpu-architecture={target.arch}".encode(),
+        b"-std=c++17",
+        b"-default-device",
+        b"-w",
+    ]
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
     try:
         if nvrtc.nvrtcCompileProgram(program, len(options), options)[0]:

@@ -1,4 +1,4 @@
-"""How a family of templates offers itself to the compiler: a `Kernel` turns a call into launches."""
+"""How templates offer themselves to the compiler: a `Kernel` turns a call into launches."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field

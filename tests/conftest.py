@@ -47,7 +47,7 @@ def backend(request):
 
 
 class Gpu:
-    """Places a test's tensors. Under --precompile they are meta, and the test ends at `compiled`."""
+    """Places a test's tensors. With --precompile they are meta, and `compiled` ends the test."""
 
     def __init__(self, precompiling):
         self.device = "meta" if precompiling else "cuda"

@@ -1,4 +1,4 @@
-"""Functions for `km.jit`. Those in FUNCTIONS use plain torch alone, so eager torch can check them."""
+"""Functions for `km.jit`. Those in FUNCTIONS use only torch, so eager torch can check them."""
 
 from collections.abc import Callable
 from typing import NamedTuple

@@ -16,7 +16,7 @@ Run = Callable[[], Tensor]
 
 @dataclass(frozen=True)
 class Row:
-    """A piece of work. Each contender is a function that makes a call on a fresh copy of the data."""
+    """A piece of work. A contender is a function that makes a call on a fresh copy of its data."""
 
     reference: Callable[[], Tensor]
     contenders: dict[str, Callable[[], Run]]  # kernmill's is the first.

@@ -18,7 +18,7 @@ def check_act_quant(call: Inference, *weights: str) -> None:
     for name in weights:
         if not isinstance(call.args[name], WeightType):
             raise UnsupportedError(
-                f"{name}: expected an int4 or int8 Weight for act_quant='int8', got {call.args[name]}"
+                f"{name}: expected an integer Weight for act_quant='int8', got {call.args[name]}"
             )
 
 

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, NamedTuple
 
 from kernmill.targets import Target
+from kernmill.templates.attention import cpu, mma
+from kernmill.templates.attention.skeleton import Shape, Skeleton
 from kernmill.templates.kernel import (
     Call,
     Kernel,
@@ -22,73 +23,17 @@ _SCALARS = ("scale", "window", "softcap")
 _MOST_SPLITS = 128
 
 
-class _Shape(NamedTuple):
-    heads: int
-    kv_heads: int
-    head_size: int
-    value_size: int
-    block_size: int
-    mixed: bool  # Sequences may have many queries.
-
-    @property
-    def group(self) -> int:
-        return self.heads // self.kv_heads
-
-
-class _Skeleton(NamedTuple):
-    """How a template wants the work cut up: see work.h.j2."""
-
-    template: str
-    tile_rows: int
-    heads_together: int = 1  # KV heads in a unit.
-    wanted_units: int = 64  # Keys are split until there are about this many.
-    shortest_split: int = 256
-    team: int = 32
-    scratch: int = 0
-    constants: tuple[tuple[str, Any], ...] = ()
-
-
-def _cpu(shape: _Shape, target: Target) -> _Skeleton:
-    widths = round_up(shape.head_size, 8) + round_up(shape.value_size, 8)
-    if not shape.mixed:  # All heads of a key lie together, so one thread streams through them.
-        scratch = 4 * shape.heads * (widths + 16)
-        return _Skeleton("attention/cpu.cc.j2", shape.group, shape.kv_heads, scratch=scratch)
-    rows, keys = 96, 32
-    scratch = 4 * ((rows + keys) * widths + rows * (keys + 16))
-    return _Skeleton("attention/cpu.cc.j2", rows, scratch=scratch, constants=(("keys", keys),))
-
-
-def _mma(shape: _Shape, target: Target) -> _Skeleton:
-    """Four warps share out a tile's rows, or when decoding, its keys."""
-    padded = round_up(shape.head_size, 16), round_up(shape.value_size, 16)
-    row_warps = 4 if shape.mixed else 1
-    keys = 32 if shape.mixed and max(padded) > 128 else 64
-    stage = keys * (2 * (sum(padded) + 16) + 4)
-    stages = 3 if not shape.mixed and 3 * stage <= target.shared_bytes // 2 else 2
-    scratch = max(stages * stage, 4 * 64 * (padded[1] + 12))
-    resident = min(4, max(1, target.shared_bytes // (scratch + 1024)))
-    return _Skeleton(
-        "attention/mma.cc.j2",
-        tile_rows=16 * row_warps,
-        wanted_units=resident * target.processors,
-        shortest_split=128,
-        team=128,
-        scratch=scratch,
-        constants=(("row_warps", row_warps), ("keys", keys), ("stages", stages)),
-    )
-
-
-def _plain(shape: _Shape, target: Target) -> _Skeleton:
-    return _Skeleton("attention/plain.cc.j2", 1, wanted_units=64 + 16 * target.processors)
+def _plain(shape: Shape, target: Target) -> Skeleton:
+    return Skeleton("attention/plain.cc.j2", 1, wanted_units=64 + 16 * target.processors)
 
 
 def _attention(
-    choose: Callable[[_Shape, Target], _Skeleton], call: Call, target: Target
+    choose: Callable[[Shape, Target], Skeleton], call: Call, target: Target
 ) -> Iterator[Launch]:
     (tokens, heads, head_size), (seqs, pages) = call["q"].shape, call["block_table"].shape
     _, block_size, kv_heads, value_size = call["v_cache"].shape
     mixed = call["query_start"] is not None
-    shape = _Shape(heads, kv_heads, head_size, value_size, block_size, mixed)
+    shape = Shape(heads, kv_heads, head_size, value_size, block_size, mixed)
     skeleton = choose(shape, target)
 
     tiles = tokens * ceil_div(shape.group, skeleton.tile_rows)
@@ -151,16 +96,18 @@ def _write_kv(call: Call, target: Target) -> Iterator[Launch]:
 
 _OP = "paged_attention"
 KERNELS = (
-    Kernel(_OP, "avx2", "tuned", partial(_attention, _cpu), "cpu", lambda c, t: vector_isa(t)),
+    Kernel(
+        _OP, "avx2", "tuned", partial(_attention, cpu.skeleton), "cpu", lambda c, t: vector_isa(t)
+    ),
     Kernel(
         _OP,
         "mma",
         "tuned",
-        partial(_attention, _mma),
+        partial(_attention, mma.skeleton),
         "cuda",
         lambda c, t: tensor_core_dtype(c["q"]),
     ),
-    Kernel(_OP, "simd", "portable", partial(_attention, _cpu), "cpu"),
+    Kernel(_OP, "simd", "portable", partial(_attention, cpu.skeleton), "cpu"),
     Kernel(_OP, "plain", "portable", partial(_attention, _plain)),
     Kernel("write_kv", "rows", "tuned", _write_kv),
 )

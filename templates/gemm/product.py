@@ -75,7 +75,7 @@ class Product:
         }
 
     def prepare(self, dtype: str, depth: int, span: int) -> tuple[Launch, dict[str, Any]]:
-        """Convert or quantize x, zero-padded to a multiple of `depth`. Also gives the new operands."""
+        """Convert or quantize x, padded to a multiple of `depth`. Also gives the new operands."""
         rows, padded = self.x.rows, round_up(self.k, depth)
         # The extra columns keep rows out of each other's cache sets.
         values = temporary(dtype, rows, round_up(padded, 64) + 64)

@@ -1,0 +1,29 @@
+"""What an attention template is told of a call, and how it wants the work cut up."""
+
+from typing import Any, NamedTuple
+
+
+class Shape(NamedTuple):
+    heads: int
+    kv_heads: int
+    head_size: int
+    value_size: int
+    block_size: int
+    mixed: bool  # Sequences may have many queries.
+
+    @property
+    def group(self) -> int:
+        return self.heads // self.kv_heads
+
+
+class Skeleton(NamedTuple):
+    """See work.h.j2."""
+
+    template: str
+    tile_rows: int
+    heads_together: int = 1  # KV heads in a unit.
+    wanted_units: int = 64  # Keys are split until there are about this many.
+    shortest_split: int = 256
+    team: int = 32
+    scratch: int = 0
+    constants: tuple[tuple[str, Any], ...] = ()
