@@ -97,7 +97,7 @@ def _write_kv(call: Call, target: Target) -> Iterator[Launch]:
 _OP = "paged_attention"
 KERNELS = (
     Kernel(
-        _OP, "avx2", "tuned", partial(_attention, cpu.skeleton), "cpu", lambda c, t: vector_isa(t)
+        _OP, "vector", "tuned", partial(_attention, cpu.skeleton), "cpu", lambda c, t: vector_isa(t)
     ),
     Kernel(
         _OP,

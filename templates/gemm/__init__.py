@@ -25,14 +25,14 @@ def kernels(
     def groups(call: Call, target: Target) -> Iterator[str]:
         return _aligned_groups(call[name] for name in weights)
 
-    def for_avx2(call: Call, target: Target) -> list[str]:
+    def for_vector(call: Call, target: Target) -> list[str]:
         return [*vector_isa(target), *groups(call, target)]
 
     def for_mma(call: Call, target: Target) -> list[str]:
         return [*tensor_core_dtype(call["x"]), *groups(call, target)]
 
     return (
-        Kernel(op, "avx2", "tuned", partial(launches, cpu.METHOD), "cpu", for_avx2),
+        Kernel(op, "vector", "tuned", partial(launches, cpu.METHOD), "cpu", for_vector),
         Kernel(op, "mma", "tuned", partial(launches, mma.METHOD), "cuda", for_mma),
         Kernel(op, "simd", "portable", partial(launches, cpu.METHOD), "cpu", groups),
         Kernel(op, "plain", "portable", partial(launches, plain.METHOD)),
