@@ -1,0 +1,29 @@
+# Each target sets up .venv for itself. PYTHON is the interpreter to make it from: 3.11 or later.
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
+
+.PHONY: demo test lint clean
+
+demo: .venv/examples.installed
+	$(BIN)/kernmill compile examples/layer.toml --target x86-avx2,x86-generic,cuda-sm90 --out dist
+	$(BIN)/kernmill explain examples/layer.toml --target host,cuda-sm90
+	$(BIN)/python examples/generate.py
+
+test: .venv/dev.installed
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 $(ARGS)
+
+lint: .venv/dev.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	.ci/typecheck $(BIN)/python
+
+clean:
+	rm -rf .venv build dist *.egg-info
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/%.installed: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable '.[$*]'
+	touch $@
