@@ -1,0 +1,1 @@
+"""kernmill against other CPU libraries: `python -m benchmarks.cpu`."""
