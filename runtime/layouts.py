@@ -43,9 +43,10 @@ class Tiling:
 
 
 TILINGS = {
-    # A row has a 32-bit lane. Masking the lane's low fields gives consecutive columns.
+    # A row has a 32-bit lane. Its bytes, or their low or high halves, are consecutive columns,
+    # which is what the dot products of VNNI, AMX and NEON take.
     ("panel16.v1", 4): Tiling(n=(16,), k=(4, 2, 4), order=(1, 0, 3, 2)),
-    ("panel16.v1", 8): Tiling(n=(16,), k=(8, 2, 2), order=(1, 0, 3, 2)),
+    ("panel16.v1", 8): Tiling(n=(16,), k=(8, 4), order=(1, 0, 2)),
     # Each lane of a warp reads 16 bytes that are its part of mma.sync's A operands.
     ("mma16.v1", 4): Tiling(n=(2, 8), k=(2, 4, 4, 2), order=(1, 3, 2, 0, 5, 4)),
     ("mma16.v1", 8): Tiling(n=(2, 8), k=(2, 4, 8), order=(2, 1, 3, 0, 4)),

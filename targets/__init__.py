@@ -14,17 +14,31 @@ class Target:
     isa: str  # The file of primitives in templates/isa/.
     weight_layout: str
     features: tuple[str, ...]  # What a host must have to run its artifacts.
-    vector_registers: int = 0  # CPUs: how many vectors of eight floats fit in registers.
+    lanes: int = 0  # CPUs: the floats in the widest vector.
+    vector_registers: int = 0  # CPUs: how many such vectors fit in registers.
+    dot_products: tuple[str, ...] = ()  # CPUs: the dtypes that a lane can sum products of.
     processors: int = 0  # GPUs: the multiprocessors that a grid should fill.
     shared_bytes: int = 0  # GPUs: the most shared memory that one block can have.
 
 
 _X86_V3 = ("avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "movbe", "popcnt", "sse4_2", "ssse3")
+_X86_V4 = (*_X86_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
 
 # Within a device, the better targets come first.
 TARGETS = {
     target.name: target
     for target in (
+        Target(
+            "x86-avx512",
+            "cpu",
+            arch="cooperlake",  # The first with exactly these extensions.
+            isa="avx512",
+            weight_layout="panel16.v1",
+            features=("x86_64", *_X86_V4, "avx512_vnni", "avx512_bf16"),
+            lanes=16,
+            vector_registers=32,
+            dot_products=("i8", "bf16"),
+        ),
         Target(
             "x86-avx2",
             "cpu",
@@ -32,6 +46,7 @@ TARGETS = {
             isa="avx2",
             weight_layout="panel16.v1",
             features=("x86_64", *_X86_V3),
+            lanes=8,
             vector_registers=16,
         ),
         Target(
@@ -41,6 +56,7 @@ TARGETS = {
             isa="generic",
             weight_layout="panel16.v1",
             features=("x86_64",),
+            lanes=8,
             vector_registers=8,
         ),
         Target(
@@ -57,7 +73,7 @@ TARGETS = {
 }
 
 _PLANNED = (
-    *("x86-avx512", "x86-amx", "arm-neon", "arm-i8mm", "riscv64", "vulkan", "metal"),
+    *("x86-amx", "arm-neon", "arm-i8mm", "riscv64", "vulkan", "metal"),
     *(f"cuda-sm{n}" for n in (80, 86, 87, 89, 100, 103, 110, 120, 121)),
     *(f"hip-gfx{n}" for n in ("90a", 942, 950, 1100, 1103, 1151, 1201)),
 )

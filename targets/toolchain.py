@@ -21,6 +21,7 @@ _CLANG_FLAGS = (
     *("-x", "c++", "-std=c++17", "-O2", "-g0", "-fPIC", "-fvisibility=hidden", "-ffreestanding"),
     *("-fno-exceptions", "-fno-rtti", "-fno-stack-protector", "-fno-math-errno", "-Wno-psabi"),
     *("-fno-asynchronous-unwind-tables", "-nostdinc", "--target=x86_64-unknown-none-elf"),
+    "-mprefer-vector-width=512",  # Or clang would split vectors of 16 floats in two.
 )
 
 

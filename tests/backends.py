@@ -8,9 +8,10 @@ import pytest
 import torch
 
 import kernmill as km
-from kernmill import _eager, ops, targets
+from kernmill import _eager, ops
 from kernmill.compiler.specs import OPS
 from kernmill.runtime.program import Program
+from kernmill.targets.host import resolve
 
 
 def move(value, device):
@@ -28,9 +29,9 @@ def artifact_for(op, args, target, kernel=None):
     bound = OPS[op].signature.bind(**args)
     bound.apply_defaults()
     values = list(bound.arguments.values())
-    function = _eager.specialize(OPS[op], values)[0](targets.named(target))
+    function = _eager.specialize(OPS[op], values)[0](resolve(target))
     function = dataclasses.replace(function, kernel=kernel)
-    return _eager.artifact_of(function, targets.named(target)), values
+    return _eager.artifact_of(function, resolve(target)), values
 
 
 def host(op, args):

@@ -8,14 +8,24 @@ import torch
 from cases import CASES, awkward
 
 from kernmill.compiler.specs import OPS
+from kernmill.targets import TARGETS, host
+
+# The targets with tuned kernels that this processor can run, besides its best.
+LOWER_TIERS = [
+    target.name
+    for target in TARGETS.values()
+    if host.cpu_features().issuperset(target.features)
+    and target.isa != "generic"
+    and target != host.cpu_target()
+]
 
 
 def _runs():
     for case in CASES:
-        op, names = OPS[case.op], ["host", "emulated", "cuda", "definition"]
+        op, names = OPS[case.op], ["host", *LOWER_TIERS, "emulated", "cuda", "definition"]
         if case.portable:
-            names += ["x86-generic", *["x86-avx2:plain"] * op.heavy]
-            names += ["x86-avx2:generated"] * op.generated
+            names += ["x86-generic", *["host:plain"] * op.heavy]
+            names += ["host:generated"] * op.generated
         for name in names:
             marks = [pytest.mark.gpu] * (name == "cuda")
             yield pytest.param(case, name, id=f"{name}-{case}", marks=marks)
