@@ -93,9 +93,8 @@ class _Writer:
         kept = [status, *(self._values[storage] for storage in tied)]
         results = ", ".join(value.name + value.dim_list for value in kept)
         callee = f"@{site.name}_executable::@{self._export(site)}[{body.index(count)}]"
-        name = body.emit(
-            f"flow.dispatch {callee}({operands}) : ({types}) -> ({results})", len(kept)
-        )
+        dispatch = f"flow.dispatch {callee}({operands}) : ({types}) -> ({results})"
+        name = body.emit(dispatch, len(kept))
         self._status = status._replace(name=f"{name}#0")
         for number, storage in enumerate(tied, 1):
             self._values[storage] = self._values[storage]._replace(name=f"{name}#{number}")
@@ -113,14 +112,11 @@ class _Writer:
             self._cast(self._operand(operand), kind).name
             for operand, kind in zip(region.inputs, function.argument_types, strict=True)
         )
-        signature = (
-            f"({', '.join(function.argument_types)}) -> ({', '.join(function.result_types)})"
-        )
-        call = f"func.call @{function.name}({', '.join(operands)}) : {signature}"
+        takes, gives = ", ".join(function.argument_types), ", ".join(function.result_types)
+        call = f"func.call @{function.name}({', '.join(operands)}) : ({takes}) -> ({gives})"
         name = body.emit(call, len(region.outputs))
-        for number, (output, kind) in enumerate(
-            zip(region.outputs, function.result_types, strict=True)
-        ):
+        outputs = zip(region.outputs, function.result_types, strict=True)
+        for number, (output, kind) in enumerate(outputs):
             value = body.tensor("", output.storage.dtype, output.storage.shape)
             result = self._cast(Value(f"{name}#{number}", kind), value.type)
             self._values[output.storage] = value._replace(name=result.name)
@@ -142,9 +138,8 @@ class _Writer:
             return Value(body.pure(f"arith.index_cast {body.index(operand)} : index to i64"), "i64")
         storage = operand.storage
         if storage not in self._values:
-            self._values[storage] = (
-                self._import(storage) if storage.name else self._allocate(storage)
-            )
+            obtain = self._import if storage.name else self._allocate
+            self._values[storage] = obtain(storage)
         return self._reshape(self._values[storage], body.tensor("", operand.dtype, operand.shape))
 
     def _reshape(self, value: Value, wanted: Value) -> Value:
@@ -156,9 +151,8 @@ class _Writer:
     def _import(self, storage: Storage) -> Value:
         value = self.body.tensor("", storage.dtype, storage.shape)
         span = self._new_span(str(storage.name))
-        return value._replace(
-            name=self.body.emit(f"hal.tensor.import {span} : !hal.buffer -> {value.sized}")
-        )
+        name = self.body.emit(f"hal.tensor.import {span} : !hal.buffer -> {value.sized}")
+        return value._replace(name=name)
 
     def _new_span(self, name: str) -> str:
         self.spans.append(name)
@@ -169,15 +163,11 @@ class _Writer:
         body, kept = self.body, []
         stored = [(self._values[s], self._new_span(name)) for s, name in generated_results.items()]
         for value, buffer in [(self._status, "%status"), *stored]:
-            value = body.with_own_dims(
-                value
-            )  # IREE copies it unless it sees the sizes to be equal.
-            name = body.emit(
-                f"hal.tensor.alias {value.name} : {value.sized} to {buffer} : !hal.buffer"
-            )
-            name = body.emit(
-                f"hal.tensor.transients {name} : {value.sized} from %scratch : !hal.buffer"
-            )
+            # IREE copies a result unless it sees that its sizes are those of the buffer.
+            value = body.with_own_dims(value)
+            kind = value.sized
+            name = body.emit(f"hal.tensor.alias {value.name} : {kind} to {buffer} : !hal.buffer")
+            name = body.emit(f"hal.tensor.transients {name} : {kind} from %scratch : !hal.buffer")
             kept.append(value._replace(name=name))
         names, types = ", ".join(v.name for v in kept), ", ".join(v.type for v in kept)
         body.emit(f"util.optimization_barrier {names} : {types}", len(kept))

@@ -66,7 +66,9 @@ def op_function(
             parameters.append(TensorParameter(key, value, optional=True, may_be=op.out_may_be))
         else:
             parameters.append(parameter(key, value, target))
+
+    def body(*values: Any) -> Any:
+        return opaque.call(op, values)
+
     count = positional_count(op.signature)
-    return Function(
-        name or op.name, tuple(parameters), count, lambda *v: opaque.call(op, v), kernel
-    )
+    return Function(name or op.name, tuple(parameters), count, body, kernel)

@@ -4,6 +4,7 @@ import dataclasses
 import tempfile
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from kernmill.runtime.manifest import Signature
@@ -34,12 +35,8 @@ def link(
     the kernels' source.
     """
     with ThreadPoolExecutor(host.usable_cores()) as pool:
-        objects = pool.map(
-            lambda source: toolchain.compile_kernel(source, target), kernels.values()
-        )
-        files = {
-            object_file(name, target): data for name, data in zip(kernels, objects, strict=True)
-        }
+        objects = pool.map(partial(toolchain.compile_kernel, target=target), kernels.values())
+        files = dict(zip((object_file(name, target) for name in kernels), objects, strict=True))
     texts = {_SOURCE: module, **{f"{name}.cc": source for name, source in kernels.items()}}
     members = {f"kernmill/{name}": data for name, data in files.items()}
     members |= {f"kernmill/{name}": text.encode() for name, text in texts.items()}
@@ -57,11 +54,9 @@ def link(
 
         translated, hal, images = folder / "translated.mlir", folder / "hal.mlir", folder / "images"
         toolchain.iree_compile(target, source, "--compile-to=executable-targets", "-o", translated)
-        flags = (
-            "--compile-from=executable-targets",
-            f"--iree-hal-dump-executable-binaries-to={images}",
-        )
-        toolchain.iree_compile(target, translated, *flags, "--compile-to=hal", "-o", hal)
+        stages = "--compile-from=executable-targets", "--compile-to=hal"
+        dump = f"--iree-hal-dump-executable-binaries-to={images}"
+        toolchain.iree_compile(target, translated, *stages, dump, "-o", hal)
         toolchain.iree_compile(target, hal, "--compile-from=hal", "-o", output)
         exports = launch_plan.read_exports(translated.read_text())
         plans = launch_plan.read_plans(hal.read_text(), signatures, exports)

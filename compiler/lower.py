@@ -17,6 +17,7 @@ from torch_mlir.passmanager import PassManager
 
 from kernmill.compiler.graph import Ref, Region
 from kernmill.compiler.opaque import torch_dtype
+from kernmill.compiler.trace import isolated
 from kernmill.errors import CompileError
 from kernmill.runtime.expr import Expr
 from kernmill.templates.operands import Real, View
@@ -49,7 +50,7 @@ def lower(region: Region, name: str) -> Lowered:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)  # torch-mlir's, about torch's pytrees.
-            module = fx.stateless_fx_import(_decomposed(region), model_name=name)
+            module = isolated(lambda: fx.stateless_fx_import(_decomposed(region), model_name=name))
         with module.context, ir.Location.unknown():
             attributes = module.body.operations[0].attributes
             attributes["torch.assume_strict_symbolic_shapes"] = ir.UnitAttr.get()

@@ -7,23 +7,32 @@ result, selects an overload; `out` is then not among the results.
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_int
 from torch.utils._python_dispatch import _disable_current_modes
 
 from kernmill.compiler.specs import Op
 from kernmill.errors import ArgumentError
+from kernmill.runtime import devices
 from kernmill.runtime.dtypes import DTYPES, TensorType, short_name
 from kernmill.runtime.weight import Weight, pack, parse_descriptor, restore
 from kernmill.targets import Target
 
 TARGET: ContextVar[Target | None] = ContextVar("the target being traced for", default=None)
 _LIBRARY = torch.library.Library("kernmill", "DEF")
+_FAKE = torch._C._TorchDispatchModeKey.FAKE
 _OPTION_TYPES = {bool: "bool", int: "int", str: "str", str | None: "str?"}
+
+
+def is_tracing() -> bool:
+    """Whether this thread is being traced. torch's own flag is also set for all other threads."""
+    return torch.compiler.is_dynamo_compiling() or torch._C._get_dispatch_mode(_FAKE) is not None
 
 
 def torch_dtype(name: str) -> torch.dtype:
@@ -37,11 +46,9 @@ def define(op: Op, implementation: Callable[..., Any]) -> None:
             name = f"{op.name}.{'_'.join(chosen)}".rstrip(".")
             names, schema = _schema(op, chosen)
             _LIBRARY.define(name + schema)
-            real = partial(_run, op, implementation, names)
+            real, fake = partial(_run, op, implementation, names), partial(_fake, op, names)
             _LIBRARY.impl(name, real, "CompositeExplicitAutograd")
-            torch.library.register_fake(
-                f"kernmill::{name}", partial(_fake, op, names), lib=_LIBRARY
-            )
+            torch.library.register_fake(f"kernmill::{name}", fake, lib=_LIBRARY)
 
 
 def call(op: Op, values: tuple[Any, ...]) -> Any:
@@ -49,7 +56,8 @@ def call(op: Op, values: tuple[Any, ...]) -> Any:
     args = dict(zip(op.signature.parameters, values, strict=True))
     for name, value in list(args.items()):
         if isinstance(value, Weight) and name in op.quantizable:
-            if target := TARGET.get():  # It may be a real one, from a closure.
+            # It may be a real one, from a closure. Dynamo cannot read a context variable.
+            if not torch.compiler.is_dynamo_compiling() and (target := TARGET.get()):
                 with _disable_current_modes(), torch._C.DisableTorchFunction():
                     pack(value, target.weight_layout)
             args[name], *args[f"{name}_buffers"] = value.buffers
@@ -91,9 +99,8 @@ def _formals(op: Op) -> Iterator[tuple[str, str]]:
         elif name in op.types:
             kind = "Tensor" + "?" * op.is_optional(name)
         elif name in op.scalars:  # These types let a symbolic number through.
-            kind = (
-                "Scalar" if op.scalars[name].type == "f32" else "SymInt"
-            ) + "?" * op.is_optional(name)
+            kind = "Scalar" if op.scalars[name].type == "f32" else "SymInt"
+            kind += "?" * op.is_optional(name)
         else:
             kind = _OPTION_TYPES[parameter.annotation]
         default = "" if parameter.default is parameter.empty else f"={parameter.default!r}"
@@ -115,21 +122,31 @@ def _run(
 ) -> Any:
     bound = _bind(op, names, args, kwargs)
     if not all(kwargs.get(flag, True) for flag in op.result_flags.values()):
-        raise ArgumentError(
-            f"{op.name}: leave {' and '.join(op.result_flags.values())} out unless True"
-        )
+        flags = " and ".join(op.result_flags.values())
+        raise ArgumentError(f"{op.name}: leave {flags} out unless True")
     for name in op.quantizable:
         if descriptor := bound.get(f"{name}_descriptor"):
-            bound[name] = restore(descriptor, [bound[name], *bound.get(f"{name}_buffers", ())])
-            if bound[name].layout == "plain":
+            buffers = [bound[name], *(bound.get(f"{name}_buffers") or ())]
+            weight = bound[name] = restore(descriptor, buffers)
+            # This Weight lives for one call, so it would be packed again at every one.
+            if weight.layout != (layout := devices.target_of(weight.device).weight_layout):
                 raise ArgumentError(
-                    f"{op.name}: {name}: expected the buffers of a packed Weight, got plain ones:"
-                    " call its .to(device) first"
+                    f"{op.name}: {name}: expected the buffers of a Weight packed as {layout},"
+                    f" got {weight.layout}: call its .to(device) first"
                 )
     results = implementation(tuple(bound[name] for name in op.signature.parameters))
     if "out" not in kwargs:
         return results
     return results[1] if isinstance(results, tuple) else None
+
+
+def _fix_static_sizes(op: Op, name: str, tensor: Tensor) -> None:
+    """torch.compile may take any size as dynamic. Have it guard the ones that kernels fix."""
+    if name in (*op.types, "out"):
+        with suppress(ValueError):  # A wrong rank, which `infer` reports.
+            for size in op.generalize(name, TensorType("", tuple(tensor.shape))).shape:
+                if isinstance(size, torch.SymInt):
+                    guard_int(size)
 
 
 def _fake(op: Op, names: list[str], /, *args: Any, **kwargs: Any) -> Any:
@@ -144,6 +161,9 @@ def _fake(op: Op, names: list[str], /, *args: Any, **kwargs: Any) -> Any:
         return value.node.expr
 
     tensors = {name: value for name, value in bound.items() if isinstance(value, Tensor)}
+    if TARGET.get() is None:
+        for name, tensor in tensors.items():
+            _fix_static_sizes(op, name, tensor)
     types: dict[str, Any] = {
         name: TensorType(short_name(t.dtype), tuple(map(size, t.shape)))
         for name, t in tensors.items()

@@ -3,8 +3,8 @@
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
-import kernmill
 from kernmill.compiler import entry, signature
 from kernmill.compiler.function import Function
 from kernmill.compiler.graph import Region
@@ -14,6 +14,7 @@ from kernmill.compiler.place import place
 from kernmill.compiler.read import read
 from kernmill.compiler.select import Selection, select
 from kernmill.compiler.trace import trace
+from kernmill.errors import SpecError
 from kernmill.runtime import manifest
 from kernmill.runtime.artifact import Artifact
 from kernmill.runtime.manifest import Manifest, Signature
@@ -32,6 +33,12 @@ def front_end(function: Function, target: Target, emit: Emit = _discard) -> Sele
     traced = trace(function, target)
     emit(f"{function.name}/1-export.py", traced.program.graph_module.print_readable(False))
     graph = read(function, traced)
+    if graph.captured:  # Only `jit` has the closure at hand when the artifact is called.
+        captured: Any = graph.parameters[-1]
+        raise SpecError(
+            f"the function uses a tensor {captured.type} that is not an argument: make it one,"
+            " since a library holds no tensors"
+        )
     emit(f"{function.name}/2-graph.txt", str(graph))
     selection = select(graph, target)
     emit(f"{function.name}/3-selection.txt", "".join(f"{c}\n" for c in selection.choices))
@@ -39,7 +46,7 @@ def front_end(function: Function, target: Target, emit: Emit = _discard) -> Sele
 
 
 def back_end(selections: Sequence[Selection], target: Target, emit: Emit = _discard) -> Artifact:
-    tools = {"kernmill": kernmill.__version__, **toolchain.require(target)}
+    tools = {"kernmill": toolchain.version("kernmill") or "unknown", **toolchain.require(target)}
     module = _Module(target, emit)
     for selection in selections:
         module.add(selection)
@@ -71,7 +78,8 @@ class _Module:
         placement = place(graph)
         steps = list(entry.instantiate(graph, placement, self.target))
         for step in steps:
-            self.sites |= {} if isinstance(step, Region) else {site.name: site for site in step[1]}
+            if not isinstance(step, Region):
+                self.sites |= {site.name: site for site in step[1]}
 
         moving = signature.moving_inputs(graph, placement)
         last = signature.CPU_INPUTS if self.target.device == "cpu" else ()
@@ -81,9 +89,8 @@ class _Module:
         self.signatures[graph.name] = described
         taken = {*moving, *described.fixed, *last}
         integers = [(f"%input{n}", name) for n, name in enumerate(inputs) if name in taken]
-        self.functions.append(
-            {"name": function_name(graph.name), "entry": written, "integers": integers}
-        )
+        name = function_name(graph.name)
+        self.functions.append({"name": name, "entry": written, "integers": integers})
 
     def _lower(self, region: Region) -> Lowered:
         """Equal regions, such as those of a model's layers, are lowered once."""

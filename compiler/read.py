@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from kernmill.compiler import indexing, views
+from kernmill.compiler import indexing, small_sizes, views
 from kernmill.compiler.calls import append_call
 from kernmill.compiler.function import Function
 from kernmill.compiler.graph import Graph, Output, Ref, Region
@@ -42,18 +42,18 @@ def read(function: Function, trace: Trace) -> Graph:
     graph.returns, graph.kernel = trace.returns, function.kernel
     reader, nodes = _Reader(graph), trace.program.graph
     specs, inputs = trace.program.graph_signature.input_specs, iter(trace.inputs.items())
+    lifted = {**trace.program.constants, **trace.program.state_dict}
     for spec, node in zip(specs, nodes.find_nodes(op="placeholder"), strict=True):
         if spec.target is None:
             reader.argument(node, *next(inputs))
         else:
-            reader.captured(
-                node, {**trace.program.constants, **trace.program.state_dict}[spec.target]
-            )
+            reader.captured(node, lifted[spec.target])
     for node in nodes.nodes:
         if node.op == "call_function":
             reader.instruction(node)
     graph.returned = [reader.view(node) for node in nodes.output_node().args[0]]
     reader.close_region()
+    graph.checks += small_sizes.checks(trace, reader.sizes.names)
     return graph
 
 
@@ -67,11 +67,30 @@ def _dtype(tensor: Tensor) -> str:
     return name
 
 
+def _schema(node: Node) -> Any:
+    """None unless the node is one of torch's ops."""
+    return getattr(node.target, "_schema", None)
+
+
+def _by_name(node: Node) -> dict[str, Any]:
+    names = (argument.name for argument in _schema(node).arguments)
+    return {**dict(zip(names, node.args, strict=False)), **node.kwargs}
+
+
+def _is_random(node: Node) -> bool:
+    if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
+        return False
+    args = {formal.name: formal.default_value for formal in _schema(node).arguments}
+    args |= _by_name(node)
+    return args.get("train") is not False and args.get("dropout_p") != 0
+
+
 class _Reader:
     def __init__(self, graph: Graph) -> None:
-        self._graph, self._sizes = graph, views.Sizes()
+        self._graph, self.sizes = graph, views.Sizes()
         self._roots: dict[Node, _Root] = {}
         self._scalars: dict[Node, Any] = {}
+        self._literals: dict[Node, Tensor] = {}
         self._region = Region()
         self._refs: dict[Node, Ref] = {}  # The nodes that the open region computes.
 
@@ -84,19 +103,21 @@ class _Reader:
         tensor = node.meta["val"]
         for size, label in zip(tensor.shape, declared.shape, strict=True):
             if isinstance(label, str):
-                self._sizes.name(size, label)
-        storage = Storage(declared.dtype, tuple(map(self._sizes, tensor.shape)), name)
+                self.sizes.name(size, label)
+        storage = Storage(declared.dtype, tuple(map(self.sizes, tensor.shape)), name)
         outer = (symbol(f"{name}.stride{axis}") for axis in range(tensor.dim() - 1))
         strides = (*outer, 1) if parameter and tensor.dim() else None  # A Weight's are dense.
         self._roots[node] = _Root(storage, tensor, strides)
         self._graph.arguments[name] = self.view(node)
 
     def captured(self, node: Node, value: Any) -> None:
-        """A tensor from a closure or a literal becomes one more parameter."""
-        name, kind = (
-            f"captured.{len(self._graph.captured)}",
-            TensorType(_dtype(value), tuple(value.shape)),
-        )
+        """A closure's tensor becomes one more parameter. So does a literal, but for a number."""
+        fresh = all(user.target is torch.ops.aten.lift_fresh_copy.default for user in node.users)
+        if fresh and value.numel() == 1:
+            self._literals[node] = value
+            return
+        name = f"captured.{len(self._graph.captured)}"
+        kind = TensorType(_dtype(value), tuple(value.shape))
         self._graph.captured.append(value)
         self._graph.parameters.append(TensorParameter(name, kind))
         self.argument(node, name, kind)
@@ -107,8 +128,8 @@ class _Reader:
         (storage, root, actual), tensor = self._roots[node], node.meta["val"]
         if tensor.dtype != root.dtype:
             raise UnsupportedError("a compiled function cannot view a tensor as another dtype")
-        shape, strides, offset = self._sizes.layout(tensor)
-        _, traced, start = self._sizes.layout(root)
+        shape, strides, offset = self.sizes.layout(tensor)
+        _, traced, start = self.sizes.layout(root)
         view = View(storage, shape, strides, offset - start)
         if actual is None:
             return view
@@ -122,12 +143,17 @@ class _Reader:
         return view
 
     def instruction(self, node: Node) -> None:
-        value, schema = node.meta.get("val"), getattr(node.target, "_schema", None)
+        value, schema = node.meta.get("val"), _schema(node)
         namespace, _, name = (schema.name if schema else "").partition("::")
         source = node.args[0] if node.args and isinstance(node.args[0], Node) else None
         first = value[0] if isinstance(value, list | tuple) and value else value
         if namespace == "kernmill":
             self._kernmill_op(node, name)
+        elif source in self._literals:
+            literal = self._literals[source]
+            shape, number = list(literal.shape), literal.item()
+            self._refs[node] = self._region.add(torch.full, shape, number, dtype=literal.dtype)
+            self._define(node)
         elif not isinstance(first, Tensor):
             self._number(node, name)
         elif node.target is operator.getitem and source not in self._roots:
@@ -138,9 +164,13 @@ class _Reader:
             if source in self._refs and name in _RELABELS:
                 self.close_region()
             elif source in self._refs:
-                self._refs[node] = self._add(node)
+                self._refs[node] = self._refs[source] if self._is_alias(node) else self._add(node)
         elif schema is None:
             raise UnsupportedError(f"a compiled function cannot use {node.target}")
+        elif _is_random(node):
+            raise UnsupportedError(
+                f"a compiled function cannot draw random numbers, as {name} does"
+            )
         elif name in _EMPTY:
             self._fresh(node)
         elif name in indexing.GATHERS:
@@ -155,9 +185,16 @@ class _Reader:
                 self._define(node)
 
     def _is_view(self, node: Node, source: Node, tensor: Tensor, name: str) -> bool:
-        mutable = name and node.target._schema.is_mutable and name not in _RELABELS  # type: ignore[union-attr]
+        mutable = name and _schema(node).is_mutable and name not in _RELABELS
         root = self._roots.get(source)
         return not mutable and root is not None and _memory(tensor) == _memory(root.tensor)
+
+    def _is_alias(self, view: Node) -> bool:
+        """Whether a view changes nothing, as `x[:]`. Not every torch release records those."""
+        tensors = view.meta["val"], view.all_input_nodes[0].meta["val"]
+        if not all(isinstance(tensor, Tensor) for tensor in tensors):
+            return False
+        return self.sizes.layout(tensors[0]) == self.sizes.layout(tensors[1])
 
     def _number(self, node: Node, name: str) -> None:
         """Sizes are read from the trace where they are used, and assertions are dropped."""
@@ -168,7 +205,7 @@ class _Reader:
                     " constant or one of the function's own arguments, unchanged"
                 )
             self._scalars[node] = self._scalars[node.args[0]]  # type: ignore[index]
-        elif name and node.target._schema.is_mutable:  # type: ignore[union-attr]
+        elif name and _schema(node).is_mutable:
             raise UnsupportedError(f"a compiled function cannot use {node.target}")
 
     def _item(self, node: Node, source: Node) -> None:
@@ -177,9 +214,8 @@ class _Reader:
             self._refs[node] = self._add(node)
             self._define(node)
         else:
-            self._roots[node] = _Root(
-                source.meta["results"][node.args[1]].storage, node.meta["val"]
-            )
+            result = source.meta["results"][node.args[1]]
+            self._roots[node] = _Root(result.storage, node.meta["val"])
 
     def _arguments(self, node: Node) -> dict[str, Any]:
         def convert(value: Node) -> Any:
@@ -187,16 +223,14 @@ class _Reader:
                 return self.view(value)
             return self._scalars[value] if value in self._scalars else self._size(value)
 
-        names = (argument.name for argument in node.target._schema.arguments)  # type: ignore[union-attr]
-        given = {**dict(zip(names, node.args, strict=False)), **node.kwargs}
-        return dict(torch.fx.map_arg(given, convert))
+        return dict(torch.fx.map_arg(_by_name(node), convert))
 
     def _size(self, node: Node) -> Size:
         if not isinstance(value := node.meta["val"], torch.SymInt | int):
             raise UnsupportedError(
                 f"a compiled function can compute only integers from sizes: {value}"
             )
-        return self._sizes(value)
+        return self.sizes(value)
 
     def _kernmill_op(self, node: Node, name: str) -> None:
         op, args, value = OPS[name], self._arguments(node), node.meta.get("val")
@@ -229,7 +263,7 @@ class _Reader:
         return True
 
     def _mutation(self, node: Node, name: str) -> None:
-        formals = node.target._schema.arguments  # type: ignore[union-attr]
+        formals = _schema(node).arguments
         changed = [f for f in formals if f.alias_info and f.alias_info.is_write]
         if len(changed) != 1:
             raise UnsupportedError(f"a compiled function cannot use {node.target}")
@@ -263,17 +297,16 @@ class _Reader:
     def _add(self, node: Node, substitutes: dict[Node, Ref] | None = None) -> Ref:
         kwargs = {key: value for key, value in node.kwargs.items() if key not in _PLACEMENT}
         args = tuple(torch.device("cpu") if isinstance(a, torch.device) else a for a in node.args)
-        args, kwargs = torch.fx.map_arg(
-            (args, kwargs), lambda n: (substitutes or {}).get(n) or self._operand(n)
-        )
+        known = substitutes or {}
+        args, kwargs = torch.fx.map_arg((args, kwargs), lambda n: known.get(n) or self._operand(n))
         return self._region.add(node.target, *args, **kwargs)
 
     def _dense(self, tensor: Tensor) -> View:
-        return View.whole(Storage(_dtype(tensor), tuple(map(self._sizes, tensor.shape))))
+        return View.whole(Storage(_dtype(tensor), tuple(map(self.sizes, tensor.shape))))
 
     def _fresh(self, node: Node) -> View:
         """New memory, laid out as torch would lay it out."""
-        shape, strides, _ = self._sizes.layout(node.meta["val"])
+        shape, strides, _ = self.sizes.layout(node.meta["val"])
         order = views.memory_order(strides)
         storage = Storage(_dtype(node.meta["val"]), tuple(shape[axis] for axis in order))
         due = zip(order, dense_strides(storage.shape), strict=True)
@@ -284,9 +317,8 @@ class _Reader:
 
     def _define(self, node: Node) -> None:
         view = self._fresh(node)
-        self._region.outputs.append(
-            Output(self._refs[node], views.memory_order(view.strides), view.storage)
-        )
+        order = views.memory_order(view.strides)
+        self._region.outputs.append(Output(self._refs[node], order, view.storage))
 
     def _store(self, value: Ref, like: Tensor) -> View:
         view = self._dense(like)

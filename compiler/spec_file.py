@@ -1,5 +1,6 @@
 """Reads a spec: a TOML file, a Python file that defines `kernels`, or the same as a dictionary."""
 
+import codecs
 import importlib
 import inspect
 import keyword
@@ -18,6 +19,7 @@ from kernmill.compiler import type_syntax
 from kernmill.compiler.function import Function, op_function, parameter, positional_count
 from kernmill.compiler.specs import OPS, Op
 from kernmill.errors import ArgumentError, SpecError, UnsupportedError, _unknown
+from kernmill.runtime.call import SCALAR_LIMITS
 from kernmill.runtime.dtypes import TensorType
 from kernmill.runtime.library import Library
 from kernmill.runtime.manifest import ScalarParameter
@@ -27,10 +29,14 @@ from kernmill.templates.symbolic import plain, symbol
 Source = str | os.PathLike[str] | Mapping[str, Any]
 _ENTRY_NAME = re.compile(r"[A-Za-z]\w{0,99}", re.ASCII)
 _OWN_KEYS = ("op", "kernel")
+_VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+_CONSTANT = int | float | str | None
 
 
 class Spec:
     def __init__(self, source: Source) -> None:
+        if not isinstance(source, str | os.PathLike | Mapping):
+            raise ArgumentError(f"spec: expected a path or a dict, got {source!r}")
         self._path = None if isinstance(source, Mapping) else Path(source)
         self._run_file = cache(_run_file)  # Once for all the kernels and targets that name it.
         with self.located():
@@ -70,11 +76,7 @@ class Spec:
             raise SpecError('expected a table with a key such as op = "linear"')
         what, kernel = self._resolve(table["op"]), table.get("kernel")
         signature = what.signature if isinstance(what, Op) else inspect.signature(what)
-        formals = {
-            n: p
-            for n, p in signature.parameters.items()
-            if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
-        }
+        formals = {key: p for key, p in signature.parameters.items() if p.kind not in _VARIADIC}
         args = {key: formal.default for key, formal in formals.items()}
         for key, value in table.items():
             if key not in (*formals, *_OWN_KEYS):
@@ -87,9 +89,10 @@ class Spec:
             return _op_entry(what, args, target, name, kernel)
 
         # A default that a manifest cannot hold, such as a dtype, is left to the function.
-        args = {
-            k: v for k, v in args.items() if k in table or isinstance(v, int | float | str | None)
-        }
+        args = {k: v for k, v in args.items() if k in table or isinstance(v, _CONSTANT)}
+        for key, value in args.items():  # A run-time scalar keeps the function's default.
+            if isinstance(value, ScalarParameter) and type(formals[key].default) in (int, float):
+                args[key] = ScalarParameter(key, value.type, formals[key].default)
         parameters = tuple(parameter(key, value, target) for key, value in args.items())
         kept = signature.replace(parameters=[formals[key] for key in args])
 
@@ -123,12 +126,17 @@ class Spec:
 
 
 def _read(path: Path) -> Mapping[str, Any]:
+    try:
+        data = path.read_bytes()
+    except OSError as why:
+        raise SpecError(f"cannot be read: {why.strerror}") from None
     if path.suffix == ".py":
         return {"kernels": _run_file(path).get("kernels")}
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # As PowerShell writes.
     try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except (OSError, UnicodeError, tomllib.TOMLDecodeError) as why:
-        raise SpecError(f"cannot be read as TOML in UTF-8: {why}") from None
+        return tomllib.loads(data.decode("utf-16" if wide else "utf-8-sig"))
+    except (UnicodeError, tomllib.TOMLDecodeError) as why:
+        raise SpecError(f"is not valid TOML: {why}") from None
 
 
 def _run_file(path: Path) -> Mapping[str, Any]:
@@ -150,16 +158,18 @@ def _value(what: Op | Callable[..., Any], key: str, value: Any) -> Any:
         if (op and key in (*op.types, "out")) or (isinstance(value, str) and "[" in value):
             return type_syntax.tensor_type(value)
         dtype = type_syntax.dtype_name(value) if isinstance(value, str) else ""
-        if dtype in ("f32", "i32") and (op is None or key in op.scalars):
-            return ScalarParameter(key, dtype)
-        if op and (scalar := op.scalars.get(key)):
+        scalar = op.scalars.get(key) if op else None
+        if (scalar and dtype == scalar.type) or (op is None and dtype in ("f32", "i32")):
+            return ScalarParameter(key, str(dtype))
+        if scalar:
             kinds = (int,) if scalar.type == "i32" else (int, float)
-            if type(value) not in kinds or (scalar.positive and value <= 0):
+            limit = SCALAR_LIMITS[scalar.type]
+            if type(value) not in kinds or not (0 if scalar.positive else -limit) < value <= limit:
                 number = "a positive number" if scalar.positive else "a number"
                 raise SpecError(
                     f'expected {number} of type {scalar.type}, or "{scalar.type}", got {value!r}'
                 )
-        if not isinstance(value, int | float | str | None):
+        if not isinstance(value, _CONSTANT):
             raise SpecError(f"expected a type, a number, a string or a boolean, got {value!r}")
     except (SpecError, ArgumentError) as why:
         raise SpecError(f"{key}: {why}") from None
@@ -172,12 +182,11 @@ def _op_entry(
     def symbolic(value: Any) -> Any:
         if not isinstance(value, TensorType):
             return value
-        return TensorType(
-            value.dtype, tuple(symbol(n) if isinstance(n, str) else n for n in value.shape)
-        )
+        shape = tuple(symbol(n) if isinstance(n, str) else n for n in value.shape)
+        return TensorType(value.dtype, shape)
 
     found = op.infer({key: symbolic(value) for key, value in args.items()})
-    if out := found.results.get("out"):
+    if (out := found.results.get("out")) and args["out"] is None:
         shape = tuple(n if isinstance(plain(n), int) else str(n) for n in out.shape)
         args["out"] = TensorType(out.dtype, shape)
     for key in op.scalars:  # Naming its type leaves a scalar its usual default.

@@ -1,6 +1,12 @@
 """Stage 1: torch.export. Ordinary torch ops stay as they are; kernmill ops are opaque calls."""
 
 import itertools
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
+from contextvars import copy_context
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,16 +24,34 @@ from kernmill.runtime.manifest import ScalarParameter, TensorParameter, WeightPa
 from kernmill.runtime.weight import Weight
 from kernmill.targets import Target
 
+_TRACING = threading.Lock()  # torch keeps a trace's state in globals, so threads take turns.
+
 
 @dataclass(frozen=True)
 class Trace:
     program: ExportedProgram
     inputs: dict[str, TensorType]  # By buffer or scalar name, in the program's order.
     returns: Any  # As `Signature.returns`, but the indices are into the program's outputs.
+    branches: list[Any]  # The conditions on sizes that the function's own Python tested.
+
+
+def isolated(job: Callable[..., Any], *args: Any) -> Any:
+    """Run a tracer on a new thread, out of reach of the caller's autocast and dispatch modes.
+
+    A first call may come from anywhere: from inside `torch.inference_mode` or a compiled graph.
+    """
+    with _TRACING, ThreadPoolExecutor(1) as thread:
+        return thread.submit(copy_context().run, job, *args).result()
 
 
 def trace(function: Function, target: Target, device: str = "cpu") -> Trace:
     """Trace with tensors that claim to be on `device`. Scalars are tensors without axes."""
+    follows_default = torch.get_default_device().type != "cpu"
+    factories = torch.device(device) if follows_default else nullcontext()
+    return isolated(_export, function, target, device, factories)
+
+
+def _export(function: Function, target: Target, device: str, factories: Any) -> Trace:
     inputs, structure = _inputs(function), []
 
     class Wrapper(torch.nn.Module):
@@ -41,32 +65,46 @@ def trace(function: Function, target: Target, device: str = "cpu") -> Trace:
     # Distinct examples above 1 keep torch from guessing that two sizes are equal, or are constant.
     examples: dict[Any, Any] = {name: 1009 + 2 * number for number, name in enumerate(names)}
     dims = {name: torch.export.Dim(name.replace("+", "_plus_")) for name in names}
+
+    def example(kind: TensorType) -> Tensor:
+        shape = [examples.get(size, size) for size in kind.shape]
+        return torch.empty(shape, dtype=torch_dtype(kind.dtype), device=device)
+
+    def dynamic_axes(kind: TensorType) -> dict[int, Any]:
+        return {axis: dims[size] for axis, size in enumerate(kind.shape) if size in dims}
+
     with FakeTensorMode():
-        tensors = tuple(
-            torch.empty(
-                [examples.get(s, s) for s in t.shape], dtype=torch_dtype(t.dtype), device=device
-            )
-            for t in inputs.values()
-        )
-    dynamic = tuple(
-        {i: dims[s] for i, s in enumerate(t.shape) if s in dims} for t in inputs.values()
-    )
-    token = TARGET.set(target)
+        tensors = tuple(map(example, inputs.values()))
+    dynamic = (tuple(map(dynamic_axes, inputs.values())),) if inputs else None
+    TARGET.set(target)
     try:
-        with torch.no_grad():
-            program = torch.export.export(
-                Wrapper(), tensors, dynamic_shapes=(dynamic,) if tensors else None, strict=False
-            )
+        with factories, torch.no_grad(), _recording_branches() as branches:
+            program = torch.export.export(Wrapper(), tensors, dynamic_shapes=dynamic, strict=False)
     except Error:
         raise
     except Exception as why:
         summary = "\n".join(str(why).strip().splitlines()[:6])
-        raise SpecError(
-            f"{function.name} cannot be traced: {type(why).__name__}: {summary}"
-        ) from why
+        message = f"{function.name} cannot be traced: {type(why).__name__}: {summary}"
+        raise SpecError(message) from why
+    return Trace(program, inputs, structure[-1], branches)
+
+
+@contextmanager
+def _recording_branches() -> Iterator[list[Any]]:
+    """torch settles `len(x) == 1` as false without leaving a guard, so this listens in."""
+    conditions, decide, thread = [], torch.SymBool.__bool__, threading.get_ident()
+
+    def record(condition: torch.SymBool) -> bool:
+        asker = sys._getframe(1).f_globals.get("__name__", "")
+        if threading.get_ident() == thread and asker.partition(".")[0] != "torch":
+            conditions.append(condition.node.expr)
+        return decide(condition)
+
+    torch.SymBool.__bool__ = record  # type: ignore[method-assign]
+    try:
+        yield conditions
     finally:
-        TARGET.reset(token)
-    return Trace(program, inputs, structure[-1])
+        torch.SymBool.__bool__ = decide  # type: ignore[method-assign]
 
 
 def _inputs(function: Function) -> dict[str, TensorType]:

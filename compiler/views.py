@@ -32,9 +32,11 @@ class Sizes:
     """Translates torch's symbolic sizes into expressions of the sizes that the user named."""
 
     def __init__(self) -> None:
+        self.names: dict[Any, str] = {}  # By torch's symbol.
         self._known: dict[Any, Size] = {}
 
     def name(self, size: Any, name: str) -> None:
+        self.names[size.node.expr] = name
         self._known[size.node.expr] = symbolic.symbol(name)
 
     def __call__(self, size: Any) -> Size:

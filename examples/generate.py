@@ -10,15 +10,14 @@ from llama import Model, Sequence
 
 import kernmill as km
 
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 DTYPES |= {str(dtype).removeprefix("torch."): dtype for dtype in DTYPES.values()}
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="id or folder"
-    )
+    parser.add_argument("--model", default=DEFAULT_MODEL, help="an id or a folder")
     parser.add_argument("--prompt", default="Explain in a paragraph why the sky is blue.")
     parser.add_argument("--dtype", choices=DTYPES, default="bf16")
     parser.add_argument("--quantize", choices=("int4", "int8"), help="for the linear weights")

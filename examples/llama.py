@@ -143,9 +143,8 @@ class Sequence:
 
     def _decode_step(self) -> Tensor:
         ids, positions, slots, lengths = self._state.split(1)
-        return self._model.step(
-            self._caches, Batch(ids, positions, slots, self._table, lengths, None)
-        )
+        batch = Batch(ids, positions, slots, self._table, lengths, None)
+        return self._model.step(self._caches, batch)
 
     def prefill(self, prompt: list[int]) -> Tensor:
         count = len(prompt)
@@ -153,9 +152,8 @@ class Sequence:
             torch.as_tensor(values).to(self._model.device)
             for values in (prompt, range(count), self._slots[:count], [count], [0, count])
         )
-        return self._model.step(
-            self._caches, Batch(ids, positions, slots, self._table, lengths, starts)
-        )
+        batch = Batch(ids, positions, slots, self._table, lengths, starts)
+        return self._model.step(self._caches, batch)
 
     def decode(self, token: int, position: int) -> Tensor:
         self._state.copy_(torch.tensor([token, position, int(self._slots[position]), position + 1]))

@@ -16,9 +16,9 @@ if TYPE_CHECKING:
 
 
 def resolve_targets(names: str | Iterable[str]) -> list[Target]:
-    listed = names.split(",") if isinstance(names, str) else list(names)
+    listed = names.split(",") if isinstance(names, str) else list(names or ())
     if not listed:
-        raise ArgumentError("targets: expected at least one name, got none")
+        raise ArgumentError(f"targets: expected at least one name, got {names!r}")
     return list(dict.fromkeys(host.resolve(name) for name in listed))
 
 

@@ -34,9 +34,7 @@ def _parser() -> argparse.ArgumentParser:
         if name == "inspect":
             command.add_argument("library", type=Path, help="a library's folder, or one .vmfb file")
         if name == "compile":
-            command.add_argument(
-                "--out", type=Path, default="dist", help="a folder (default: dist)"
-            )
+            command.add_argument("--out", type=Path, default="dist", help="default: dist")
             command.add_argument("--emit", type=Path, metavar="DIR", help="save every stage here")
         else:
             command.add_argument("--json", action="store_true", help="print JSON")
@@ -63,13 +61,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return _run(_parser().parse_args(argv))
     except kernmill.Error as why:
-        print(f"kernmill: error: {why}", file=sys.stderr)
-        return 2
+        return _fail(str(why))
     except ModuleNotFoundError as why:
-        print(
-            f"kernmill: error: this command needs {why.name}, which is not installed",
-            file=sys.stderr,
-        )
-        return 2
+        return _fail(f"this command needs {why.name}, which is not installed")
     except BrokenPipeError:
         return 1
+    except KeyboardInterrupt:
+        return 130
+
+
+def _fail(message: str) -> int:
+    print(f"kernmill: error: {message}", file=sys.stderr)
+    return 2

@@ -6,8 +6,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-import torch
-
 from kernmill import _cache
 from kernmill.compiler import opaque
 from kernmill.compiler.function import Function, op_function
@@ -29,29 +27,30 @@ def publish(op: Op) -> Callable[..., Any]:
     run = memo.memoized(partial(_check, op))
     opaque.define(op, run)
     parameters = [p.replace(annotation=p.empty) for p in op.signature.parameters.values()]
+    # A closure, since torch.compile takes the globals of equally named modules to be the same.
     source = (
-        f"def {op.name}{inspect.Signature(parameters)}:\n"
-        f"    values = ({', '.join(op.signature.parameters)},)\n"
-        "    return record(spec, values) if is_tracing() else run(values)\n"
+        "def enclose(spec, run, record, is_tracing):\n"
+        f"    def {op.name}{inspect.Signature(parameters)}:\n"
+        f"        values = ({', '.join(op.signature.parameters)},)\n"
+        "        return record(spec, values) if is_tracing() else run(values)\n"
+        f"    return {op.name}\n"
     )
-    scope: dict[str, Any] = {"__name__": "kernmill.ops", "spec": op, "run": run}
-    scope |= {"record": opaque.call, "is_tracing": torch.compiler.is_compiling}
+    scope: dict[str, Any] = {"__name__": "kernmill.ops"}
     exec(source, scope)
-    function = scope[op.name]
-    function.__doc__, function.__annotations__ = (
-        op.definition.__doc__,
-        op.definition.__annotations__,
-    )
+    function = scope["enclose"](op, run, opaque.call, opaque.is_tracing)
+    function.__qualname__, function.__doc__ = op.name, op.definition.__doc__
+    function.__annotations__ = op.definition.__annotations__
     return function
 
 
 def common_device(name: str, values: dict[str, Any]) -> str:
     """The device of the first tensor or weight. The others must be there too."""
-    places = {
-        key: value.device if isinstance(value, Weight) else arrays.describe(key, value)[1].device
-        for key, value in values.items()
-        if isinstance(value, Weight) or arrays.family_of(value)
-    }
+    places = {}
+    for key, value in values.items():
+        if isinstance(value, Weight):
+            places[key] = value.device
+        elif arrays.family_of(value):
+            places[key] = arrays.describe(f"{name}: {key}", value)[1].device
     first, device = next(iter(places.items()), ("", "cpu"))
     if device not in ("cpu", "meta") and not device.startswith("cuda:"):
         raise ArgumentError(f"{name}: {first}: expected device cpu or cuda, got {device}")
@@ -99,9 +98,8 @@ def _type_of(op: Op, name: str, value: Any) -> Any:
         return value._type
     if arrays.family_of(value):
         return TensorType(*arrays.describe(name, value)[1][:2])
-    return (
-        int(value) if isinstance(value, numbers.Integral) and not isinstance(value, bool) else value
-    )
+    is_integer = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    return int(value) if is_integer else value
 
 
 def artifact_of(function: Function, target: Target) -> Artifact:

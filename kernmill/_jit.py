@@ -3,13 +3,14 @@
 import functools
 import inspect
 import re
+import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from kernmill import _cache, _eager, ops  # noqa: F401  (ops registers what traces are made of)
-from kernmill.compiler import type_syntax
+from kernmill.compiler import opaque, type_syntax
 from kernmill.compiler.function import Function, parameter
 from kernmill.errors import ArgumentError, SpecError, _unknown
 from kernmill.runtime import arrays, devices, memo
@@ -35,10 +36,10 @@ def jit(
     """
     if function is None:
         return functools.partial(jit, dynamic=dynamic)
-    compiled = _Compiled(function, dynamic or {})
+    compiled = _Compiled(function, {} if dynamic is None else dynamic)
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():  # Inside another compiled function.
+        if opaque.is_tracing():  # Inside another compiled function.
             return function(*args, **kwargs)
         return compiled(args, kwargs)
 
@@ -74,31 +75,46 @@ def _join(structure: Any, leaves: Iterator[Any]) -> Any:
 
 
 def _paths(structure: Any, path: str) -> Iterator[str]:
-    """A name for each leaf, such as "layers.0.qkv"."""
+    """A name for each leaf, such as "layers[0].qkv"."""
     if structure is _LEAF:
         yield path
-    elif (kind := structure[0]) is not None:
-        labels = getattr(kind, "_fields", range(len(structure[1])))
-        for label, item in structure[1] if kind is dict else zip(labels, structure[1], strict=True):
-            yield from _paths(item, f"{path}.{label}")
+        return
+    kind, items = structure
+    if hasattr(kind, "_fields"):
+        for field, item in zip(kind._fields, items, strict=True):
+            yield from _paths(item, f"{path}.{field}")
+    elif kind is not None:
+        for key, item in items if kind is dict else enumerate(items):
+            yield from _paths(item, f"{path}[{key!r}]")
+
+
+def _checked(dynamic: Dynamic, signature: inspect.Signature) -> Dynamic:
+    if not isinstance(dynamic, Mapping):
+        raise SpecError(f"dynamic: expected {{argument: {{axis: name}}}}, got {dynamic!r}")
+    checked = {}
+    for name, axes in dynamic.items():
+        if name not in signature.parameters:
+            raise SpecError(f"dynamic: {_unknown('argument', name, signature.parameters)}")
+        if not isinstance(axes, Mapping) or not all(type(axis) is int for axis in axes):
+            raise SpecError(f"dynamic: {name}: expected {{axis: name}}, got {axes!r}")
+        try:
+            checked[name] = {axis: type_syntax.size_name(size) for axis, size in axes.items()}
+        except SpecError:
+            raise SpecError(f"dynamic: {name}: expected words as names, got {axes!r}") from None
+    return checked
 
 
 class _Compiled:
     def __init__(self, function: Callable[..., Any], dynamic: Dynamic) -> None:
         if not callable(function):
             raise ArgumentError(f"function: expected a function or a module, got {function!r}")
-        self._function, self._dynamic = function, dynamic
+        self._function = function
         self.forward = function.forward if isinstance(function, torch.nn.Module) else function
         self._signature = inspect.signature(self.forward)
         label = getattr(function, "__name__", type(function).__name__)
         self._name = re.sub(r"\W", "", label, flags=re.ASCII)[:100] or "function"
-        for name, axes in dynamic.items():
-            if name not in self._signature.parameters:
-                raise SpecError(
-                    f"dynamic: {_unknown('argument', name, self._signature.parameters)}"
-                )
-            if not isinstance(axes, Mapping) or not all(type(axis) is int for axis in axes):
-                raise SpecError(f"dynamic: {name}: expected {{axis: name}}, got {axes!r}")
+        self._dynamic = _checked(dynamic, self._signature)
+        self._state_lock = threading.RLock()  # A trace puts stand-ins into the module for a while.
         self._callers: dict[Hashable, memo.Caller] = {}
         self._programs: dict[Hashable, tuple[Program, list[Any]]] = {}
 
@@ -118,7 +134,8 @@ class _Compiled:
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         leaves: list[Any] = []
         structure = _split((args, kwargs), leaves)
-        leaves += [table[key] for _, table, key in self._state]
+        with self._state_lock:
+            leaves += [table[key] for _, table, key in self._state]
         try:
             caller = self._callers.get(structure)
         except TypeError as why:
@@ -154,24 +171,15 @@ class _Compiled:
     def _names(self, structure: Any) -> Iterator[str]:
         (_, args), (_, kwargs) = structure[1]
         try:
-            bound = self._signature.bind(*args, **dict(kwargs))
+            self._signature.bind(*args, **dict(kwargs))
         except TypeError as why:
             raise ArgumentError(f"{self._name}: {why}") from None
-        names = [name for name, p in self._signature.parameters.items() if name in bound.arguments]
-        plain = [
-            n
-            for n in names
-            if self._signature.parameters[n].kind < inspect.Parameter.VAR_POSITIONAL
-        ]
-        for number, item in enumerate(args):
-            yield from _paths(
-                item,
-                plain[number]
-                if number < len(plain)
-                else f"{names[len(plain)]}.{number - len(plain)}",
-            )
-        for name, item in kwargs:
-            yield from _paths(item, name)
+        formals = self._signature.parameters
+        for name, given in self._signature.bind_partial(*args).arguments.items():
+            variadic = formals[name].kind is inspect.Parameter.VAR_POSITIONAL
+            yield from _paths((tuple, given) if variadic else given, name)
+        for name, given in kwargs:
+            yield from _paths(given, name if name in formals else f"{[*formals][-1]}[{name!r}]")
 
     def _type_of(self, name: str, value: Any) -> Any:
         if isinstance(value, float):
@@ -184,26 +192,27 @@ class _Compiled:
                 f"{self._name}: {name}: expected one of {', '.join(DTYPES)}, got {facts.dtype}"
             )
         shape: list[int | str] = list(facts.shape)
-        for axis, size in self._dynamic.get(name.partition(".")[0], {}).items():
+        for axis, size in self._dynamic.get(re.split(r"[.\[]", name)[0], {}).items():
             if not -len(shape) <= axis < len(shape):
                 raise ArgumentError(
                     f"{self._name}: {name}: expected an axis {axis}, which `dynamic` names,"
                     f" got shape {list(facts.shape)}"
                 )
-            shape[axis] = type_syntax.size_name(size)
+            shape[axis] = size
         return TensorType(facts.dtype, tuple(shape))
 
     def _body(self, structure: Any, *values: Any) -> Any:
         remaining = iter(values)
         args, kwargs = _join(structure, remaining)
-        originals = [table[key] for _, table, key in self._state]
-        try:
-            for _, table, key in self._state:
-                table[key] = next(remaining)
-            return self._function(*args, **kwargs)
-        finally:
-            for (_, table, key), original in zip(self._state, originals, strict=True):
-                table[key] = original
+        with self._state_lock:
+            originals = [table[key] for _, table, key in self._state]
+            try:
+                for _, table, key in self._state:
+                    table[key] = next(remaining)
+                return self._function(*args, **kwargs)
+            finally:
+                for (_, table, key), original in zip(self._state, originals, strict=True):
+                    table[key] = original
 
     def _artifact(
         self, structure: Any, types: dict[str, Any], target: Target, device: str
@@ -227,7 +236,10 @@ class _Compiled:
 
     def _on_meta(self, structure: Any, types: dict[str, Any], leaves: Sequence[Any]) -> Any:
         for target in _cache.PRECOMPILING.get():
-            self._artifact(structure, types, target, "meta")
+            try:  # torch traces some code, such as `x[0] = 1`, differently on the meta device.
+                self._artifact(structure, types, target, "cpu")
+            except SpecError:  # The closure's tensors are meta too.
+                self._artifact(structure, types, target, "meta")
         token = _cache.PRECOMPILING.set(())  # The ops inside need no artifacts of their own.
         try:
             return self._body(structure, *leaves)

@@ -58,10 +58,8 @@ def inspect(library: Path) -> Report:
             choices = [dataclasses.asdict(choice) for choice in entry.choices]
             entries[name] = {"parameters": parameters, "kernels": choices}
             shown = (f"{key}: {text}" for key, text in parameters.items() if text != "= None")
-            lines += [
-                f"  {name}({', '.join(shown).replace(': = ', '=')})",
-                *_choice_lines(entry.choices),
-            ]
+            lines.append(f"  {name}({', '.join(shown).replace(': = ', '=')})")
+            lines += _choice_lines(entry.choices)
         data[manifest.target] = {
             "format": FORMAT,
             "bytes": len(artifact.data),
@@ -137,9 +135,10 @@ def doctor() -> Report:
     versions = {package: toolchain.version(package) for package in packages}
     folder = _cache.folder()
     nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
-    problems = (
-        [] if os.access(nearest, os.W_OK) and nearest.is_dir() else [f"{folder} is not writable"]
-    )
+    writable = nearest.is_dir() and os.access(nearest, os.W_OK)
+    problems = [] if writable else [f"{folder} is not writable"]
+    equipped = [d for d, tools in toolchain.PACKAGES.items() if all(map(versions.get, tools))]
+    settings = [f"{k}={v}" for k, v in sorted(os.environ.items()) if k.startswith("KERNMILL_")]
     try:
         cpu = devices.target_of("cpu").name
     except Error as why:
@@ -151,13 +150,9 @@ def doctor() -> Report:
         "cpu_target": cpu,
         "cores": host.usable_cores(),
         "gpus": [f"{name} {arch}" for name, arch in _gpus()],
-        "can_build": [
-            n for n, t in TARGETS.items() if all(map(versions.get, toolchain.PACKAGES[t.device]))
-        ],
+        "can_build": [name for name, target in TARGETS.items() if target.device in equipped],
         "cache": str(folder),
-        "settings": [
-            f"{k}={v}" for k, v in sorted(os.environ.items()) if k.startswith("KERNMILL_")
-        ],
+        "settings": settings,
         "problems": problems,
     }
     rows: list[tuple[str, str]] = []

@@ -151,6 +151,13 @@ def family_of_type(kind: type) -> Family | None:
     return DLPACK if hasattr(kind, "__dlpack__") else None
 
 
+def is_wrapper(kind: type) -> bool:
+    """Whether a type is a torch tensor whose address means nothing: a FakeTensor or a DTensor."""
+    torch = sys.modules.get("torch")
+    dispatch = getattr(kind, "__torch_dispatch__", None)
+    return bool(torch and dispatch and dispatch is not torch.Tensor.__torch_dispatch__)
+
+
 def family_of(value: object) -> Family | None:
     return family_of_type(type(value))
 

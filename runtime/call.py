@@ -24,6 +24,7 @@ from kernmill.runtime.overlap import Operand, OverlapGuard, overlaps_itself
 from kernmill.runtime.weight import Weight, pack
 
 MAX_SIZE = 2**31 - 1  # Kernels take sizes in 32 bits. Strides and offsets have 64.
+SCALAR_LIMITS = {"f32": 3.4e38, "i32": MAX_SIZE}
 _LARGE_COPY_BYTES = 1 << 20
 _F32, _U32 = struct.Struct("<f"), struct.Struct("<I")
 
@@ -59,6 +60,7 @@ class Call:
         self._copies: list[tuple[int, Callable[[Any], Any]]] = []
         self._allocations: list[tuple[int, Callable[[], Any]]] = []
         self._operands: list[Operand] = []
+        self._floats: list[tuple[int, ConstantParameter]] = []
         try:
             self._check(values)
         except ArgumentError as why:
@@ -76,6 +78,8 @@ class Call:
 
     def __call__(self, arguments: Sequence[Any]) -> Any:
         values = [*arguments, *self._spare]
+        for index, constant in self._floats:
+            _check_constant(f"{self._name}: ", constant, values[index])
         for index, copy in self._copies:
             values[index] = copy(values[index])
         for index, allocate in self._allocations:
@@ -100,12 +104,10 @@ class Call:
                 case ScalarParameter():
                     read = _scalar_reader(self._name, parameter)
                     self._readers[f"{parameter.name}.value"] = index, read
-                case ConstantParameter() if not _same(value, parameter.value):
-                    shown = "a tensor" if arrays.family_of(value) else repr(value)
-                    raise ArgumentError(
-                        f"{parameter.name}: expected {parameter.value!r}, which this entry was"
-                        f" built for, got {shown}"
-                    )
+                case ConstantParameter():
+                    _check_constant("", parameter, value)
+                    if isinstance(value, float):  # A repeated call may bring any other float.
+                        self._floats.append((index, parameter))
         for check in signature.checks:
             expected, actual = (evaluate(e, self._sizes) for e in (check.expected, check.actual))
             if expected != actual:
@@ -120,6 +122,9 @@ class Call:
         family, facts = arrays.describe(name, value)
         self._check_type(name, parameter.type, facts)
         self._check_device(name, facts.device)
+        if arrays.is_wrapper(type(value)):
+            kind = type(value).__name__
+            raise ArgumentError(f"{name}: expected a tensor with memory of its own, got {kind}")
         if self._family in (arrays.NUMPY, arrays.DLPACK):
             self._family = family  # Results are torch's if any argument is.
         if parameter.written and not facts.writable:
@@ -130,10 +135,7 @@ class Call:
                 f" got shape {list(facts.shape)} with strides {list(facts.strides)}"
             )
         read = _any_address
-        if min(facts.strides, default=0) < 0 or not arrays.is_dense(
-            facts, 0 if parameter.dense else -1
-        ):
-            need = "a contiguous tensor" if parameter.dense else "a contiguous last axis"
+        if need := _unmet_layout(parameter, facts):
             found = f"shape {list(facts.shape)} with strides {list(facts.strides)}"
             _allow_copy(self._name, parameter, facts, need, found)
             self._copies.append((index, family.dense))
@@ -202,8 +204,18 @@ class Call:
         )
 
 
-def _same(value: object, constant: object) -> bool:
-    return arrays.family_of(value) is None and value == constant
+def _check_constant(prefix: str, parameter: ConstantParameter, value: object) -> None:
+    if (is_tensor := arrays.family_of(value)) or value != parameter.value:
+        raise ArgumentError(
+            f"{prefix}{parameter.name}: expected {parameter.value!r}, which this entry was built"
+            f" for, got {'a tensor' if is_tensor else repr(value)}"
+        )
+
+
+def _unmet_layout(parameter: TensorParameter, facts: Facts) -> str | None:
+    if not arrays.is_dense(facts, 0 if parameter.dense else -1):
+        return "a contiguous tensor" if parameter.dense else "a contiguous last axis"
+    return "no negative stride" if min(facts.strides, default=0) < 0 else None
 
 
 def _allow_copy(
@@ -243,7 +255,7 @@ def _scalar_reader(entry: str, parameter: ScalarParameter) -> Callable[[Any], in
     """Scalars travel as integers: an f32 as its bits."""
     real = parameter.type == "f32"
     usual, kind = (float, numbers.Real) if real else (int, numbers.Integral)
-    limit = 3.4e38 if real else MAX_SIZE
+    limit = SCALAR_LIMITS[parameter.type]
     floor = 0 if parameter.positive else -limit
 
     def read(value: Any) -> int:

@@ -8,7 +8,7 @@ from kernmill.targets import Target, host
 
 
 def canonical(device: object) -> str:
-    """ "cpu", "meta" or "cuda:N", from a string or a torch.device."""
+    """A string or a torch.device as "cpu", "meta" or "cuda:N"."""
     name = str(device)
     return name if name in ("cpu", "meta") else f"cuda:{cuda.ordinal(name)}"
 

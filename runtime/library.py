@@ -59,11 +59,11 @@ class Library:
 
     def pack(self, entry: str | Entry, weight: Weight) -> Weight:
         """Move a weight to the library's device and pack it now, rather than at its first use."""
-        found = self[entry] if isinstance(entry, str) else entry
+        found = entry if isinstance(entry, Entry) else self[entry]
         wanted = [p for p in found._signature.parameters if isinstance(p, WeightParameter)]
         for parameter in wanted:
             if isinstance(weight, Weight) and weight._type == parameter.type:
-                if not weight.device.startswith(self._program.device):
+                if self._program.device not in (weight.device, weight.device.partition(":")[0]):
                     weight = weight.to(self._program.device)
                 return pack(weight, parameter.layout)
         expected = " or ".join(str(parameter.type) for parameter in wanted) or "no Weight"
@@ -99,6 +99,8 @@ def load(
     On CUDA, calls with torch tensors go to torch's current stream, and other calls go through
     IREE's driver. `driver="iree"` sends them all there.
     """
+    if not isinstance(path, str | os.PathLike):
+        raise ArgumentError(f"path: expected a folder or a .vmfb file, got {path!r}")
     if driver not in (None, "iree"):
         raise ArgumentError(f"driver: expected None or 'iree', got {driver!r}")
     rank = {name: number for number, name in enumerate(TARGETS)}

@@ -28,6 +28,8 @@ class _KeyMakers(dict[type, Callable[[Any], Hashable]]):
             maker = type  # A run-time value.
         elif issubclass(kind, int | str | None):
             maker = _itself
+        elif arrays.is_wrapper(kind):
+            maker = type  # Always refused.
         elif family := arrays.family_of_type(kind):
             maker = family.key
         self[kind] = maker

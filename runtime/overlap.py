@@ -21,7 +21,7 @@ class Operand(NamedTuple):
 
 def overlaps_itself(facts: Facts) -> bool:
     reach = 0
-    for stride, size in sorted(zip(facts.strides, facts.shape, strict=True)):
+    for stride, size in sorted(zip(map(abs, facts.strides), facts.shape, strict=True)):
         if size > 1 and stride <= reach:
             return 0 not in facts.shape
         reach += stride * (size - 1)

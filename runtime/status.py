@@ -1,6 +1,7 @@
 """Bad indices that kernels found, and slow paths that calls take."""
 
 import os
+import sys
 import warnings
 
 from kernmill.errors import ArgumentError, SlowPathWarning, UnsupportedError
@@ -30,4 +31,12 @@ def slow_path(reason: str) -> None:
         raise UnsupportedError(f"{reason} (an error because KERNMILL_STRICT is set)")
     if reason not in _warned:
         _warned.add(reason)
-        warnings.warn(reason, SlowPathWarning, stacklevel=2)
+        warnings.warn(reason, SlowPathWarning, stacklevel=_callers_level())
+
+
+def _callers_level() -> int:
+    """The `stacklevel` at which a warning from our caller names the first code outside kernmill."""
+    frame, level = sys._getframe(1), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("kernmill."):
+        frame, level = frame.f_back, level + 1
+    return level
