@@ -1,0 +1,81 @@
+"""Which part may import which, and what is public."""
+
+import ast
+from pathlib import Path
+
+import processes
+import pytest
+
+import kernmill as km
+
+ROOT = Path(__file__).parents[1]
+LAYERS = ["kernmill", "compiler", "templates", "runtime", "targets"]  # Imports point rightwards.
+COMPILERS = ["torch_mlir", "iree.compiler", "ziglang", "cuda.bindings"]
+
+
+def imported_names(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"{path} has a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+@pytest.mark.parametrize("layer", LAYERS[1:])
+def test_imports_point_down_only(layer):
+    allowed = {*LAYERS[LAYERS.index(layer) :], "errors"}
+    upward = [
+        f"{path.relative_to(ROOT)} imports {name}"
+        for path in (ROOT / layer).rglob("*.py")
+        for name in imported_names(path)
+        if (parts := [*name.split("."), ""])[0] == "kernmill" and parts[1] not in allowed
+    ]
+    assert not upward
+
+
+def test_errors_is_a_leaf():
+    assert not [n for n in imported_names(ROOT / "kernmill/errors.py") if "kernmill" in n]
+
+
+@pytest.mark.parametrize(
+    ("package", "absent"),
+    [
+        ("kernmill.targets", ["torch", *COMPILERS]),
+        ("kernmill.runtime", ["torch", "jinja2", "sympy", *COMPILERS]),
+        ("kernmill.templates", COMPILERS),
+        ("kernmill.compiler.specs", COMPILERS),
+    ],
+)
+def test_a_part_imports_without_what_it_must_not_need(package, absent):
+    program = """
+        import importlib, pkgutil, sys
+        sys.modules.update(dict.fromkeys(sys.argv[2:]))  # Importing one of these now fails.
+        package = importlib.import_module(sys.argv[1])
+        for module in pkgutil.walk_packages(package.__path__, f"{sys.argv[1]}."):
+            print(importlib.import_module(module.name).__name__)
+    """
+    assert processes.python(program, package, *absent).split()
+
+
+def test_importing_the_package_loads_nothing_heavy():
+    loaded = processes.python("import sys, kernmill; print(*sys.modules)").split()
+    assert "kernmill" in loaded and not {"torch", "numpy", "iree"} & set(loaded)
+
+
+def test_the_public_names_stay():
+    """A release may add to these, but never remove one."""
+    public = {
+        km: "ArgumentError ArtifactError CompileError Error Library SlowPathWarning SpecError"
+        " UnsupportedError Weight check_errors compile get_num_threads jit load ops precompile"
+        " quantize set_num_threads",
+        km.ops: "fused_experts linear paged_attention rms_norm rotary_embedding silu_and_mul"
+        " topk_softmax write_kv",
+        km.Library: "entries pack target",
+        km.Weight: "buffers dequantize descriptor device format group layout nbytes shape symmetric"
+        " to",
+    }
+    for owner, names in public.items():
+        assert set(names.split()) <= set(dir(owner))
+    assert all(hasattr(km, name) for name in km.__all__)
+    assert sorted(n for n in dir(km.ops) if not n.startswith("_")) == sorted(km.ops.__all__)

@@ -1,0 +1,143 @@
+"""CPU threads: torch's pool, IREE's workers, forks, and several Python threads."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import processes
+import pytest
+import torch
+from torch.testing import assert_close
+
+import kernmill as km
+from kernmill import ops
+
+SETUP = """
+import os, sys
+import numpy as np
+import kernmill as km
+
+lib, random = km.load(sys.argv[1]), np.random.default_rng(0)
+x, weight = (random.integers(-4, 5, (rows, 256)).astype("f") for rows in (200, 512))
+expected = x.astype(int) @ weight.T.astype(int)
+
+def works():
+    return all(np.array_equal(lib.product(x[:n], weight), expected[:n]) for n in (1, 200))
+
+def threads():
+    return len(os.listdir("/proc/self/task"))
+
+def works_after_a_fork():
+    if child := os.fork():
+        return os.waitpid(child, 0)[1] == 0
+    os._exit(not works())
+"""
+
+
+@pytest.fixture(scope="module")
+def library(tmp_path_factory):
+    out = tmp_path_factory.mktemp("library")
+    product = {"op": "linear", "x": "f32[tokens, 256]", "weight": "f32[512, 256]"}
+    km.compile({"kernels": {"product": product}}, out=out)
+    return out
+
+
+@pytest.fixture(autouse=True)
+def _default_threads():
+    yield
+    km.set_num_threads(None)
+
+
+def test_the_count_follows_torch_unless_it_is_set(library):
+    lib, x, weight = km.load(library), torch.randn(200, 256), torch.randn(512, 256) / 16
+    assert km.get_num_threads() == torch.get_num_threads()
+    for count in (1, 5, 2):
+        km.set_num_threads(count)
+        assert km.get_num_threads() == count
+        assert_close(lib.product(x, weight), x @ weight.T)
+        assert torch.equal(lib.product(x, weight), lib.product(x, weight))
+
+
+@pytest.mark.parametrize("count", [0, -1, 2.0, True, "2", 10**6])
+def test_a_wrong_count_is_refused(count):
+    with pytest.raises(km.ArgumentError, match=f"count: expected .*got {count!r}"):
+        km.set_num_threads(count)
+
+
+def test_without_torch_kernels_run_on_irees_workers(library):
+    program = """
+km.set_num_threads(1)
+before = threads()
+assert works() and threads() == before
+km.set_num_threads(5)
+assert works() and threads() >= before + 5
+assert works_after_a_fork() and works()
+assert "torch" not in sys.modules
+"""
+    processes.python(SETUP + program, library)
+
+
+def test_beside_torch_kernels_share_its_pool_and_survive_a_fork(library):
+    program = """
+torch.set_num_threads(3)
+torch.ones(1 << 20).sum()
+before = threads()
+assert works() and threads() == before
+assert works_after_a_fork() and works()
+"""
+    processes.python(f"import torch{SETUP}{program}", library)
+
+
+def test_python_threads_share_an_entry_but_not_its_errors():
+    table = torch.randn(4, 4096)
+    lookup = km.jit(lambda table, ids: table[ids] + 1, dynamic={"ids": {0: "tokens"}})
+
+    def work(row):
+        for count in range(1, 60):
+            ids = torch.full((count,), row)
+            if row < len(table):
+                assert torch.equal(lookup(table, ids), table[ids] + 1)
+            else:
+                with pytest.raises(km.ArgumentError, match="out of that range"):
+                    lookup(table, ids)
+
+    with ThreadPoolExecutor(5) as pool:
+        list(pool.map(work, range(5)))
+
+
+def test_python_threads_may_compile_and_pack_at_once():
+    x, weight = torch.randn(2, 64), km.quantize(torch.randn(16, 64) / 8, "int8")
+    expected = x @ weight.dequantize().T
+
+    def work(number):
+        assert_close(km.jit(lambda x: x * number)(x), x * number)
+        assert_close(ops.linear(x, weight), expected)
+
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(work, range(2, 5)))
+
+
+def test_a_trace_in_one_thread_does_not_send_another_to_eager_torch():
+    x, runs = torch.ones(4), []
+    tracing, resume = threading.Event(), threading.Event()
+
+    @km.jit
+    def warm(x):
+        runs.append(x)
+        return x + 1
+
+    @km.jit
+    def held(x):
+        tracing.set()
+        resume.wait(processes.HANG_SECONDS)
+        return x + 1
+
+    warm(x)
+    runs.clear()
+    with ThreadPoolExecutor(1) as pool:
+        other = pool.submit(held, x)
+        try:
+            assert tracing.wait(processes.HANG_SECONDS)
+            assert warm(x).tolist() == [2] * 4 and not runs
+        finally:
+            resume.set()
+        assert other.result().tolist() == [2] * 4

@@ -1,0 +1,104 @@
+"""`torch.ops.kernmill.*`, and the ops under torch.compile and torch.export."""
+
+import cases
+import pytest
+import torch
+from cases import F32
+from functions import mlp_block
+from torch.testing import assert_close
+
+import kernmill as km
+from kernmill import ops
+
+CALLS = {
+    "rms_norm": lambda: cases.rms_norm(F32, 576),
+    "silu_and_mul": lambda: cases.silu_and_mul(F32, 1536),
+    "rotary_embedding": lambda: cases.rotary_embedding(F32, 64, 64, True),
+    "write_kv": lambda: cases.write_kv(F32, 64, 64, 16),
+    "paged_attention": lambda: cases.paged_attention(F32, 9, 3, 64, 16, [[20, 3]]),
+    "linear": lambda: cases.linear(F32, 50, 576, cases.INT4, rows=[3]),
+    "topk_softmax": lambda: cases.topk_softmax(F32, 4, 2, True),
+    "fused_experts": lambda: cases.fused_experts(F32, 96, 32, ("int8", 32, False), tokens=[3]),
+}
+
+
+def call_of(op):
+    """Unused slots of a cache hold no NaN here, since torch's checks compare whole tensors."""
+    args = next(CALLS[op]())
+    return {n: v.nan_to_num() if isinstance(v, torch.Tensor) else v for n, v in args.items()}
+
+
+def flattened(args):
+    """A Weight is passed as its buffers and its descriptor."""
+    flat = dict(args)
+    for name, weight in args.items():
+        if isinstance(weight, km.Weight):
+            flat[name], *flat[f"{name}_buffers"] = weight.to("cpu").buffers
+            flat[f"{name}_descriptor"] = weight.descriptor
+    return flat
+
+
+def tensors(args):
+    return {name: value for name, value in args.items() if isinstance(value, torch.Tensor)}
+
+
+@pytest.mark.parametrize("op", ops.__all__)
+def test_each_op_passes_opcheck_and_equals_its_function(op):
+    args = call_of(op)
+    twin = args | {name: value.clone() for name, value in tensors(args).items()}
+    registered = getattr(torch.ops.kernmill, op)
+    torch.library.opcheck(registered.default, (), flattened(args))
+    actual, expected = registered(**flattened(args)), getattr(ops, op)(**twin)
+    assert_close((actual, tensors(args)), (expected, tensors(twin)), rtol=0, atol=0)
+
+
+def test_out_and_return_lse_are_overloads():
+    args, attention = call_of("paged_attention"), torch.ops.kernmill.paged_attention
+    expected, lse = ops.paged_attention(**args, return_lse=True)
+    assert_close(attention(**args, return_lse=True), (expected, lse))
+    out = torch.zeros_like(expected)
+    assert attention(**args, out=out) is None
+    assert_close(out, expected)
+    assert_close((attention(**args, return_lse=True, out=out.zero_()), out), (lse, expected))
+    torch.library.opcheck(attention.return_lse_out, (), args | {"return_lse": True, "out": out})
+
+
+def test_buffers_must_be_packed_and_match_their_descriptor():
+    x, weight = torch.ones(1, 576), km.quantize(torch.ones(50, 576), "int4", group=128)
+
+    def linear(codes, *rest, descriptor):
+        return torch.ops.kernmill.linear(
+            x, codes, weight_buffers=list(rest), weight_descriptor=descriptor
+        )
+
+    with pytest.raises(km.ArgumentError, match=r"weight: expected .*packed.*\.to\(device\)"):
+        linear(*weight.buffers, descriptor=weight.descriptor)
+    plain = weight.buffers
+    with pytest.raises(km.ArgumentError, match=r"expected buffers u8.*got u8"):
+        linear(*plain, descriptor=weight.to("cpu").descriptor)
+    with pytest.raises(km.ArgumentError, match=r"expected buffers u8.*got u8"):
+        linear(weight.buffers[0], descriptor=weight.descriptor)
+    with pytest.raises(km.ArgumentError, match="expected a Weight's descriptor, got 'int4'"):
+        linear(*weight.buffers, descriptor="int4")
+
+
+@pytest.mark.parametrize(("quantized", "dynamic"), [(False, True), (True, None)])
+def test_torch_compile_takes_the_ops_in_one_graph(quantized, dynamic):
+    torch.compiler.reset()
+    norm, gate_up, down = torch.randn(64), torch.randn(96, 64) / 8, torch.randn(64, 48) / 7
+    gate_up = km.quantize(gate_up, "int4", group=32).to("cpu") if quantized else gate_up
+    compiled = torch.compile(mlp_block, fullgraph=True, dynamic=dynamic, backend="aot_eager")
+    for tokens in (3, 9):
+        x = torch.randn(tokens, 64)
+        assert torch.equal(compiled(x, norm, gate_up, down), mlp_block(x, norm, gate_up, down))
+
+
+def test_torch_export_keeps_the_ops_opaque():
+    class Norm(torch.nn.Module):
+        def forward(self, x, weight):
+            return ops.rms_norm(x, weight, eps=0.5)
+
+    args = torch.randn(2, 576), torch.randn(576)
+    program = torch.export.export(Norm(), args)
+    assert "torch.ops.kernmill.rms_norm" in program.graph_module.code
+    assert torch.equal(program.module()(*args), Norm()(*args))
