@@ -48,7 +48,7 @@ class Model:
     def __init__(
         self, source: Any, device: str, quantize: str | None = None, act_quant: str | None = None
     ) -> None:
-        config, body = source.config, source.model
+        config = source.config
         windowed = getattr(config, "use_sliding_window", False)
         if config.model_type not in ARCHITECTURES or config.hidden_act != "silu" or windowed:
             raise km.UnsupportedError(
@@ -67,6 +67,7 @@ class Model:
             stored = km.quantize(weight, quantize, group=group) if quantize else weight
             return Linear(stored.to(device), bias, act_quant)
 
+        body = source.model
         self.device, self.dtype, self.eps = device, source.dtype, config.rms_norm_eps
         self.heads, self.kv_heads = config.num_attention_heads, config.num_key_value_heads
         self.head_size = body.layers[0].self_attn.head_dim
