@@ -7,10 +7,12 @@ from typing import Any
 
 import sympy
 import torch
+from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.utils._pytree import tree_any, tree_map, tree_map_only
 from torch_mlir import fx, ir
 from torch_mlir.extras.fx_decomp_util import get_decomposition_table
 from torch_mlir.passmanager import PassManager
@@ -23,6 +25,7 @@ from kernmill.runtime.expr import Expr
 from kernmill.templates.operands import Real, View
 from kernmill.templates.symbolic import to_expr
 
+aten = torch.ops.aten
 _PIPELINE = (
     "builtin.module(torchdynamo-export-to-torch-backend-pipeline,"
     "torch-backend-to-linalg-on-tensors-backend-pipeline)"
@@ -80,16 +83,48 @@ def _decomposed(region: Region) -> torch.fx.GraphModule:
 
         for number, (function, args, kwargs) in enumerate(region.instructions):
             keywords = {key: resolve(value) for key, value in kwargs.items()}
-            values[Ref("value", number)] = function(*resolve(args), **keywords)
+            values[Ref("value", number)] = _apply(function, resolve(args), keywords)
         return tuple(values[output.value].permute(output.order) for output in region.outputs)
 
-    with FakeTensorMode(shape_env=ShapeEnv()) as mode, torch.no_grad():
-        examples = _examples(region, mode.shape_env)
-        pure = torch.func.functionalize(body)
-        module = make_fx(pure, decomposition_table=get_decomposition_table())(*examples)
+    def decompose(function: Callable[..., Any]) -> torch.fx.GraphModule:
+        pure = torch.func.functionalize(function)
+        return make_fx(pure, decomposition_table=get_decomposition_table())(*examples)
+
+    shapes = ShapeEnv()
+    with FakeTensorMode(shape_env=shapes), enable_python_dispatcher(), torch.no_grad():
+        examples = _examples(region, shapes)
+        module = decompose(body)
+        if any(map(_is_in_place, module.graph.nodes)):  # A decomposition brought one in.
+            module = decompose(module)
+    if any(size.is_number for size in shapes.replacements.values()):
+        raise CompileError("one of its ops takes only static sizes")
+    for node in module.graph.find_nodes(op="call_function", target=aten.empty_strided.default):
+        # Strides mean nothing from here on, and torch-mlir cannot compute dynamic ones.
+        node.target, node.args = aten.empty.memory_format, node.args[:1]
     module.graph.eliminate_dead_code()
     module.recompile()
     return module
+
+
+def _is_in_place(node: torch.fx.Node) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+
+
+def _apply(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """torch-mlir takes u8 for signed in some ops, and crashes in others, so they run in i32."""
+
+    def is_byte(value: Any) -> bool:
+        return isinstance(value, torch.Tensor) and value.dtype == torch.uint8
+
+    def call_with(change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+        changed_args, changed_kwargs = tree_map_only(torch.Tensor, change, (args, kwargs))
+        return function(*changed_args, **changed_kwargs)
+
+    if getattr(function, "is_view", False) or not tree_any(is_byte, (args, kwargs)):
+        return function(*args, **kwargs)
+    narrow = call_with(torch.clone)  # Only for its dtypes.
+    wide = call_with(lambda tensor: tensor.int() if is_byte(tensor) else tensor)
+    return tree_map(lambda value, like: value.to(like.dtype), wide, narrow)
 
 
 def _examples(region: Region, shapes: Any) -> list[Any]:

@@ -12,6 +12,7 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_int
@@ -62,7 +63,7 @@ def call(op: Op, values: tuple[Any, ...]) -> Any:
                     pack(value, target.weight_layout)
             args[name], *args[f"{name}_buffers"] = value.buffers
             args[f"{name}_descriptor"] = value.descriptor
-        elif isinstance(value, Tensor) and name in op.scalars:
+        elif isinstance(value, Tensor | np.generic) and name in op.scalars:
             args[name] = value.item()
     chosen = [name for name in _switches(op) if args[name] is not None and args[name] is not False]
     given = {name: v for name, v in args.items() if name in chosen or name not in _switches(op)}

@@ -16,7 +16,8 @@ from kernmill.templates.symbolic import plain
 
 GENERATED = "generated"
 # torch ops for which generated code is many times slower than a microkernel.
-_HEAVY = ("linear", "matmul", "mm", "bmm", "addmm", "einsum", "scaled_dot_product_attention")
+_HEAVY = {"linear", "matmul", "mm", "mv", "bmm", "addmm", "addmv", "baddbmm", "einsum", "tensordot"}
+_HEAVY |= {"scaled_dot_product_attention"}
 
 
 @dataclass(frozen=True)

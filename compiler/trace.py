@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.export import ExportedProgram
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from kernmill.compiler.function import Function
 from kernmill.compiler.opaque import TARGET, torch_dtype
@@ -82,6 +83,11 @@ def _export(function: Function, target: Target, device: str, factories: Any) -> 
             program = torch.export.export(Wrapper(), tensors, dynamic_shapes=dynamic, strict=False)
     except Error:
         raise
+    except GuardOnDataDependentSymNode as why:
+        raise SpecError(
+            f"{function.name} cannot be traced: it needs the value of a tensor, or of a float"
+            " argument, which only a call has. A float from a closure is a constant"
+        ) from why
     except Exception as why:
         summary = "\n".join(str(why).strip().splitlines()[:6])
         message = f"{function.name} cannot be traced: {type(why).__name__}: {summary}"

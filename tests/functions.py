@@ -88,3 +88,13 @@ def sizes_as_values(x):
     count = x.shape[0]
     ramp = torch.arange(count, device=x.device)[:, None] * x + count
     return torch.cat((ramp, x, x.new_zeros(2, 4))), x.new_ones(count, 2)
+
+
+@example(lambda n: [torch.randn(n, 24), torch.randn(24)], "x")
+def composite_ops(x, gain):
+    return functional.pad(functional.rms_norm(x, (24,), gain), (1, 2, 0, 3))
+
+
+@example(lambda n: [torch.randint(256, (n, 8), dtype=torch.uint8)], "codes")
+def unsigned_bytes(codes):
+    return codes * 0.5, codes.sum(1), codes // 3 + codes % 7 + 200, (codes >> 4).float()

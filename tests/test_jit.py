@@ -9,6 +9,7 @@ import reference
 import torch
 from functions import FUNCTIONS, mlp_block
 from torch import nn
+from torch.nn import functional
 from torch.testing import assert_close
 
 import kernmill as km
@@ -230,16 +231,20 @@ def test_a_size_too_small_for_a_slice_or_a_branch_is_refused(function, fewest):
     assert buffer.eq(1).all()
 
 
-def test_a_product_that_no_microkernel_serves_is_reported():
-    a, b = torch.randn(2, 3, 4), torch.randn(2, 4, 5)
-    with pytest.warns(km.SlowPathWarning, match=r"torch\(bmm\) runs on generated code"):
-        assert_close(km.jit(lambda a, b: torch.bmm(a, b))(a, b), a @ b)
+def test_attention_that_no_microkernel_serves_is_reported():
+    def attend(x):
+        return functional.scaled_dot_product_attention(x, x, x, is_causal=True)
+
+    compiled, x = km.jit(attend, dynamic={"x": {2: "tokens"}}), torch.randn(1, 2, 5, 8)
+    with pytest.warns(km.SlowPathWarning, match=r"attention\) runs on generated code"):
+        assert_close(compiled(x), attend(x))
+    assert_close(compiled(x[:, :, :1]), attend(x[:, :, :1]))
 
 
 @pytest.mark.parametrize(
     ("function", "kind", "message"),
     [
-        (lambda x: x if x.sum() > 0 else -x, km.SpecError, "cannot be traced"),
+        (lambda x: x if x.sum() > 0 else -x, km.SpecError, "needs the value of a tensor"),
         (lambda x: x[x > 0], km.UnsupportedError, "depends on data"),
         (lambda x: x * x[0].item(), km.UnsupportedError, "cannot read a tensor's value"),
         (lambda x: x.double(), km.UnsupportedError, "dtype float64"),
