@@ -57,6 +57,11 @@ def call(op: Op, values: tuple[Any, ...]) -> Any:
     args = dict(zip(op.signature.parameters, values, strict=True))
     for name, value in list(args.items()):
         if isinstance(value, Weight) and name in op.quantizable:
+            if not isinstance(value.buffers[0], Tensor):
+                raise ArgumentError(
+                    f"{op.name}: {name}: expected a Weight of torch tensors, since it is traced,"
+                    f" got one of {type(value.buffers[0]).__name__}s: pass it as an argument"
+                )
             # It may be a real one, from a closure. Dynamo cannot read a context variable.
             if not torch.compiler.is_dynamo_compiling() and (target := TARGET.get()):
                 with _disable_current_modes(), torch._C.DisableTorchFunction():

@@ -1,7 +1,7 @@
 """Finds the dynamic sizes for which a trace does not hold at 0 or 1.
 
 torch traces a dynamic size as if it were at least 2. So `x[1]` or `x[:2]` would reach beyond a
-shorter argument, and `if len(x) == 1` would take the wrong branch. Such calls are refused instead.
+shorter argument, and `if x.shape[0] == 1` would take the wrong branch. Such calls are refused.
 """
 
 from collections.abc import Callable, Iterator, Mapping

@@ -189,7 +189,7 @@ def _op_entry(
     if (out := found.results.get("out")) and args["out"] is None:
         shape = tuple(n if isinstance(plain(n), int) else str(n) for n in out.shape)
         args["out"] = TensorType(out.dtype, shape)
-    for key in op.scalars:  # Naming its type leaves a scalar its usual default.
-        if isinstance(args[key], ScalarParameter) and not op.is_optional(key):
+    for key, scalar in op.scalars.items():  # Naming its type leaves a scalar its usual default.
+        if isinstance(args[key], ScalarParameter) and (scalar.default or not op.is_optional(key)):
             args[key] = op.signature.parameters[key].default
     return op_function(op, args, found.sizes, target, name, kernel)

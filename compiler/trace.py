@@ -97,7 +97,7 @@ def _export(function: Function, target: Target, device: str, factories: Any) -> 
 
 @contextmanager
 def _recording_branches() -> Iterator[list[Any]]:
-    """torch settles `len(x) == 1` as false without leaving a guard, so this listens in."""
+    """torch settles `x.shape[0] == 1` as false without leaving a guard, so this listens in."""
     conditions, decide, thread = [], torch.SymBool.__bool__, threading.get_ident()
 
     def record(condition: torch.SymBool) -> bool:

@@ -15,6 +15,7 @@ from torch.testing import assert_close
 import kernmill as km
 from kernmill import ops
 
+NUMPY_WEIGHT = km.quantize(np.ones((4, 4), np.float32), "int8")
 TOKENS = {"x": {0: "tokens"}}
 pytestmark = pytest.mark.filterwarnings("error::kernmill.SlowPathWarning")
 
@@ -253,6 +254,7 @@ def test_attention_that_no_microkernel_serves_is_reported():
         (lambda x: x.undefined(), km.SpecError, "AttributeError.*undefined"),
         (lambda x: "text", km.SpecError, "may return tensors.*not str"),
         (lambda x: ops.rms_norm(x, x[:2]), km.ArgumentError, "weight: expected size 4"),
+        (lambda x: ops.linear(x, NUMPY_WEIGHT), km.ArgumentError, "Weight of torch tensors"),
         (lambda x, y: x, km.ArgumentError, "missing a required argument: 'y'"),
     ],
 )

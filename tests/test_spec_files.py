@@ -38,6 +38,15 @@ def test_a_python_spec_with_a_helper_beside_it(tmp_path):
     assert lib.top(x[None])[1].flatten().tolist() == x.argmax(1).tolist()
 
 
+def test_a_scalar_named_by_its_type_keeps_the_ops_default(tmp_path, capsys):
+    caches = dict.fromkeys(("k_cache", "v_cache"), "f32[blocks, 4, 1, 16]")
+    tables = {"block_table": "i32[seqs, pages]", "seq_lens": "i32[seqs]"}
+    entry = {"op": "paged_attention", "q": "f32[tokens, 1, 16]", **caches, **tables}
+    km.compile({"kernels": {"a": entry | {"scale": "f32", "window": "i32"}}}, out=tmp_path)
+    assert main(["inspect", str(tmp_path)]) == 0
+    assert "scale: f32 = 0.25, causal=True, window: i32," in capsys.readouterr().out
+
+
 @pytest.mark.parametrize(
     "data",
     [
