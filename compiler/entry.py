@@ -6,10 +6,9 @@ although IREE cannot see the memory that they take by address.
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kernmill.compiler.graph import Graph, Region
-from kernmill.compiler.lower import Lowered
 from kernmill.compiler.mlir import Body, Value
 from kernmill.compiler.place import Placement
 from kernmill.compiler.select import kernel_for
@@ -18,6 +17,9 @@ from kernmill.templates.kernel import Call
 from kernmill.templates.operands import Real, Storage, View
 from kernmill.templates.render import Site, render
 from kernmill.templates.symbolic import least, most, plain, symbol
+
+if TYPE_CHECKING:  # direct.py needs this module on machines without torch-mlir.
+    from kernmill.compiler.lower import Lowered
 
 _STATUS = Value("%status", "tensor<64xi8>")
 
@@ -47,7 +49,7 @@ def write_entry(
     steps: list[Step],
     placement: Placement,
     inputs: list[str],
-    lowered: Callable[[Region], Lowered],
+    lowered: Callable[[Region], "Lowered"],
     target: Target,
 ) -> EntryPoint:
     writer = _Writer(Body(inputs), target)
@@ -87,7 +89,7 @@ class _Writer:
         if self._target.device == "cpu":
             count = least(symbol("cpu.workgroups"), site.workers)
         else:
-            count = most(site.words[0].value, 1)  # IREE's driver refuses an empty grid.
+            count = most(site.words[0].value, site.launch.cluster)  # IREE refuses an empty grid.
         operands = ", ".join([status.name, *(value.name for value in bound), *words])
         types = ", ".join([status.type, *(value.sized for value in bound), *["i32"] * len(words)])
         kept = [status, *(self._values[storage] for storage in tied)]
@@ -106,7 +108,7 @@ class _Writer:
         value = self.body.tensor("", storage.dtype, [most(View.whole(storage).size, 1)])
         return value._replace(name=self.body.emit(f"flow.tensor.alloca : {value.sized}"))
 
-    def call(self, region: Region, function: Lowered) -> None:
+    def call(self, region: Region, function: "Lowered") -> None:
         body = self.body
         operands = (
             self._cast(self._operand(operand), kind).name

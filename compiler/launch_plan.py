@@ -163,12 +163,12 @@ class _Reader:
         count = sum(str(value.type) == "i32" for value in list(op.operands)[6:])
         words, bindings = rest[:count], (len(rest) - count) // 3
         buffers, offsets = rest[count:][:bindings], rest[count + bindings :][:bindings]
-        if executable == f"{kernel}_executable":
+        if ours := executable == f"{kernel}_executable":
             grid = [words[0], 1, 1]  # Our kernels' count of units, which may be zero.
         arguments = (*map(_at, buffers, offsets), *words)
-        return KernelLaunch(
-            image_member(executable), kernel, tuple(grid), *self._exports[kernel], arguments
-        )
+        symbol = re.sub(r"\W", "_", kernel)  # As IREE spells it in PTX.
+        image, export = image_member(executable), self._exports[kernel]
+        return KernelLaunch(image, symbol, tuple(grid), *export, arguments, overlaps=ours)
 
 
 def _at(buffer: Expr | None, offset: Expr) -> Expr:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from kernmill.runtime.expr import Expr
 from kernmill.templates.symbolic import Size, plain, to_expr
 
-_ELEMENTS = {"u8": "i8", "bool": "i1"}
+_ELEMENTS = {"u8": "i8", "fp8": "i8", "bool": "i1"}
 _ARITHMETIC = {
     "add": "addi",
     "mul": "muli",

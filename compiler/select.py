@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from kernmill.compiler.graph import Graph, Output, Region
 from kernmill.compiler.indexing import copy
+from kernmill.compiler.opaque import torch_dtype
 from kernmill.compiler.specs import OPS
 from kernmill.errors import SpecError, UnsupportedError, _unknown
 from kernmill.runtime.manifest import Choice
@@ -31,6 +32,7 @@ def select(graph: Graph, target: Target) -> Selection:
     choices: list[Choice] = []
     for step in graph.steps:
         if isinstance(step, Region):
+            _refuse_fp8(step)
             steps.append(step)
             choices.append(_region_choice(step))
             continue
@@ -76,6 +78,14 @@ def _call_choice(
     forms = tuple(dict.fromkeys(launch.form for launch in launches if launch.form))
     slow = OPS[call.op].heavy and kernel.tier != "tuned"
     return Choice(_describe(call), kernel.name, kernel.tier, forms, passed_over, slow)
+
+
+def _refuse_fp8(region: Region) -> None:
+    """IREE's conversions mishandle overflow and NaN on a CPU, and do not compile for a GPU."""
+    options = (value for i in region.instructions for value in (*i.args, *i.kwargs.values()))
+    dtypes = [view.dtype for view in region.views()] + [o.storage.dtype for o in region.outputs]
+    if "fp8" in dtypes or any(o is torch_dtype("fp8") for o in options):
+        raise UnsupportedError("torch ops cannot compute with fp8 here: only kernmill's ops can")
 
 
 def _region_choice(region: Region) -> Choice:

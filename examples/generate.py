@@ -20,8 +20,10 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--model", default=DEFAULT_MODEL, help="an id or a folder")
     parser.add_argument("--prompt", default="Explain in a paragraph why the sky is blue.")
     parser.add_argument("--dtype", choices=DTYPES, default="bf16")
-    parser.add_argument("--quantize", choices=("int4", "int8"), help="for the linear weights")
-    parser.add_argument("--act-quant", choices=("int8",), help="for their inputs, with --quantize")
+    parser.add_argument(
+        "--quantize", choices=("int4", "int8", "fp8"), help="for the linear weights"
+    )
+    parser.add_argument("--act-quant", choices=("int8", "fp8"), help="for their inputs too")
     parser.add_argument("--device", default="cpu", help="cpu or cuda")
     parser.add_argument("--tokens", type=int, default=64, help="the most to generate")
     args = parser.parse_args()

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from kernmill import _cache
 from kernmill.errors import ArgumentError, ArtifactError
 from kernmill.runtime.artifact import Artifact
 from kernmill.targets import Target, host, toolchain
@@ -40,15 +41,17 @@ def compile(
     from kernmill.compiler import pipeline
     from kernmill.compiler.spec_file import Spec
 
-    source, artifacts = Spec(spec), {}
-    try:
-        for target in chosen:
-            save = partial(_save_stage, Path(emit, target.name) if emit else None)
-            graphs = []
+    def build(source: Spec, target: Target) -> Artifact:
+        save, graphs = partial(_save_stage, Path(emit, target.name) if emit else None), []
+        with _cache.tuned(target):
             for function in source.functions(target):
                 with source.located(function.name):
                     graphs.append(pipeline.front_end(function, target, save))
-            artifacts[Path(out, f"{target.name}.vmfb")] = pipeline.back_end(graphs, target, save)
+            return pipeline.back_end(graphs, target, save)
+
+    source = Spec(spec)
+    try:
+        artifacts = {Path(out, f"{target.name}.vmfb"): build(source, target) for target in chosen}
         Path(out).mkdir(parents=True, exist_ok=True)
         for path, artifact in artifacts.items():
             artifact.write(path)

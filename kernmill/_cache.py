@@ -3,13 +3,14 @@
 import hashlib
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from functools import cache
 from importlib import resources
 from importlib.resources.abc import Traversable
 from pathlib import Path
 
+from kernmill import _tuning_file
 from kernmill.errors import ArtifactError, CompileError
 from kernmill.runtime.artifact import Artifact
 from kernmill.runtime.manifest import FORMAT
@@ -34,10 +35,18 @@ def folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "kernmill")
 
 
+def tuned(target: Target) -> AbstractContextManager[object]:
+    """Builds inside use what `kernmill tune` has stored for the target."""
+    from kernmill.templates import tuning
+
+    return tuning.using(_tuning_file.read(folder(), target))
+
+
 def fetch(name: str, description: str, target: Target, build: Callable[[], Artifact]) -> Artifact:
     """The artifact for a description of a function, built now if the cache has no sound one."""
-    key = hashlib.sha256(f"{_generator_digest()} {target} {description}".encode()).hexdigest()
-    path = folder() / target.name / f"{name}-{key[:32]}.vmfb"
+    choices = sorted(_tuning_file.read(folder(), target).items())
+    key = hashlib.sha256(f"{_generator_digest()} {target} {choices} {description}".encode())
+    path = folder() / target.name / f"{name}-{key.hexdigest()[:32]}.vmfb"
     if artifact := _read(path):
         return artifact
     if os.environ.get("KERNMILL_JIT") == "0":
@@ -53,7 +62,8 @@ def fetch(name: str, description: str, target: Target, build: Callable[[], Artif
         path.parent.mkdir(exist_ok=True)
         with FileLock(path.with_suffix(".lock")):  # Of racing processes, one builds.
             if not (artifact := _read(path)):
-                artifact = build()
+                with tuned(target):
+                    artifact = build()
                 artifact.write(path)
     except OSError as why:
         raise CompileError(

@@ -19,6 +19,7 @@ def _parser() -> argparse.ArgumentParser:
     summaries = {
         "compile": "build a spec into a library, with one artifact for each target",
         "explain": "show the kernels that a spec would get, and why not the others",
+        "tune": "measure a spec's tile choices on this machine, for later builds to use",
         "inspect": "show what a library holds",
         "targets": "list the targets",
         "ops": "list the ops",
@@ -26,7 +27,7 @@ def _parser() -> argparse.ArgumentParser:
     }
     for name, summary in summaries.items():
         command = commands.add_parser(name, help=summary, description=summary)
-        if name in ("compile", "explain"):
+        if name in ("compile", "explain", "tune"):
             command.add_argument("spec", type=Path, help="a .toml or .py spec file")
             command.add_argument(
                 "--target", action="append", help="names, separated by commas (default: host)"
@@ -47,8 +48,8 @@ def _run(args: argparse.Namespace) -> int:
         for path in _build.compile(args.spec, targets=names, out=args.out, emit=args.emit):
             print(f"{path}  {path.stat().st_size:,} bytes")
         return 0
-    if args.command == "explain":
-        report = _reports.explain(args.spec, _build.resolve_targets(names))
+    if args.command in ("explain", "tune"):
+        report = getattr(_reports, args.command)(args.spec, _build.resolve_targets(names))
     elif args.command == "inspect":
         report = _reports.inspect(args.library)
     else:

@@ -34,10 +34,23 @@ def explain(spec: Path, chosen: Sequence[Target]) -> Report:
     for target in chosen:
         lines.append(target.name)
         for function in source.functions(target):
-            with source.located(function.name):
+            with source.located(function.name), _cache.tuned(target):
                 choices = front_end(function, target).choices
             data[target.name][function.name] = [dataclasses.asdict(choice) for choice in choices]
             lines += [f"  {function.name}", *_choice_lines(choices)]
+    return Report(data, lines)
+
+
+def tune(spec: Path, chosen: Sequence[Target]) -> Report:
+    from kernmill import _tune
+
+    data, lines = {target.name: _tune.tune(spec, target) for target in chosen}, []
+    for name, results in data.items():
+        lines.append(name if results else f"{name}: these kernels have nothing to choose")
+        for problem, result in results.items():
+            best, rule = (1e6 * result["seconds"][result[key]] for key in ("chosen", "rule"))
+            gain = "as the rule has it" if best == rule else f"against the rule's {rule:.1f}"
+            lines += f"  {problem}", f"    {result['chosen']}: {best:.1f} µs, {gain}"
     return Report(data, lines)
 
 

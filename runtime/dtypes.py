@@ -17,6 +17,7 @@ DTYPES = {
     "f32": DType("float32", 4, 2),
     "f16": DType("float16", 2, 2),
     "bf16": DType("bfloat16", 2, 4),
+    "fp8": DType("float8_e4m3fn", 1, 10),
     "i8": DType("int8", 1, 0),
     "i16": DType("int16", 2, 0),
     "i32": DType("int32", 4, 0),
@@ -25,6 +26,7 @@ DTYPES = {
     "bool": DType("bool", 1, 6),
 }
 FLOATS = ("f32", "f16", "bf16")
+FP8_MAX = 448.0
 _SHORT_NAMES = {dtype.long_name: name for name, dtype in DTYPES.items()}
 
 
@@ -45,13 +47,13 @@ class TensorType:
         return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
 
 
-_BITS = {"int4": 4, "int8": 8}
-_PLANNED_FORMATS = ("fp8", "nvfp4", "mxfp4", "mxfp8")
+_BITS = {"int4": 4, "int8": 8, "fp8": 8}
+_PLANNED_FORMATS = ("nvfp4", "mxfp4", "mxfp8")
 
 
 @dataclass(frozen=True)
 class WeightType:
-    """Integer codes with a bf16 scale, and unless symmetric a zero point, for each group."""
+    """Integer or e4m3 codes. Each group has a bf16 scale and, unless symmetric, a zero point."""
 
     format: str
     shape: tuple[int, ...]  # [N, K] or [E, N, K]
@@ -60,9 +62,8 @@ class WeightType:
 
     def __post_init__(self) -> None:
         if self.format in _PLANNED_FORMATS:
-            raise UnsupportedError(
-                f"format: {self.format} is not in this release; use int4 or int8"
-            )
+            known = ", ".join(_BITS)
+            raise UnsupportedError(f"format: {self.format} is not in this release; use {known}")
         if not isinstance(self.format, str) or self.format not in _BITS:
             raise ArgumentError(_unknown("format", self.format, _BITS))
         if len(self.shape) not in (2, 3) or not all(type(n) is int and n > 0 for n in self.shape):
@@ -73,6 +74,8 @@ class WeightType:
             raise ArgumentError(f"group: expected a positive integer or None, got {self.group!r}")
         if not isinstance(self.symmetric, bool):
             raise ArgumentError(f"symmetric: expected True or False, got {self.symmetric!r}")
+        if self.format == "fp8" and not self.symmetric:
+            raise ArgumentError("symmetric: expected True, since fp8 has no zero point, got False")
 
     @property
     def bits(self) -> int:

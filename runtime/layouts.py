@@ -49,7 +49,8 @@ TILINGS = {
     ("panel16.v1", 8): Tiling(n=(16,), k=(8, 4), order=(1, 0, 2)),
     # Each lane of a warp reads 16 bytes that are its part of mma.sync's A operands.
     ("mma16.v1", 4): Tiling(n=(2, 8), k=(2, 4, 4, 2), order=(1, 3, 2, 0, 5, 4)),
-    ("mma16.v1", 8): Tiling(n=(2, 8), k=(2, 4, 8), order=(2, 1, 3, 0, 4)),
+    # Cores of 8 rows by 16 bytes, which wgmma reads from shared memory as they are.
+    ("mma16.v1", 8): Tiling(n=(2, 8), k=(4, 16), order=(0, 2, 1, 3)),
 }
 
 

@@ -78,6 +78,7 @@ class KernelLaunch:
     block: tuple[int, ...]
     shared_bytes: int
     arguments: tuple[Expr, ...]  # Addresses, then 32-bit words.
+    overlaps: bool = False  # It waits for the step before it by itself, so it may start early.
 
 
 @dataclass(frozen=True)

@@ -7,17 +7,17 @@ import numpy as np
 
 from kernmill.errors import ArgumentError
 from kernmill.runtime import arrays, layouts
-from kernmill.runtime.dtypes import FLOATS, WeightType
+from kernmill.runtime.dtypes import FLOATS, FP8_MAX, WeightType
 from kernmill.runtime.weight import Weight, assemble
 
 
 def quantize(
     weight: Any, format: str, *, group: int | None = None, symmetric: bool = True
 ) -> Weight:
-    """Quantize a tensor [N, K] or [E, N, K] to "int4" or "int8". The result is on its device.
+    """Quantize a tensor [N, K] or [E, N, K] to "int4", "int8" or "fp8" (e4m3), on its device.
 
     Each `group` of columns in a row shares a scale; None makes the row one group, and the last
-    group may be partial. With `symmetric=False` a group also has a zero point.
+    group may be partial. With `symmetric=False` a group of integers also has a zero point.
     """
     family, facts = arrays.describe("weight", weight)
     if facts.dtype not in FLOATS:
@@ -39,6 +39,10 @@ def _quantize_rows(rows: Any, weight: WeightType) -> list[Any]:
     low, high = np.minimum(groups.min(-1), 0), np.maximum(groups.max(-1), 0)
     if not np.isfinite(high - low).all():
         raise ArgumentError("weight: expected finite values, got NaN or infinity")
+    if weight.format == "fp8":
+        scales = _round_up(np.maximum(high, -low) / FP8_MAX)
+        codes = (groups / scales[..., None]).astype(ml_dtypes.float8_e4m3fn).view(np.uint8)
+        return [codes.reshape(len(rows), -1)[:, :k], scales.astype(ml_dtypes.bfloat16)]
     if weight.symmetric:
         # There is one more code below zero than above it, so the largest value goes to that side.
         middle = np.float32(top // 2 + 1)

@@ -26,6 +26,10 @@ class _LaunchConfig(ctypes.Structure):
     )
 
 
+# CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, padding, and its value of 64 bytes.
+_START_EARLY = (c_uint * 18)(6, 0, 1)
+
+
 class StreamExecutor:
     def __init__(self, artifact: Artifact, device: cuda.Device) -> None:
         self._artifact, self._gpu = artifact, device
@@ -71,6 +75,8 @@ class StreamExecutor:
         driver, action = cuda.driver(), step.action
         if isinstance(action, KernelLaunch):
             config = _LaunchConfig(step.grid, action.block, action.shared_bytes)
+            if action.overlaps:
+                config.attributes, config.attribute_count = ctypes.addressof(_START_EARLY), 1
             base = ctypes.addressof(slots)
             pointers = (c_void_p * len(step.slots))(*(base + 8 * slot for slot in step.slots))
             arguments = byref(config), self._kernel(action), pointers, None

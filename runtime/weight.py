@@ -4,6 +4,7 @@ import ast
 import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from typing import Any, NamedTuple, cast
 
@@ -13,8 +14,10 @@ from kernmill.errors import ArgumentError
 from kernmill.runtime import arrays, devices, layouts
 from kernmill.runtime.arrays import Family
 from kernmill.runtime.dtypes import DTYPES, TensorType, WeightType
+from kernmill.targets.host import usable_cores
 
 _SLAB_ELEMENTS = 1 << 20
+_MOST_THREADS = 12  # Each holds a few copies of a slab.
 _PACKING = threading.Lock()
 
 # Gives the codes and the per-group arrays, as `layouts.encode` takes them, of an expert's rows.
@@ -24,6 +27,7 @@ RowSource = Callable[[int, slice], Sequence[Any]]
 class _State(NamedTuple):
     layout: str
     buffers: tuple[Any, ...]
+    descriptor: str  # Made once: torch.compile could not trace its making.
 
 
 class Weight:
@@ -34,7 +38,8 @@ class Weight:
 
     def __init__(self, type: WeightType, layout: str, buffers: Sequence[Any]) -> None:
         self._type = type
-        self._state = _State(layout, tuple(buffers))
+        descriptor = repr((type.format, type.shape, type.group, type.symmetric, layout))
+        self._state = _State(layout, tuple(buffers), descriptor)
         self._family, facts = arrays.describe("weight", buffers[0])
         self._device = facts.device
         self._key = f"{type} {facts.device} {self._family.__class__.__name__}"  # Hashed per call.
@@ -72,7 +77,7 @@ class Weight:
     @property
     def descriptor(self) -> str:
         """The type and layout as the string that `torch.ops.kernmill` takes beside the buffers."""
-        return repr((self.format, self.shape, self.group, self.symmetric, self.layout))
+        return self._state.descriptor
 
     @property
     def nbytes(self) -> int:
@@ -105,14 +110,17 @@ class Weight:
         group_of = np.arange(self.shape[-1]) // weight.group_size
         for expert, rows in _slabs(weight):
             codes, scales, *zeros = source(expert, rows)
-            zero = zeros[0][:, group_of] if zeros else 1 << weight.bits - 1
-            steps = codes.astype(np.float32) - zero
+            if weight.format == "fp8":
+                steps = codes.view(DTYPES["fp8"].long_name).astype(np.float32)
+            else:
+                zero = zeros[0][:, group_of] if zeros else 1 << weight.bits - 1
+                steps = codes.astype(np.float32) - zero
             slab = values.reshape(-1, *self.shape[-2:])[expert, rows]
             slab[...] = steps * scales.astype(np.float32)[:, group_of]
         return self._family.from_numpy(values, self.device)
 
     def _rows(self) -> RowSource:
-        layout, buffers = self._state
+        layout, buffers, _ = self._state
         host = [] if self.device == "meta" else [self._family.to_numpy(b) for b in buffers]
 
         def source(expert: int, rows: slice) -> list[Any]:
@@ -144,10 +152,14 @@ def assemble(
     buffers = [family.allocator(_shape(t), t.dtype, place)() for t in types]
     if device != "meta":
         host = [family.to_numpy(buffer) for buffer in buffers]
-        for expert, rows in _slabs(weight):
-            parts = layouts.encode(weight, layout, *source(expert, rows))
+
+        def fill(slab: tuple[int, slice]) -> None:
+            parts = layouts.encode(weight, layout, *source(*slab))
             for buffer, part in zip(host, parts, strict=True):
-                layouts.rows_of(buffer, layout, expert, rows)[...] = part
+                layouts.rows_of(buffer, layout, *slab)[...] = part
+
+        with ThreadPoolExecutor(min(usable_cores(), _MOST_THREADS)) as pool:
+            list(pool.map(fill, _slabs(weight)))
         if device != "cpu":
             buffers = [family.from_numpy(buffer, device) for buffer in host]
     return Weight(weight, layout, buffers)

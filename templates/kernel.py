@@ -43,10 +43,9 @@ class Launch:
     writes: tuple[str, ...]
     constants: Mapping[str, Any] = field(default_factory=dict)  # The template's variables.
     faults: Mapping[str, str] = field(default_factory=dict)  # Name of a constant -> its message.
-    work: int = (
-        _CLAIM  # About how many elements a unit touches. CPU threads take small ones in runs.
-    )
+    work: int = _CLAIM  # About how many elements a unit touches. CPUs take small ones in runs.
     team: int = 32
+    cluster: int = 1  # GPU blocks that run together, and reach each other's shared memory.
     scratch: int = 0  # Bytes for each team: shared memory on a GPU.
     when: Size = 1  # The launch is skipped when this is 0.
     form: str = ""  # For reports: what it is, and when it runs.
@@ -80,6 +79,11 @@ def vector_isa(target: Target) -> Iterator[str]:
     """What a tuned CPU kernel needs."""
     if target.isa == "generic":
         yield f"needs AVX2, which {target.name} lacks"
+
+
+def hopper(target: Target) -> Iterator[str]:
+    if target.arch != "sm_90a":
+        yield f"needs Hopper's wgmma, which {target.name} lacks"
 
 
 def tensor_core_dtype(view: View) -> Iterator[str]:

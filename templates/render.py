@@ -52,6 +52,7 @@ class Site:
     """A rendered launch. The kernel takes the status block, the temporaries, then the words."""
 
     launch: Launch
+    device: str
     name: str = ""
     source: str = ""
     workers: Size = 1  # CPU threads that get work.
@@ -81,6 +82,7 @@ class Site:
             base = self.temporaries.setdefault(storage, f"{name}_memory")
         else:
             base = self.wide(name, symbol(f"{storage.name}.address"))
+            base = f"in_global_memory({base})" if self.device == "cuda" else base
         if written:
             self.written.add(storage)
         element = f"{'' if written else 'const '}{view.dtype}"
@@ -105,7 +107,7 @@ def fault_code(message: str) -> int:
 
 
 def render(launch: Launch, target: Target) -> Site:
-    site, units = Site(launch), plain(launch.units * launch.when)
+    site, units = Site(launch, target.device), plain(launch.units * launch.when)
     site.words.append(Word("units", units))
     args = {name: value for name, value in launch.args.items() if value is not None}
     scratch = round_up(launch.scratch, 64)
@@ -133,6 +135,7 @@ def render(launch: Launch, target: Target) -> Site:
         "faults": tuple((name, fault_code(text)) for name, text in launch.faults.items()),
         "grain": launch.grain,
         "team": launch.team,
+        "cluster": launch.cluster,
         "scratch": scratch,
     }
     site.name, site.source = _source(target, tuple(variables.items()))

@@ -49,7 +49,10 @@ def cpu(target, kernel=None):
 
 
 def emulated(op, args):
+    """The emulator has no wgmma, so it gets the kernel that would serve any other NVIDIA GPU."""
     artifact, values = artifact_for(op, args, "cuda-sm90")
+    if artifact.manifest.entries[op].choices[0].kernel == "wgmma":
+        artifact, values = artifact_for(op, args, "cuda-sm90", "mma")
     return emulator.run(artifact, op, values)
 
 

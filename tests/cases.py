@@ -10,6 +10,7 @@ import torch
 import kernmill as km
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
+E4M3 = torch.float8_e4m3fn
 
 
 def randn(dtype, *shape, scale=1.0):
@@ -54,21 +55,24 @@ def rotary_embedding(dtype, size, rotated, neox, index=torch.int64):
         yield {"positions": positions, "q": q, "k": k, "cos_sin_cache": cache, "neox": neox}
 
 
-def write_kv(dtype, size, value_size, block_size, index=torch.int64):
+def write_kv(dtype, size, value_size, block_size, index=torch.int64, **scales):
+    cached = E4M3 if scales else dtype
     for tokens, blocks in ((1, 4), (11, 9), (0, 2)):
         slots = torch.randperm(blocks * block_size)[:tokens].to(index)
         slots[2:3] = -1
         yield {
             "k": randn(dtype, tokens, 3, size),
             "v": randn(dtype, tokens, 3, value_size),
-            "k_cache": randn(dtype, blocks, 3, block_size, size).transpose(1, 2),
-            "v_cache": randn(dtype, blocks, block_size, 3, value_size),
+            "k_cache": randn(cached, blocks, 3, block_size, size).transpose(1, 2),
+            "v_cache": randn(cached, blocks, block_size, 3, value_size),
             "slots": slots,
+            **scales,
         }
 
 
 DECODE = ([1], [700], [17, 0, 130, 64], [])
 MIXED = ([(70, 70)], [(1, 300), (33, 34), (0, 5), (17, 50), (2, 2), (3, 1)], [(5, 600)])
+LONG = ([(90, 700), (150, 150)],)
 
 
 def paged_attention(
@@ -92,6 +96,8 @@ def paged_attention(
             table[seq, -(-length // block_size) :] = 2**30  # Never to be looked at.
             if length > 128:
                 table[seq, 1] = -1
+        if "k_scale" in options:
+            caches = [cache.to(E4M3) for cache in caches]
         args = {
             "q": randn(dtype, sum(queries) + 2 * (mixed and len(batch) > 1), heads, size),
             "k_cache": caches[0],
@@ -164,7 +170,7 @@ class Case(NamedTuple):
             yield args
 
     def __str__(self):
-        names = {id(DECODE): "decode", id(MIXED): "mixed"}
+        names = {id(DECODE): "decode", id(MIXED): "mixed", id(LONG): "long"}
         words = [names.get(id(a)) or str(a).removeprefix("torch.") for a in self.args]
         words += [f"{k}={v}" if isinstance(v, str) else k for k, v in self.options.items()]
         text = "-".join([self.op, *words, *["strided"] * self.strided])
@@ -176,6 +182,9 @@ def case(make, *args, strided=False, portable=False, **options):
 
 
 INT4, INT8 = ("int4", 128, True), ("int8", None, True)
+FP8 = ("fp8", None, True)
+EVERY_FORM = (2, 30, 33, 100, 300, 530)  # Rows, for the GPU's tile shapes.
+SCALES = {"k_scale": 0.7, "v_scale": 3.0}
 ALL_OPTIONS = {"window": 40, "softcap": 2.0, "alibi_slopes": ..., "sinks": ..., "return_lse": True}
 CASES = [
     case(rms_norm, F32, 576, portable=True),
@@ -194,6 +203,8 @@ CASES = [
     case(write_kv, F32, 64, 64, 16),
     case(write_kv, F16, 100, 36, 5, index=torch.int32, strided=True, portable=True),
     case(write_kv, BF16, 128, 128, 16),
+    case(write_kv, BF16, 64, 20, 16, k_scale=0.003, v_scale=30.0, strided=True, portable=True),
+    case(write_kv, F32, 64, 64, 16, **SCALES),
     case(paged_attention, F32, 9, 3, 64, 16, DECODE, portable=True),
     case(paged_attention, F32, 4, 1, 40, 7, MIXED, **ALL_OPTIONS, portable=True),
     case(paged_attention, F32, 7, 1, 72, 1, DECODE, **ALL_OPTIONS),
@@ -205,6 +216,11 @@ CASES = [
     case(paged_attention, F16, 2, 2, 256, 128, MIXED, causal=False, return_lse=True),
     case(paged_attention, BF16, 6, 2, 192, 16, DECODE, value_size=128, window=300),
     case(paged_attention, F16, 2, 1, 24, 16, MIXED, value_size=56),
+    case(paged_attention, BF16, 3, 1, 192, 8, LONG, value_size=128, window=333),
+    case(paged_attention, F16, 4, 2, 64, 16, LONG, return_lse=True),
+    case(paged_attention, BF16, 8, 2, 128, 16, DECODE, **SCALES, return_lse=True, portable=True),
+    case(paged_attention, F16, 3, 1, 72, 5, MIXED, value_size=40, **SCALES, strided=True),
+    case(paged_attention, F32, 4, 2, 48, 16, MIXED, **SCALES),
     case(linear, F32, 70, 300, bias=True, portable=True),
     case(linear, F16, 136, 576, portable=True),
     case(linear, BF16, 8, 1096, bias=True),
@@ -223,6 +239,16 @@ CASES = [
     case(linear, BF16, 40, 333, INT8, act_quant="int8", portable=True),
     case(linear, F16, 24, 256, ("int8", 64, False), act_quant="int8"),
     case(linear, F32, 20, 101, ("int8", 20, True), act_quant="int8"),
+    case(linear, BF16, 200, 136, bias=True, rows=EVERY_FORM),
+    case(linear, F16, 70, 64, rows=((2, 1), (5, 21)), strided=True),
+    case(linear, BF16, 150, 448, ("int4", 96, False), rows=EVERY_FORM),
+    case(linear, F16, 136, 200, ("int8", None, False), act_quant="int8", rows=EVERY_FORM),
+    case(linear, BF16, 24, 192, ("int4", None, True), act_quant="int8"),
+    case(linear, BF16, 40, 333, FP8, bias=True, portable=True),
+    case(linear, F16, 40, 256, ("fp8", 128, True)),
+    case(linear, F32, 20, 100, ("fp8", 32, True), act_quant="fp8"),
+    case(linear, BF16, 136, 330, FP8, act_quant="fp8", bias=True, rows=EVERY_FORM, portable=True),
+    case(linear, F16, 24, 256, ("fp8", 128, True), act_quant="fp8", strided=True),
     case(topk_softmax, F32, 4, 2, True, portable=True),
     case(topk_softmax, BF16, 128, 8, False),
     case(topk_softmax, F16, 70, 37, False, strided=True),
@@ -236,11 +262,13 @@ CASES = [
         tokens=(1, 9, 130),
         portable=True,
     ),
-    case(fused_experts, BF16, 136, 64),
+    case(fused_experts, BF16, 136, 64, tokens=(1, 20, 75, 170, 0)),
     case(fused_experts, F16, 50, 21, extras=True, activation="gelu_tanh", strided=True),
     case(fused_experts, F32, 96, 32, ("int8", 32, False), activation="gelu_tanh"),
     case(fused_experts, BF16, 128, 96, ("int4", 64, True), portable=True),
     case(fused_experts, F16, 64, 64, INT8, extras=True),
     case(fused_experts, BF16, 128, 64, ("int4", 32, False), act_quant="int8"),
     case(fused_experts, F16, 128, 64, INT8, act_quant="int8"),
+    case(fused_experts, BF16, 72, 44, FP8, tokens=(3, 140)),
+    case(fused_experts, BF16, 128, 64, FP8, act_quant="fp8", extras=True, tokens=(3, 20, 140)),
 ]

@@ -2,6 +2,7 @@
 
 import math
 
+import ml_dtypes
 import numpy as np
 import torch
 
@@ -9,6 +10,7 @@ import kernmill as km
 
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
 INT8_ACTIVATIONS = 2e-2
+FP8_ACTIVATIONS = 4e-2  # Three bits of fraction round by 2.7e-2. An MoE layer rounds three times.
 
 
 def exact(value):
@@ -58,7 +60,15 @@ def rotary_embedding(positions, q, k, cos_sin_cache, neox=True):
             heads[:, first], heads[:, second] = turned.real, turned.imag
 
 
-def write_kv(k, v, k_cache, v_cache, slots):
+def _to_fp8(x, scale):
+    quotient = (x / np.float32(scale)).astype(np.float32).clip(-448, 448)
+    return quotient.astype(ml_dtypes.float8_e4m3fn).astype(np.float64)
+
+
+def write_kv(k, v, k_cache, v_cache, slots, k_scale=None, v_scale=None):
+    """The caches are taken to be fp8 if there are scales."""
+    if k_scale:
+        k, v = _to_fp8(k, k_scale), _to_fp8(v, v_scale)
     for token, slot in enumerate(slots):
         if slot >= 0:
             place = divmod(slot, k_cache.shape[1])
@@ -67,7 +77,8 @@ def write_kv(k, v, k_cache, v_cache, slots):
 
 def paged_attention(
     q, k_cache, v_cache, block_table, seq_lens, query_start=None, scale=None, causal=True,
-    window=None, softcap=None, alibi_slopes=None, sinks=None, return_lse=False,
+    window=None, softcap=None, alibi_slopes=None, sinks=None, k_scale=1, v_scale=1,
+    return_lse=False,
 ):  # fmt: skip
     (tokens, heads, size), (_, block_size, kv_heads, value_size) = q.shape, v_cache.shape
     out, lse = np.zeros((tokens, heads, value_size)), np.full((tokens, heads), -np.inf)
@@ -82,7 +93,7 @@ def paged_attention(
             )
             keys = keys[block_table[seq, keys // block_size] >= 0]
             place = block_table[seq, keys // block_size], keys % block_size
-            k, v = k_cache[place], v_cache[place]
+            k, v = k_cache[place] * k_scale, v_cache[place] * v_scale
             for head in range(heads if len(keys) else 0):
                 shared = head // (heads // kv_heads)
                 z = k[:, shared] @ q[token, head] * (scale or size**-0.5)

@@ -179,3 +179,20 @@ def test_a_large_copy_of_an_activation_is_reported(monkeypatch):
     monkeypatch.setenv("KERNMILL_STRICT", "1")
     with pytest.raises(km.UnsupportedError, match="x is copied at every call"):
         ops.rms_norm(torch.ones(576, 501).T, weight)
+
+
+def test_fp8_options_need_fp8_operands():
+    k, slots = torch.ones(1, 1, 8), torch.tensor([0])
+    wide, narrow = torch.zeros(1, 4, 1, 8), torch.zeros(1, 4, 1, 8).to(torch.float8_e4m3fn)
+    with pytest.raises(km.ArgumentError, match="k_scale: expected None, since the caches are f32"):
+        ops.write_kv(k, k, wide, wide.clone(), slots, k_scale=2.0)
+    with pytest.raises(km.ArgumentError, match="v_cache: expected dtype fp8, like k_cache"):
+        ops.write_kv(k, k, narrow, wide, slots)
+    assert not wide.any()
+    with pytest.raises(km.UnsupportedError, match="weight: expected an fp8 Weight"):
+        ops.linear(k, km.quantize(torch.ones(4, 8), "int8"), act_quant="fp8")
+    with pytest.raises(km.ArgumentError, match="fp8 has no zero point"):
+        km.quantize(torch.ones(4, 8), "fp8", symmetric=False)
+    for function, x in ((lambda x: x.float(), narrow), (lambda x: x.to(narrow.dtype).float(), k)):
+        with pytest.raises(km.UnsupportedError, match="cannot compute with fp8"):
+            km.jit(function)(x)

@@ -56,7 +56,7 @@ def mlp_arguments(tokens):
 @pytest.mark.parametrize("driver", [None, "iree"])
 def test_both_drivers_run_microkernels_and_generated_code(library, gpu, driver):
     lib = km.load(library, device="cuda", driver=driver)
-    for tokens in (1, 20, 100, 0):
+    for tokens in (1, 20, 100, 300, 0):
         args, expected = mlp_arguments(tokens)
         assert reference.error(lib.mlp(*map(gpu, args)), expected) < 1e-2
 
@@ -65,6 +65,38 @@ def test_the_drivers_agree_bit_for_bit(library, gpu):
     args = [gpu(value) for value in mlp_arguments(37)[0]]
     results = [km.load(library, device="cuda", driver=d).mlp(*args) for d in (None, "iree")]
     assert torch.equal(*results)
+
+
+def test_many_tiles_pass_through_each_block(gpu):
+    """Hopper's product keeps its blocks, so their rings and barriers go on from tile to tile."""
+    x = randn(BF16, 2100, 448)
+    calls = [
+        {"x": x, "weight": cases.weight(BF16, (4100, 448), kind), "act_quant": mode}
+        for kind, mode in ((None, None), (cases.INT4, None), (cases.INT8, "int8"))
+    ]
+    calls.append({**calls[0], "x": cases.awkward(x)})
+    calls.append({**calls[0], "x": torch.cat((x[0, :1], x.flatten()))[1:].view(x.shape)})
+    results = [ops.linear(**{name: gpu(v) for name, v in args.items()}) for args in calls]
+    gpu.compiled()
+    for args, result in zip(calls, results, strict=True):
+        expected = reference.exact(x) @ reference.exact(args["weight"]).T
+        assert reference.error(result, expected) < (2e-2 if args["act_quant"] else 1e-2)
+
+
+def test_a_kernel_that_starts_early_still_sees_what_came_before(gpu):
+    """Each product's weight is the result of the one before it."""
+    order = torch.randperm(512)
+    shuffle, start = torch.eye(512, dtype=BF16)[order], randn(BF16, 512, 512)
+    x, y = gpu(shuffle), gpu(start)
+    few = [ops.linear(x[:8], ops.linear(x, y))]
+    gpu.compiled()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        for _ in range(20):
+            few.append(ops.linear(x[:8], y := ops.linear(x, y)))
+    graph.replay()
+    for result in few[1:]:
+        start = start.T[order]
+        assert torch.equal(result.cpu(), start.T[order[:8]])
 
 
 def test_dlpack_arrays_need_no_torch(library):

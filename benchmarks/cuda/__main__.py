@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 import kernmill as km
-from benchmarks.cuda import host
+from benchmarks.cuda import host, model
 from benchmarks.cuda.attention import attention
 from benchmarks.cuda.gemm import linear, moe
 from benchmarks.cuda.timing import TOLERANCE, Row, race
@@ -23,18 +23,25 @@ ROWS: dict[str, Callable[[str], Row]] = {
         for batch, length in ((1, 8192), (32, 2048), (128, 4096))
     },
     "decode ragged": partial(attention, _RAGGED, False),
+    "decode fp8 128x4096": partial(attention, [4096] * 128, False, fp8=True),
     **{
         f"prefill {batch}x{length}": partial(attention, [length] * batch, True)
         for batch, length in ((1, 4096), (4, 2048))
     },
     **{
         f"{kind} M={m} N={n}": partial(linear, kind, m, n, 4096)
-        for kind in ("int4", "int8", "bf16")
+        for kind in ("int4", "int8", "fp8", "bf16")
         for n in (4096, 28672)
         for m in (1, 16, 256, 4096)
     },
+    **{  # Shapes that the rules for tiles were not fitted to: Qwen2.5-7B's.
+        f"unswept {kind} M={m} N={n} K={k}": partial(linear, kind, m, n, k)
+        for kind in ("int4", "bf16")
+        for n, k in ((18944, 3584), (3584, 18944))
+        for m in (4, 48, 700)
+    },
     **{f"moe bf16 {tokens}": partial(moe, "bf16", tokens) for tokens in (1, 64, 2048)},
-    "moe int4 64": partial(moe, "int4", 64),
+    **{f"moe {kind} 64": partial(moe, kind, 64) for kind in ("int4", "fp8")},
 }
 
 
@@ -65,7 +72,7 @@ def main() -> None:
     )
     args = parser.parse_args()
     rows = {name: make for name, make in ROWS.items() if re.search(args.only, name)}
-    with_host = re.search(args.only, "host")
+    with_host, with_model = (re.search(args.only, name) for name in ("host", "model"))
     torch.manual_seed(0)
     if args.precompile:
         with km.precompile(args.precompile):
@@ -73,6 +80,8 @@ def main() -> None:
                 make("meta").contenders["kernmill"]()()
             for call in host.calls("meta").values() if with_host else ():
                 call()
+            if with_model:
+                model.sequences(model.random_model(), "meta")
         return
 
     results: dict[str, Any] = {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__}
@@ -83,6 +92,10 @@ def main() -> None:
         results["host"] = {name: host.microseconds(c) for name, c in host.calls("cuda").items()}
         print("\n| Eager call | Wall µs |\n|---|---|")
         print("\n".join(f"| {name} | {time:.1f} |" for name, time in results["host"].items()))
+    if with_model:
+        results["model"] = model.tokens_per_second()
+        print("\n| Decoding | Tokens/s |\n|---|---|")
+        print("\n".join(f"| {name} | {rate:.0f} |" for name, rate in results["model"].items()))
     km.check_errors()
     if args.json:
         args.json.write_text(json.dumps(results, indent=1))

@@ -1,6 +1,7 @@
 """Paged attention with 32 query heads on 8 KV heads of 128, in bf16, on shuffled pages of 16."""
 
 import itertools
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -14,7 +15,8 @@ from kernmill import ops
 HEADS, KV_HEADS, SIZE, PAGE = 32, 8, 128, 16
 
 
-def attention(lengths: list[int], prefill: bool, device: str) -> Row:
+def attention(lengths: list[int], prefill: bool, device: str, fp8: bool = False) -> Row:
+    """With `fp8`, that is the dtype of kernmill's caches, and the peer is kernmill in bf16."""
     randn = partial(torch.randn, dtype=torch.bfloat16, device=device)
     ints = partial(torch.tensor, dtype=torch.int32, device=device)
     counts = [-(-length // PAGE) for length in lengths]
@@ -23,6 +25,8 @@ def attention(lengths: list[int], prefill: bool, device: str) -> Row:
     starts = [0, *itertools.accumulate(lengths if prefill else [1] * len(lengths))]
     q = randn(starts[-1], HEADS, SIZE)
     k, v = randn(2, sum(counts), PAGE, KV_HEADS, SIZE)
+    if fp8:
+        k, v = (cache.to(torch.float8_e4m3fn).to(q.dtype) for cache in (k, v))
 
     def unpaged(cache: Tensor, seq: int) -> Tensor:
         return cache[pages[seq]].flatten(0, 1)[: lengths[seq]].transpose(0, 1)
@@ -35,9 +39,9 @@ def attention(lengths: list[int], prefill: bool, device: str) -> Row:
             rows.append(sdpa(*wide, is_causal=prefill, enable_gqa=True)[0].transpose(0, 1))
         return torch.cat(rows)
 
-    def kernmill() -> Run:
+    def kernmill(dtype: torch.dtype = q.dtype) -> Run:
         batch = table, ints(lengths), ints(starts) if prefill else None
-        return partial(ops.paged_attention, q, k.clone(), v.clone(), *batch)
+        return partial(ops.paged_attention, q, *(c.to(dtype, copy=True) for c in (k, v)), *batch)
 
     def flashinfer(tensor_cores: bool) -> Run:
         import flashinfer
@@ -67,10 +71,14 @@ def attention(lengths: list[int], prefill: bool, device: str) -> Row:
 
         return run
 
+    contenders: dict[str, Callable[[], Run]]
     contenders = {"kernmill": kernmill, "FlashInfer": partial(flashinfer, True)}
     if not prefill:
         contenders["FlashInfer, CUDA cores"] = partial(flashinfer, False)
     if len(set(lengths)) == 1:
         contenders["cuDNN, unpaged"] = cudnn
+    if fp8:
+        contenders = {"kernmill": partial(kernmill, torch.float8_e4m3fn), "kernmill bf16": kernmill}
+    read = (2 if fp8 else 4) * sum(lengths) * KV_HEADS * SIZE
     pairs = sum(length * (length + 1) // 2 if prefill else length for length in lengths)
-    return Row(reference, contenders, 4 * sum(lengths) * KV_HEADS * SIZE, 4 * pairs * HEADS * SIZE)
+    return Row(reference, contenders, read, 4 * pairs * HEADS * SIZE)

@@ -13,14 +13,20 @@ from kernmill import ops
 
 GROUP = 128
 BF16 = torch.bfloat16
+ACT_QUANT = {"int8": "int8", "fp8": "fp8"}  # W8A8
 
 
-@lru_cache(maxsize=2)
+@lru_cache(maxsize=4)
 def _weight(shape: tuple[int, ...], kind: str, device: str) -> tuple[Tensor, Tensor | km.Weight]:
     """A random weight that its format holds exactly, as bf16 and in that format."""
     if kind == "bf16":
         dense = torch.randn(shape, dtype=BF16, device=device) / shape[-1] ** 0.5
         return dense, dense
+    if kind == "fp8":
+        values = (torch.randn(shape, device=device) * 100).clamp(-448, 448)
+        values[..., 0] = 448
+        dense = values.to(torch.float8_e4m3fn).to(BF16) / 4096
+        return dense, km.quantize(dense, kind).to(device)
     half, group = (8, GROUP) if kind == "int4" else (128, shape[-1])
     codes = torch.randint(1 - half, half, shape, dtype=torch.int8, device=device)
     codes[..., ::group] = -half
@@ -35,8 +41,7 @@ def linear(kind: str, m: int, n: int, k: int, device: str) -> Row:
     dense, weight = _weight((n, k), kind, device)
 
     def kernmill() -> Run:
-        mode = "int8" if kind == "int8" else None
-        return partial(ops.linear, x, copy.deepcopy(weight), act_quant=mode)
+        return partial(ops.linear, x, copy.deepcopy(weight), act_quant=ACT_QUANT.get(kind))
 
     def torch_int4() -> Run:
         groups = dense.unflatten(1, (-1, GROUP))
@@ -56,7 +61,7 @@ def linear(kind: str, m: int, n: int, k: int, device: str) -> Row:
         "kernmill": kernmill,
         "cuBLAS bf16": lambda: partial(functional.linear, x, dense.clone()),
         **({"torch int4": torch_int4} if kind == "int4" and m <= 256 else {}),
-        **({"torch fp8": torch_fp8} if kind == "int8" else {}),
+        **({"torch fp8": torch_fp8} if kind in ACT_QUANT else {}),
     }
     return Row(lambda: x.float() @ dense.float().T, contenders, weight.nbytes, 2 * m * n * k)
 
@@ -98,9 +103,13 @@ def moe(kind: str, tokens: int, device: str) -> Row:
         by_token = torch.empty_like(rows).index_copy_(0, order, rows).view(tokens, top, hidden)
         return torch.bmm(shares.to(BF16)[:, None], by_token)
 
+    def kernmill(name: str, *weights: Tensor | km.Weight, act_quant: str | None = None) -> Run:
+        return partial(ops.fused_experts, x, *weights, shares, routing(name), act_quant=act_quant)
+
     contenders = {
-        "kernmill": lambda: partial(ops.fused_experts, x, w13, w2, shares, routing("kernmill")),
+        "kernmill": partial(kernmill, "own", w13, w2, act_quant=ACT_QUANT.get(kind)),
         "torch._grouped_mm bf16": lambda: partial(grouped_mm, routing("torch")),
+        **({"kernmill bf16": partial(kernmill, "bf16", dense13, dense2)} if kind != "bf16" else {}),
     }
     read = (w13.nbytes + w2.nbytes) * used // experts
     return Row(reference, contenders, read, 6 * tokens * top * hidden * inner)

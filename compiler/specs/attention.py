@@ -7,19 +7,29 @@ from torch import Tensor
 
 from kernmill.compiler.specs.spec import Inference, Scalar, op
 from kernmill.errors import ArgumentError, UnsupportedError
+from kernmill.runtime.dtypes import FP8_MAX
 
 MAX_HEAD_SIZE = 256
 _CACHES = {
-    "k_cache": "T[blocks, block_size, kv_heads, head_size]",
-    "v_cache": "T[blocks, block_size, kv_heads, value_size]",
+    "k_cache": "T|fp8[blocks, block_size, kv_heads, head_size]",
+    "v_cache": "T|fp8[blocks, block_size, kv_heads, value_size]",
 }
 _CACHE_SCALES = {"k_scale": Scalar("f32", positive=True), "v_scale": Scalar("f32", positive=True)}
 
 
-def _no_cache_scales(call: Inference) -> None:
+def _cache_rules(call: Inference) -> None:
+    dtype, values = call.args["k_cache"].dtype, call.args["v_cache"]
+    if values.dtype != dtype:
+        raise ArgumentError(f"v_cache: expected dtype {dtype}, like k_cache, got {values}")
     for name in _CACHE_SCALES:
-        if call.args[name] is not None:
-            raise UnsupportedError(f"{name}: scales belong to fp8 caches, which this release lacks")
+        if call.args[name] is not None and dtype != "fp8":
+            raise ArgumentError(f"{name}: expected None, since the caches are {dtype} and not fp8")
+
+
+def _stored(x: Tensor, cache: Tensor, scale: float | None) -> Tensor:
+    if cache.dtype == x.dtype:
+        return x
+    return (x.float() / (scale or 1)).clamp(-FP8_MAX, FP8_MAX).to(cache.dtype)
 
 
 @op(
@@ -33,7 +43,7 @@ def _no_cache_scales(call: Inference) -> None:
     scalars=_CACHE_SCALES,
     writes=("k_cache", "v_cache"),
     pinned=("k_cache", "v_cache"),
-    rules=_no_cache_scales,
+    rules=_cache_rules,
 )
 def write_kv(
     k: Tensor,
@@ -45,14 +55,18 @@ def write_kv(
     k_scale: float | None = None,
     v_scale: float | None = None,
 ) -> None:
-    """Store each token's key and value at slot = block * block_size + offset. -1 is padding."""
+    """Store each token's key and value at slot = block * block_size + offset. -1 is padding.
+
+    An fp8 cache holds each value divided by its scale (1 unless given), saturating at 448.
+    """
     real, block_size = slots >= 0, k_cache.shape[1]
     place = slots[real] // block_size, slots[real] % block_size
-    k_cache[place], v_cache[place] = k[real], v[real]
+    k_cache[place] = _stored(k[real], k_cache, k_scale)
+    v_cache[place] = _stored(v[real], v_cache, v_scale)
 
 
 def _attention_rules(call: Inference) -> None:
-    _no_cache_scales(call)
+    _cache_rules(call)
     sizes = call.sizes
     if sizes["heads"] % sizes["kv_heads"]:
         raise ArgumentError(
@@ -111,6 +125,7 @@ def paged_attention(
     Sequence s has `seq_lens[s]` keys. Its queries are its last tokens: rows `query_start[s]` up to
     `query_start[s + 1]` of q, or just row s. `window` hides keys that many or more positions before
     the query. A page of -1 holds no keys, and a row that sees none, or is in no sequence, is zero.
+    `k_scale` and `v_scale` are those that an fp8 cache was written with.
     """
     (tokens, heads, head_size), (_, block_size, kv_heads, value_size) = q.shape, v_cache.shape
     out = q.new_zeros(tokens, heads, value_size)
@@ -126,6 +141,7 @@ def paged_attention(
             cache[pages, keys % block_size].float().repeat_interleave(heads // kv_heads, 1)
             for cache in (k_cache, v_cache)
         )
+        k, v = k * (k_scale or 1), v * (v_scale or 1)
         logits = torch.einsum("qhd,khd->qhk", q[rows].float(), k)
         logits *= head_size**-0.5 if scale is None else scale
         if softcap is not None:

@@ -6,19 +6,20 @@ from kernmill.compiler.specs.spec import Inference, op
 from kernmill.errors import ArgumentError, UnsupportedError
 from kernmill.runtime.dtypes import WeightType
 
+_FORMATS = {"int8": ("int4", "int8"), "fp8": ("fp8",)}  # The weights that each act_quant suits.
+
 
 def check_act_quant(call: Inference, *weights: str) -> None:
     mode = call.args["act_quant"]
     if mode is None:
         return
-    if mode == "fp8":
-        raise UnsupportedError("act_quant: fp8 is not in this release; use 'int8' or None")
-    if mode != "int8":
-        raise ArgumentError(f"act_quant: expected None or 'int8', got {mode!r}")
+    if not isinstance(mode, str) or mode not in _FORMATS:
+        raise ArgumentError(f"act_quant: expected None, 'int8' or 'fp8', got {mode!r}")
     for name in weights:
-        if not isinstance(call.args[name], WeightType):
+        if not isinstance(w := call.args[name], WeightType) or w.format not in _FORMATS[mode]:
+            formats = " or ".join(_FORMATS[mode])
             raise UnsupportedError(
-                f"{name}: expected an integer Weight for act_quant='int8', got {call.args[name]}"
+                f"{name}: expected an {formats} Weight for act_quant={mode!r}, got {w}"
             )
 
 
@@ -35,7 +36,7 @@ def linear(
 ) -> Tensor:
     """x @ weight.T + bias, summed in f32, for a tensor or a quantized `Weight`.
 
-    `act_quant="int8"` first rounds x to int8, with a scale for each token and group of the weight.
+    `act_quant` first rounds x to "int8" or "fp8", with a scale for each token and weight group.
     """
     product = x.float() @ weight.float().T
     return (product if bias is None else product + bias).to(x.dtype)

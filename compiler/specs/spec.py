@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from kernmill.errors import ArgumentError
 from kernmill.runtime.dtypes import FLOATS, TensorType, WeightType
 
+_DTYPE_CLASSES: dict[str, tuple[str, ...]]
 _DTYPE_CLASSES = {"T": FLOATS, "float": FLOATS, "index": ("i32", "i64")}
 _SIZE = re.compile(r"(?:(\d+)\*)?(\w+)(?:\+(\d+))?")
 _LEADING = "..."
@@ -53,9 +54,10 @@ class Inference:
 class Op:
     """Types read like "T[tokens, 2*inner]".
 
-    "T" is one float dtype for the whole call, "float" is any of them, and "index" is i32 or i64.
-    "..." stands for any leading axes. Those, and the sizes named in `dynamic`, may change from call
-    to call; kernels are specialized to the others. A result named "out" may be passed in.
+    "T" is one float dtype for the whole call, "float" is any of them, and "index" is i32 or i64;
+    "T|fp8" allows both. "..." stands for any leading axes. Those, and the sizes named in `dynamic`,
+    may change from call to call; kernels are specialized to the others. A result named "out" may be
+    passed in.
     """
 
     definition: Callable[..., Any]
@@ -122,8 +124,9 @@ class Op:
         if not (quantized or isinstance(value, TensorType)):
             kind = "Weight" if isinstance(value, WeightType) else type(value).__name__
             raise ArgumentError(f"{name}: expected a tensor {pattern}, got {kind}")
-        allowed = (found.dtype,) if dtype == "T" and found.dtype else _DTYPE_CLASSES.get(dtype)
-        if not quantized and value.dtype not in (allowed := allowed or (dtype,)):
+        classes = _DTYPE_CLASSES | ({"T": (found.dtype,)} if found.dtype else {})
+        allowed = [each for kind in dtype.split("|") for each in classes.get(kind, (kind,))]
+        if not quantized and value.dtype not in allowed:
             raise ArgumentError(f"{name}: expected dtype {' or '.join(allowed)}, got {value}")
         if dtype == "T" and not quantized:
             found.dtype = value.dtype

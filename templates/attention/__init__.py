@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import NamedTuple
 
 from kernmill.targets import Target
-from kernmill.templates.attention import cpu, mma
+from kernmill.templates.attention import cpu, mma, wgmma
 from kernmill.templates.attention.skeleton import Shape, Skeleton
 from kernmill.templates.kernel import (
     Call,
@@ -16,15 +17,38 @@ from kernmill.templates.kernel import (
     vector_isa,
 )
 from kernmill.templates.operands import temporary
-from kernmill.templates.symbolic import at_most, ceil_div, div, least, most, round_up
+from kernmill.templates.symbolic import Size, at_most, ceil_div, div, least, most, round_up
 
 _INPUTS = ("q", "k_cache", "v_cache", "block_table", "seq_lens", "query_start", "alibi_slopes")
-_SCALARS = ("scale", "window", "softcap")
+_SCALARS = ("scale", "window", "softcap", "k_scale", "v_scale")
 _MOST_SPLITS = 128
 
 
 def _plain(shape: Shape, target: Target) -> Skeleton:
     return Skeleton("attention/plain.cc.j2", 1, wanted_units=64 + 16 * target.processors)
+
+
+class _Cuts(NamedTuple):
+    units: Size
+    splits: Size  # Of a sequence's keys, at most.
+    parts: Size  # The splits of all tokens, at most.
+    args: dict[str, Size]
+
+
+def _cuts(shape: Shape, skeleton: Skeleton, tokens: Size, seqs: Size, pages: Size) -> _Cuts:
+    across = shape.kv_heads // skeleton.heads_together
+    tiles_a_token = ceil_div(shape.group, skeleton.tile_rows)
+    possible = least(ceil_div(pages * shape.block_size, skeleton.shortest_split), _MOST_SPLITS)
+    if skeleton.balanced:
+        wanted = max(1, skeleton.wanted_units // (across * tiles_a_token))
+        splits = most(1, least(wanted, possible))
+        parts = least(tokens * splits, tokens + wanted)
+        return _Cuts(parts * tiles_a_token * across, splits, parts, {"wanted": wanted})
+    tiles = tokens * tiles_a_token
+    if shape.mixed:  # However the tokens are shared out, and with padding after the last.
+        tiles = div(tokens * shape.group, skeleton.tile_rows) + seqs + 1
+    splits = most(1, least(div(skeleton.wanted_units, most(tiles * across, 1)), possible))
+    return _Cuts(tiles * across * splits, splits, tokens * splits, {"tiles": tiles})
 
 
 def _attention(
@@ -33,29 +57,25 @@ def _attention(
     (tokens, heads, head_size), (seqs, pages) = call["q"].shape, call["block_table"].shape
     _, block_size, kv_heads, value_size = call["v_cache"].shape
     mixed = call["query_start"] is not None
-    shape = Shape(heads, kv_heads, head_size, value_size, block_size, mixed)
+    shape = Shape(heads, kv_heads, head_size, value_size, block_size, mixed, call["k_cache"].dtype)
     skeleton = choose(shape, target)
 
-    tiles = tokens * ceil_div(shape.group, skeleton.tile_rows)
-    if mixed:  # A bound that holds however the tokens are shared out, with padding after the last.
-        tiles = div(tokens * shape.group, skeleton.tile_rows) + seqs + 1
-    units = tiles * (kv_heads // skeleton.heads_together)
-    possible = least(ceil_div(pages * block_size, skeleton.shortest_split), _MOST_SPLITS)
-    splits = most(1, least(div(skeleton.wanted_units, most(units, 1)), possible))
-    is_split = at_most(2, splits)
-    parts = tokens * heads * splits * is_split
+    cuts = _cuts(shape, skeleton, tokens, seqs, pages)
+    is_split = at_most(2, cuts.splits)
+    parts = cuts.parts * heads * is_split
     outputs = {
         **{name: call[name] for name in ("sinks", "out", "lse")},
         "parts": temporary("f32", parts, round_up(value_size, 8)),
         "part_lses": temporary("f32", parts),
-        "splits": splits,
+        "spans": temporary("i32", tokens, 2) if skeleton.balanced else None,
+        "splits": cuts.splits,
     }
     constants = {**shape._asdict(), "causal": call["causal"]}
     yield Launch(
         skeleton.template,
-        units=units * splits,
-        args={name: call[name] for name in (*_INPUTS, *_SCALARS)} | outputs | {"tiles": tiles},
-        writes=("out", "lse", "parts", "part_lses"),
+        units=cuts.units,
+        args={name: call[name] for name in (*_INPUTS, *_SCALARS)} | outputs | cuts.args,
+        writes=("out", "lse", "parts", "part_lses", "spans"),
         constants=constants | skeleton._asdict() | dict(skeleton.constants),
         faults={
             "BAD_PAGE": bad_index(call.op, "block_table", "-1 or a block of the cache"),
@@ -94,20 +114,24 @@ def _write_kv(call: Call, target: Target) -> Iterator[Launch]:
     )
 
 
+def _for_simd(call: Call, target: Target) -> list[str]:
+    return ["needs a cache that is not fp8"] * (call["k_cache"].dtype == "fp8")
+
+
+def _for_vector(call: Call, target: Target) -> list[str]:
+    return [*vector_isa(target), *_for_simd(call, target)]
+
+
+def _for_mma(call: Call, target: Target) -> Iterator[str]:
+    return tensor_core_dtype(call["q"])
+
+
 _OP = "paged_attention"
 KERNELS = (
-    Kernel(
-        _OP, "vector", "tuned", partial(_attention, cpu.skeleton), "cpu", lambda c, t: vector_isa(t)
-    ),
-    Kernel(
-        _OP,
-        "mma",
-        "tuned",
-        partial(_attention, mma.skeleton),
-        "cuda",
-        lambda c, t: tensor_core_dtype(c["q"]),
-    ),
-    Kernel(_OP, "simd", "portable", partial(_attention, cpu.skeleton), "cpu"),
+    Kernel(_OP, "vector", "tuned", partial(_attention, cpu.skeleton), "cpu", _for_vector),
+    Kernel(_OP, "wgmma", "tuned", partial(_attention, wgmma.skeleton), "cuda", wgmma.unmet),
+    Kernel(_OP, "mma", "tuned", partial(_attention, mma.skeleton), "cuda", _for_mma),
+    Kernel(_OP, "simd", "portable", partial(_attention, cpu.skeleton), "cpu", _for_simd),
     Kernel(_OP, "plain", "portable", partial(_attention, _plain)),
     Kernel("write_kv", "rows", "tuned", _write_kv),
 )

@@ -10,6 +10,11 @@ class Shape(NamedTuple):
     value_size: int
     block_size: int
     mixed: bool  # Sequences may have many queries.
+    cache_dtype: str
+
+    def __str__(self) -> str:
+        heads = f"{self.heads}/{self.kv_heads} heads of {self.head_size}/{self.value_size}"
+        return f"{heads}, {self.cache_dtype} blocks of {self.block_size}"
 
     @property
     def group(self) -> int:
@@ -24,6 +29,7 @@ class Skeleton(NamedTuple):
     heads_together: int = 1  # KV heads in a unit.
     wanted_units: int = 64  # Keys are split until there are about this many.
     shortest_split: int = 256
+    balanced: bool = False  # Decode on a GPU: see balance.h.j2.
     team: int = 32
     scratch: int = 0
     constants: tuple[tuple[str, Any], ...] = ()

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
 from kernmill.targets import Target
-from kernmill.templates.gemm import cpu, mma, plain
+from kernmill.templates.gemm import cpu, mma, plain, wgmma
 from kernmill.templates.gemm.product import Method, Product
-from kernmill.templates.kernel import Call, Kernel, Launch, tensor_core_dtype, vector_isa
+from kernmill.templates.kernel import Call, Kernel, Launch, hopper, tensor_core_dtype, vector_isa
 from kernmill.templates.operands import Packed, View
 
 
@@ -25,16 +25,25 @@ def kernels(
     def groups(call: Call, target: Target) -> Iterator[str]:
         return _aligned_groups(call[name] for name in weights)
 
+    def for_simd(call: Call, target: Target) -> list[str]:
+        has_fp8 = any(isinstance(w := call[n], Packed) and w.type.format == "fp8" for n in weights)
+        return [*groups(call, target), *["needs a weight that is not fp8"] * has_fp8]
+
     def for_vector(call: Call, target: Target) -> list[str]:
-        return [*vector_isa(target), *groups(call, target)]
+        return [*vector_isa(target), *for_simd(call, target)]
 
     def for_mma(call: Call, target: Target) -> list[str]:
         return [*tensor_core_dtype(call["x"]), *groups(call, target)]
 
+    def for_wgmma(call: Call, target: Target) -> list[str]:
+        own = (why for name in weights for why in wgmma.unmet(call[name], call["act_quant"]))
+        return [*hopper(target), *for_mma(call, target), *dict.fromkeys(own)]
+
     return (
         Kernel(op, "vector", "tuned", partial(launches, cpu.METHOD), "cpu", for_vector),
+        Kernel(op, "wgmma", "tuned", partial(launches, wgmma.METHOD), "cuda", for_wgmma),
         Kernel(op, "mma", "tuned", partial(launches, mma.METHOD), "cuda", for_mma),
-        Kernel(op, "simd", "portable", partial(launches, cpu.METHOD), "cpu", groups),
+        Kernel(op, "simd", "portable", partial(launches, cpu.METHOD), "cpu", for_simd),
         Kernel(op, "plain", "portable", partial(launches, plain.METHOD)),
     )
 

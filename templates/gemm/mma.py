@@ -1,65 +1,112 @@
-"""Launches the GPU's mma.sync kernels. Every form is in the plan, and the row count picks one."""
+"""Launches the GPU's mma.sync kernels."""
 
+import itertools
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 from kernmill.targets import Target
+from kernmill.templates import tuning
+from kernmill.templates.gemm import gpu
+from kernmill.templates.gemm.gpu import STEP, Activations, Form, Range
 from kernmill.templates.gemm.product import Method, Product
 from kernmill.templates.kernel import Launch
-from kernmill.templates.symbolic import Size, at_most, ceil_div
+from kernmill.templates.symbolic import ceil_div, round_up
 
-_STEP = 64  # Columns of K in a block of the weight's layout.
-_FEW_ROWS = 16
-_TILE_ROWS, _TILE_COLUMNS, _STAGES = 64, 128, 3
-
-
-def _has_few_rows(rows: Size, experts: int) -> Size:
-    return at_most(rows, _FEW_ROWS * experts)
+FEW_ROWS = (Range(0, 8, 8), Range(8, 32, 16))
+FEW_ROWS_AN_EXPERT = (Range(0, 4, 8), Range(4, 16, 16))
+_MORE_ROWS, _MORE_ROWS_AN_EXPERT = Range(32, None, 64), Range(16, None, 64)
+_TILE_COLUMNS, _STAGES = 128, 3
 
 
-def _launches(product: Product, target: Target) -> Iterator[Launch]:
-    span, rows = product.span(_STEP, longest=_STEP), product.out.rows
-    activations: dict[str, Any] = {"x": product.x}
-    if product.act_quant:
-        preparation, activations = product.prepare("i8", _STEP, span)
-        yield preparation
-    launch = partial(Launch, args=activations | product.args(), writes=("out",))
-    constants = {**product.constants(span), "element": product.x.dtype}
+class Gemv(NamedTuple):
+    panels: int  # Of 16 columns. More of them share each load of x, but leave fewer blocks.
+    warps: int
+    depth: int
 
-    def gemv(tile_rows: int, when: Size, sizes: str) -> Launch:
-        depth = {4: 4, 8: 4, 16: 2}[product.bits]
-        warps = min(8, ceil_div(product.k, _STEP * depth))
-        return launch(
-            "gemm/mma_gemv.cc.j2",
-            units=product.tiles(tile_rows) * ceil_div(product.n, 16),
-            constants={**constants, "tile_rows": tile_rows, "depth": depth},
-            team=32 * warps,
-            scratch=4 * warps * tile_rows * (16 + 4),
-            when=when,
-            form=f"GEMV for {sizes}",
-        )
 
-    if product.groups:
-        few = _has_few_rows(rows, product.weight.shape[0])
-        yield gemv(_FEW_ROWS, few, f"up to {_FEW_ROWS} rows an expert")
+def _blocks_a_processor(form: Form, target: Target, panels: int) -> int:
+    """At least, for a grouped product: one token may meet as few as eight experts."""
+    return ceil_div(ceil_div(form.product.n, 16 * panels) * min(form.experts, 8), target.processors)
+
+
+def _room(form: Form, shape: Gemv) -> int:
+    """The blocks that a multiprocessor's registers hold, by an estimate of a thread's needs."""
+    product, octets = form.product, form.range.tile_rows // 8
+    in_flight = shape.depth * (shape.panels * (product.bits + 2) + 8 * octets)
+    registers = round_up(44 + in_flight + 4 * shape.panels * octets, 8)
+    return 4 * (512 // registers) // shape.warps
+
+
+def _gemv_rule(form: Form, target: Target) -> Gemv:
+    """As many warps as let all blocks run at once, since a second wave would be a thin one."""
+    product = form.product
+    if product.bits == 16:
+        rule = Gemv(1, 8, 2)
     else:
-        few = at_most(rows, 2 * _FEW_ROWS)
-        yield gemv(8, at_most(rows, 8), "up to 8 rows")
-        yield gemv(_FEW_ROWS, few - at_most(rows, 8), f"9 to {2 * _FEW_ROWS} rows")
-    yield launch(
-        "gemm/mma_gemm.cc.j2",
-        units=product.tiles(_TILE_ROWS) * ceil_div(product.n, _TILE_COLUMNS),
-        constants={**constants, "tile_rows": _TILE_ROWS, "stages": _STAGES},
-        team=_TILE_COLUMNS,
-        scratch=_TILE_ROWS * max(_STAGES * 2 * (_STEP + 32), 4 * (_TILE_COLUMNS + 4)),
-        when=1 - few,
-        form="GEMM for more rows",
+        panels = min(2, _blocks_a_processor(form, target, 1))
+        blocks = _blocks_a_processor(form, target, panels)
+        shapes = (Gemv(panels, *each) for each in ((16, 1), (8, 1), (4, 2), (4, 1), (2, 2)))
+        rule = next((s for s in shapes if _room(form, s) >= blocks), Gemv(panels, 4, 1))
+    return rule._replace(warps=min(rule.warps, ceil_div(product.k, STEP * rule.depth)))
+
+
+def gemv(form: Form, x: Activations, target: Target) -> Launch:
+    product, tile_rows = form.product, form.range.tile_rows
+    others = (
+        Gemv(panels, warps, depth)
+        for panels, warps, depth in itertools.product((1, 2, 4), (2, 4, 8, 16), (1, 2))
+        if panels * depth * product.bits <= 64
+        if _room(form, Gemv(panels, warps, depth))
+    )
+    rule = _gemv_rule(form, target)
+    shape = tuning.choose(form.problem("GEMV"), rule, others, tokens=form.tokens)
+    columns, blocks = 16 * shape.panels, _blocks_a_processor(form, target, shape.panels)
+    prefetches = product.bits < 16 and not product.groups and blocks * shape.warps <= 16
+    constants = {
+        "tile_rows": tile_rows,
+        "resident": max(1, min(blocks, _room(form, shape))),
+        "looks_ahead": prefetches,
+    }
+    return Launch(
+        "gemm/mma_gemv.cc.j2",
+        units=product.tiles(tile_rows) * ceil_div(product.n, columns),
+        args=x.args | product.args(),
+        writes=("out",),
+        constants=x.constants | constants | shape._asdict(),
+        team=32 * shape.warps,
+        scratch=4 * shape.warps * tile_rows * (columns + 4),
+        when=form.when,
+        form=f"GEMV for {form.sizes}",
     )
 
 
-def _tile_rows(rows: Size, experts: int) -> Size:
-    return _TILE_ROWS - (_TILE_ROWS - _FEW_ROWS) * _has_few_rows(rows, experts)
+def _gemm(form: Form, x: Activations) -> Launch:
+    product, tile_rows = form.product, form.range.tile_rows
+    return Launch(
+        "gemm/mma_gemm.cc.j2",
+        units=product.tiles(tile_rows) * ceil_div(product.n, _TILE_COLUMNS),
+        args=x.args | product.args(),
+        writes=("out",),
+        constants=x.constants | {"tile_rows": tile_rows, "stages": _STAGES},
+        team=_TILE_COLUMNS,
+        scratch=tile_rows * max(_STAGES * 2 * (STEP + 32), 4 * (_TILE_COLUMNS + 4)),
+        when=form.when,
+        form=f"GEMM for {form.sizes}",
+    )
 
 
-METHOD = Method(_launches, _tile_rows)
+def few_rows(product: Product, x: Activations, target: Target) -> Iterator[Launch]:
+    ranges = FEW_ROWS_AN_EXPERT if product.groups else FEW_ROWS
+    return (gemv(form, x, target) for form in gpu.forms(product, ranges))
+
+
+def _launches(product: Product, target: Target) -> Iterator[Launch]:
+    x = gpu.activations(product)
+    yield from x.preparation
+    yield from few_rows(product, x, target)
+    more = _MORE_ROWS_AN_EXPERT if product.groups else _MORE_ROWS
+    yield from (_gemm(form, x) for form in gpu.forms(product, [more]))
+
+
+METHOD = Method(_launches, partial(gpu.tile_rows, (*FEW_ROWS_AN_EXPERT, _MORE_ROWS_AN_EXPERT)))

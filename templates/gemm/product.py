@@ -17,7 +17,13 @@ class Groups(NamedTuple):
 
     order: View
     tiles: View
-    fanout: int  # Row r of the result is made from row r // fanout of x.
+    choices: int  # Of an expert, by each token.
+    first: bool  # Tokens to sorted rows. Otherwise from sorted rows to a row for each choice.
+
+    @property
+    def fanout(self) -> int:
+        """Sorted row i is made from row order[i] // fanout of x, or with 0, from row i."""
+        return self.choices if self.first else 0
 
 
 @dataclass(frozen=True)
@@ -41,6 +47,10 @@ class Product:
     def bits(self) -> int:
         weight = self.weight
         return weight.type.bits if isinstance(weight, Packed) else 8 * DTYPES[weight.dtype].size
+
+    @property
+    def quantized_dtype(self) -> str:
+        return "fp8" if self.act_quant == "fp8" else "i8"
 
     def tiles(self, tile_rows: int) -> Size:
         return self.groups.tiles.shape[0] if self.groups else ceil_div(self.out.rows, tile_rows)
@@ -67,11 +77,13 @@ class Product:
         return {
             "n": self.n,
             "k": self.k,
+            "format": weight.format if weight else "",
             "bits": weight.bits if weight else 0,
             "group": weight.group_size if weight else self.k,
             "span": span,
             "act_quant": self.act_quant,
-            "fanout": self.groups.fanout if self.groups else 1,
+            "fanout": self.groups.fanout if self.groups else 0,
+            "scatters": bool(self.groups and not self.groups.first),
         }
 
     def prepare(self, dtype: str, depth: int, span: int) -> tuple[Launch, dict[str, Any]]:
@@ -87,7 +99,13 @@ class Product:
             units=rows,
             args={"x": self.x, "values": values, "terms": terms},
             writes=("values", "terms"),
-            constants={**self.constants(span), "n": 0, "fanout": 0, "padded": padded},
+            constants={
+                **self.constants(span),
+                "n": 0,
+                "fanout": 0,
+                "scatters": False,
+                "padded": padded,
+            },
             work=self.k,
             team=team_for(8 * padded // span),
             scratch=4 * padded // span if self.act_quant else 0,

@@ -1,6 +1,7 @@
 """Routing, and the experts' layer: sort, two grouped products, and the weighted sum."""
 
 from collections.abc import Iterator
+from functools import partial
 
 from kernmill.targets import Target
 from kernmill.templates import gemm
@@ -47,19 +48,17 @@ def _fused_experts(method: Method, call: Call, target: Target) -> Iterator[Launc
             "BAD_ID": bad_index(call.op, "topk_ids", "-1 or the id of an expert"),
             "BAD_MAP": bad_index(call.op, "expert_map", "-1 or an index of w13"),
         },
-        team=512,
+        team=1024,
         scratch=4 * (2 * count + 1),
     )
 
-    gate_up, down = temporary("f32", rows, 2 * inner), temporary("f32", rows, hidden)
-    # Tensor cores take 16-bit operands. Everything else keeps the full precision.
-    narrow = target.device != "cpu" and not call["act_quant"]
-    activated = temporary(x.dtype if narrow else "f32", rows, inner)
-    mode, by_token, by_row = call["act_quant"], Groups(order, tiles, k), Groups(order, tiles, 1)
-    first = Product(x, call["w13"], call["w13_bias"], gate_up, mode, by_token)
-    second = Product(activated, call["w2"], call["w2_bias"], down, mode, by_row)
+    between = "f32" if target.device == "cpu" else x.dtype  # Tensor cores take 16-bit operands.
+    gate_up, activated, down = (temporary(between, rows, n) for n in (2 * inner, inner, hidden))
+    mode, groups = call["act_quant"], partial(Groups, order, tiles, k)
+    first = Product(x, call["w13"], call["w13_bias"], gate_up, mode, groups(first=True))
+    second = Product(activated, call["w2"], call["w2_bias"], down, mode, groups(first=False))
     yield from method.launches(first, target)
-    yield gated_activation(gate_up, activated, call["activation"], experts)
+    yield gated_activation(gate_up, activated, call["activation"], order)
     yield from method.launches(second, target)
     yield Launch(
         "moe/combine.cc.j2",

@@ -32,6 +32,8 @@ def _runs():
 
 
 def tolerance(case, args):
+    if args.get("act_quant") == "fp8":
+        return reference.FP8_ACTIVATIONS * (2 if case.op == "fused_experts" else 1)
     if args.get("act_quant"):
         return reference.INT8_ACTIVATIONS
     return reference.TOLERANCE[case.args[0]] * (2 if case.op == "fused_experts" else 1)

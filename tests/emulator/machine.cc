@@ -74,7 +74,7 @@ void run_warp(int warp, bool backwards) {
 
 void run_block(int threads, size_t shared_bytes) {
   static char* stacks = (char*)mmap(0, 1024 * STACK_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (posix_memalign((void**)&shared, 128, shared_bytes)) fail("out of memory");
+  if (posix_memalign((void**)&shared, 1024, shared_bytes)) fail("out of memory");
   memset(shared, 0xff, shared_bytes);  // NaN, in every float type.
   for (int t = 0; t < threads; ++t) {
     void** top = (void**)(stacks + (t + 1) * STACK_BYTES);

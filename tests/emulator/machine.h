@@ -22,8 +22,9 @@ void queue_copy(void* to, const void* from, bool present);
 void commit_copies();
 void await_copies(size_t pending);
 
-enum Element { F16, BF16, BYTES };
+enum Element { F16, BF16, FP8, BYTES };
 float half_to_float(uint16_t bits);
+float fp8_to_float(uint8_t bits);
 uint16_t narrow(Element element, float x);
 void mma(Element element, void* c, const uint32_t* a, uint32_t b0, uint32_t b1);
 void load_matrices(uint32_t* m, const void* row, bool transposed);

@@ -1,4 +1,5 @@
 // mma.sync and ldmatrix, with the fragment layouts that the PTX manual gives for them.
+#include <cmath>
 #include <cstdlib>
 #include <cstring>
 
@@ -8,7 +9,22 @@ namespace machine {
 
 float half_to_float(uint16_t bits) { return __builtin_bit_cast(_Float16, bits); }
 
+float fp8_to_float(uint8_t bits) {
+  const int exponent = bits >> 3 & 15, fraction = bits & 7;
+  const float magnitude = (bits & 127) == 127 ? NAN : exponent ? ldexpf(8 + fraction, exponent - 10) : ldexpf(fraction, -9);
+  return bits & 128 ? -magnitude : magnitude;
+}
+
 uint16_t narrow(Element element, float x) {
+  if (element == FP8) {
+    if (x != x) return 127;
+    int code = 0;
+    for (; code < 126; ++code) {  // Climbs while the next is nearer, or as near and even.
+      const float middle = (fp8_to_float(code) + fp8_to_float(code + 1)) / 2;
+      if (fabsf(x) < middle || (fabsf(x) == middle && code % 2 == 0)) break;
+    }
+    return code | std::signbit(x) << 7;
+  }
   if (element == F16) return __builtin_bit_cast(uint16_t, _Float16(x));
   const uint32_t bits = __builtin_bit_cast(uint32_t, x);
   return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
@@ -18,11 +34,12 @@ namespace {
 
 // A register holds `width` adjacent elements along K. Four lanes make up half of K.
 double element_of(Element element, const Offer* lanes, int row, int k, bool of_a) {
-  const int width = element == BYTES ? 4 : 2, half = k / (4 * width);
+  const int width = element >= FP8 ? 4 : 2, half = k / (4 * width);
   const int index = of_a ? row / 8 + 2 * half : 4 + half;
   uint32_t word;
   memcpy(&word, lanes[row % 8 * 4 + k / width % 4].bytes + 4 * index, 4);
   word >>= k % width * (32 / width);
+  if (element == FP8) return fp8_to_float(word);
   if (element == BYTES) return of_a ? int(uint8_t(word)) : int(int8_t(word));
   return element == F16 ? half_to_float(word) : __builtin_bit_cast(float, word << 16);
 }
@@ -34,7 +51,7 @@ void mma(Element element, void* c, const uint32_t* a, uint32_t b0, uint32_t b1) 
   const Offer* lanes = exchange(own, sizeof(own));
   for (int i = 0, lane = thread() % 32; i < 4; ++i) {
     double sum = 0;
-    for (int k = 0; k < (element == BYTES ? 32 : 16); ++k)
+    for (int k = 0; k < (element >= FP8 ? 32 : 16); ++k)
       sum += element_of(element, lanes, lane / 4 + i / 2 * 8, k, true) * element_of(element, lanes, lane % 4 * 2 + i % 2, k, false);
     if (element == BYTES) ((int32_t*)c)[i] += int32_t(sum);
     else ((float*)c)[i] += sum;
