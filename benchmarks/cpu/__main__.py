@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 
 import kernmill as km
-from benchmarks.cpu import ceilings, report
+from benchmarks.cpu import report
 from benchmarks.cpu.race import race
 from benchmarks.cpu.rows import ROWS
 
@@ -58,17 +58,16 @@ def main() -> int:
     threads = args.threads or torch.get_num_threads()
     torch.set_num_threads(threads)  # The peers take their count from torch.
     km.set_num_threads(threads)
-    before, outcomes = ceilings.measure(threads), []
+    outcomes = []
     with torch.inference_mode():
         for number, row in enumerate(rows, 1):
             print(f"[{number}/{len(rows)}] {row.name}", file=sys.stderr)
-            outcomes.append(race(row, args.peers, args.rounds, before[ceilings.BANDWIDTH]))
-    # Noise only lowers a ceiling, which would flatter every share.
-    peaks = {name: max(rate, before[name]) for name, rate in ceilings.measure(threads).items()}
+            outcomes.append(race(row, args.peers, args.rounds))
 
-    print(report.as_markdown(outcomes, peaks, threads))
+    results = report.as_json(outcomes, threads)
+    print(report.as_markdown(outcomes, threads))
     if args.json:
-        args.json.write_text(json.dumps(report.as_json(outcomes, peaks, threads), indent=1) + "\n")
+        args.json.write_text(json.dumps(results, indent=1) + "\n")
     return int(any(outcome.ours.status != "ok" for outcome in outcomes))
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.cpu.case import Case, Unavailable
-from benchmarks.cpu.ceilings import rotation_bytes
+from benchmarks.cpu.ceilings import BANDWIDTH, Ceilings, measure, rotation_bytes
 from benchmarks.cpu.rows import Row
 from benchmarks.cpu.workloads import Workload
 
@@ -30,7 +30,6 @@ class Entry:
     """How one contender did."""
 
     name: str
-    ranked: bool
     status: Literal["ok", "wrong", "skipped", "failed"] = "ok"
     reason: str = ""
     error: float = math.nan
@@ -50,10 +49,11 @@ class Outcome:
     arithmetic: str | None
     ours: Entry
     peers: list[Entry]
+    ceilings: Ceilings  # The best seen between this row's turns.
 
     @property
     def best_peer(self) -> Entry | None:
-        valid = [peer for peer in self.peers if peer.ranked and peer.status == "ok"]
+        valid = [peer for peer in self.peers if peer.status == "ok"]
         return min(valid, key=lambda peer: peer.best, default=None)
 
 
@@ -94,25 +94,28 @@ def _rotate(cases: list[Case], work: Workload) -> Runs:
         work.advance()
 
 
-def _burst(entry: Entry, runs: Runs, calls: int) -> None:
+def _burst(entry: Entry, runs: Runs, work: Workload) -> None:
     time.sleep(_PAUSE_SECONDS)
     deadline = time.perf_counter() + _BURST_SECONDS
     while True:
-        entry.seconds.append(_time(next(runs), calls))
+        work.between_calls()
+        entry.seconds.append(_time(next(runs), work.calls_per_sample))
         if time.perf_counter() > deadline:
             return
 
 
-def race(row: Row[Any], peers: re.Pattern[str], rounds: int, bandwidth: float) -> Outcome:
-    """Contenders take short turns, so that all of them see the same background noise."""
+def race(row: Row[Any], peers: re.Pattern[str], rounds: int) -> Outcome:
+    """Contenders and ceilings take short turns, so that all see the same background noise."""
+    threads = torch.get_num_threads()
+    bandwidth = measure(BANDWIDTH, threads)
     torch.manual_seed(0)
     work = row.workload()
     expected = work.reference()
     entries, ready = [], []
-    for name, build in {OURS: row.ours, **row.peers, **row.unranked}.items():
+    for name, build in {OURS: row.ours, **row.peers}.items():
         if not (name.startswith(OURS) or peers.search(name)):
             continue
-        entries.append(entry := Entry(name, ranked=name not in row.unranked))
+        entries.append(entry := Entry(name))
         try:
             ready.append((entry, _rotate(_prepare(entry, build, work, expected, bandwidth), work)))
         except Unavailable as why:
@@ -120,8 +123,10 @@ def race(row: Row[Any], peers: re.Pattern[str], rounds: int, bandwidth: float) -
         except Exception as why:  # One broken contender must not hide the others.
             entry.status, entry.reason = "failed", f"{type(why).__name__}: {why}"
 
+    ceilings = dict.fromkeys((BANDWIDTH, row.arithmetic), 0.0) if row.arithmetic else {}
+    ours, *others = entries
     outcome = Outcome(
-        row.name, work.operations, work.nbytes, row.arithmetic, entries[0], entries[1:]
+        row.name, work.operations, work.nbytes, row.arithmetic, ours, others, ceilings
     )
     gc.collect()
     for done in range(rounds):
@@ -129,5 +134,8 @@ def race(row: Row[Any], peers: re.Pattern[str], rounds: int, bandwidth: float) -
         cutoff = _FAR_BEHIND * leader.best if leader and done >= 2 else math.inf
         for entry, runs in ready:
             if entry is outcome.ours or entry.best <= cutoff:
-                _burst(entry, runs, work.calls_per_sample)
+                _burst(entry, runs, work)
+        time.sleep(_PAUSE_SECONDS)
+        for name, rate in ceilings.items():
+            ceilings[name] = max(rate, measure(name, threads))
     return outcome

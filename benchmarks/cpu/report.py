@@ -12,6 +12,7 @@ from typing import Any
 
 from benchmarks.cpu.ceilings import (
     BANDWIDTH,
+    BF16_DOT,
     FP32_FMA,
     INT4_DOT,
     INT8_DOT,
@@ -23,6 +24,7 @@ from benchmarks.cpu.race import Entry, Outcome
 _CEILING_LABELS = {
     BANDWIDTH: ("bandwidth", "GB/s"),
     FP32_FMA: ("fp32 FMA", "GFLOP/s"),
+    BF16_DOT: ("bf16 dot", "GFLOP/s"),
     INT8_DOT: ("exact int8", "GOP/s"),
     INT4_DOT: ("4-bit dot", "GOP/s"),
 }
@@ -49,17 +51,23 @@ def _ratio(outcome: Outcome) -> float | None:
     return peer.best / outcome.ours.best if peer and outcome.ours.status == "ok" else None
 
 
-def _share(outcome: Outcome, ceilings: Ceilings) -> tuple[str, float] | None:
+def _share(outcome: Outcome) -> tuple[str, float] | None:
     """The ceiling that sets the row's least possible time, and that time over kernmill's."""
-    if outcome.ours.status != "ok" or outcome.arithmetic not in ceilings:
+    ceilings = outcome.ceilings
+    if outcome.ours.status != "ok" or not outcome.arithmetic or not ceilings[outcome.arithmetic]:
         return None
     amounts = {BANDWIDTH: outcome.nbytes, outcome.arithmetic: outcome.operations}
     seconds, name = max((amount / ceilings[name], name) for name, amount in amounts.items())
     return name, seconds / outcome.ours.best
 
 
+def _best_ceilings(outcomes: Sequence[Outcome]) -> Ceilings:
+    found = {name: max(o.ceilings.get(name, 0) for o in outcomes) for name in _CEILING_LABELS}
+    return {name: rate for name, rate in found.items() if rate}
+
+
 def _entry_json(entry: Entry) -> dict[str, Any]:
-    facts = {"name": entry.name, "status": entry.status, "ranked": entry.ranked}
+    facts = {"name": entry.name, "status": entry.status}
     if not entry.seconds:
         return facts | {"reason": entry.reason}
     return facts | {
@@ -71,8 +79,8 @@ def _entry_json(entry: Entry) -> dict[str, Any]:
     }
 
 
-def _outcome_json(outcome: Outcome, ceilings: Ceilings) -> dict[str, Any]:
-    ceiling, share = _share(outcome, ceilings) or (None, None)
+def _outcome_json(outcome: Outcome) -> dict[str, Any]:
+    ceiling, share = _share(outcome) or (None, None)
     return {
         "name": outcome.name,
         "operations": outcome.operations,
@@ -80,20 +88,21 @@ def _outcome_json(outcome: Outcome, ceilings: Ceilings) -> dict[str, Any]:
         "kernmill": _entry_json(outcome.ours),
         "best_peer": outcome.best_peer.name if outcome.best_peer else None,
         "ratio": _ratio(outcome),
+        "ceilings_per_second": outcome.ceilings,
         "ceiling": ceiling,
         "share_of_ceiling": share,
         "peers": [_entry_json(peer) for peer in sorted(outcome.peers, key=lambda p: p.best)],
     }
 
 
-def as_json(outcomes: Sequence[Outcome], ceilings: Ceilings, threads: int) -> dict[str, Any]:
+def as_json(outcomes: Sequence[Outcome], threads: int) -> dict[str, Any]:
     return {
         "processor": _processor(),
         "threads": threads,
         "versions": {package: _version(package) for package in _PACKAGES},
         "rotation_bytes": rotation_bytes(),
-        "ceilings_per_second": ceilings,
-        "rows": [_outcome_json(outcome, ceilings) for outcome in outcomes],
+        "ceilings_per_second": _best_ceilings(outcomes),
+        "rows": [_outcome_json(outcome) for outcome in outcomes],
     }
 
 
@@ -102,9 +111,9 @@ def _milliseconds(entry: Entry) -> str:
     return f"{value:.{max(0, 2 - math.floor(math.log10(value)))}f}"
 
 
-def _cells(outcome: Outcome, ceilings: Ceilings) -> list[str]:
+def _cells(outcome: Outcome) -> list[str]:
     ours, peer = outcome.ours, outcome.best_peer
-    ratio, share = _ratio(outcome), _share(outcome, ceilings)
+    ratio, share = _ratio(outcome), _share(outcome)
     return [
         outcome.name,
         _milliseconds(ours) if ours.status == "ok" else f"**{ours.status}**",
@@ -131,22 +140,20 @@ def _notes(outcomes: Sequence[Outcome]) -> Iterator[str]:
                 )
             elif entry.status == "wrong":
                 heading, item = f"Wrong, {entry.name}", f"{outcome.name} (error {entry.error:.2g})"
-            elif not entry.ranked:
-                heading = f"Not ranked, {entry.name}"
-                item = f"{outcome.name} {_milliseconds(entry)} ms"
             else:
                 continue
             notes[heading][item] = None
     return (f"- {heading}: {', '.join(items)}" for heading, items in notes.items())
 
 
-def as_markdown(outcomes: Sequence[Outcome], ceilings: Ceilings, threads: int) -> str:
+def as_markdown(outcomes: Sequence[Outcome], threads: int) -> str:
+    ceilings = _best_ceilings(outcomes)
     rates = ", ".join(
         f"{label} {ceilings[name] / 1e9:.1f} {unit}"
         for name, (label, unit) in _CEILING_LABELS.items()
         if name in ceilings
     )
-    table = [_COLUMNS, *(_cells(outcome, ceilings) for outcome in outcomes)]
+    table = [_COLUMNS, *(_cells(outcome) for outcome in outcomes)]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     table.insert(1, ["-" * width for width in widths])
     parts = [

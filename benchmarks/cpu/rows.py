@@ -1,7 +1,7 @@
 """The rows of the table: for each, the work, kernmill's call and the peers that race it."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, TypeVar
 
@@ -9,7 +9,7 @@ import torch
 
 from benchmarks.cpu import ours, workloads
 from benchmarks.cpu.case import Case
-from benchmarks.cpu.ceilings import FP32_FMA, INT4_DOT, INT8_DOT
+from benchmarks.cpu.ceilings import BF16_DOT, FP32_FMA, INT4_DOT, INT8_DOT
 from benchmarks.cpu.peers import ggml, onnx_runtime, open_vino, pytorch
 from benchmarks.cpu.workloads import Attention, DenseGemm, Moe, QuantizedGemm, RowOp, Workload
 
@@ -28,7 +28,6 @@ class Row(Generic[W]):
     ours: Callable[[W], Case]
     peers: Contenders[W]
     arithmetic: str | None = FP32_FMA  # The ceiling besides bandwidth. None: show no share.
-    unranked: Contenders[W] = field(default_factory=dict)  # They do easier work: never the best.
 
 
 def _attention_peers(prefill: bool) -> Contenders[Attention]:
@@ -43,7 +42,8 @@ def _attention_peers(prefill: bool) -> Contenders[Attention]:
         **{name: partial(workloads.each_sequence, peer) for name, peer in uniform.items()},
         "ort GQA f16": partial(onnx_runtime.attention, dtype=F16),
         "ort GQA f32": partial(onnx_runtime.attention, dtype=F32),
-        "openvino paged f16": open_vino.paged_attention,
+        "openvino paged f16": partial(open_vino.paged_attention, cache_type="f16"),
+        "openvino paged bf16": partial(open_vino.paged_attention, cache_type="bf16"),
     }
 
 
@@ -58,13 +58,14 @@ def _attention() -> Iterator[Row[Attention]]:
     }
     for name, work in decode.items():
         yield Row(f"decode-{name}", work, ours.attention, _attention_peers(prefill=False))
-    prefill = {
-        "1024": partial(Attention, [1024], prefill=True),
-        "1024-qwen": partial(Attention, [1024], prefill=True, heads=28, kv_heads=4),
-        "1024-head64": partial(Attention, [1024], prefill=True, head_size=64),
-    }
-    for name, work in prefill.items():
-        yield Row(f"prefill-{name}", work, ours.attention, _attention_peers(prefill=True))
+    peers, prefill = _attention_peers(prefill=True), partial(Attention, [1024], prefill=True)
+    shapes = {"": {}, "-qwen": {"heads": 28, "kv_heads": 4}, "-head64": {"head_size": 64}}
+    for name, shape in shapes.items():
+        work = partial(prefill, dtype=BF16, **shape)
+        yield Row(f"prefill-1024-bf16{name}", work, ours.attention, peers, BF16_DOT)
+    # Rounding f16 to bf16 multiplies the error by 17, so the peers that do are in the rows above.
+    precise = {name: peer for name, peer in peers.items() if "bf16" not in name}
+    yield Row("prefill-1024-f16", prefill, ours.attention, precise)
 
 
 def _ggml_int4(contender: Callable[..., Case]) -> Contenders[Any]:
@@ -81,14 +82,18 @@ def _int4() -> Iterator[Row[QuantizedGemm]]:
         "ort int4 g32": partial(onnx_runtime.matmul_nbits, group=32),
         "ort int4 g128": partial(onnx_runtime.matmul_nbits, group=128),
         "openvino int4 g128": open_vino.gemm,
+        "openvino int4 g128 bf16": partial(open_vino.gemm, precision="bf16"),
     }
     float_peers: Contenders[QuantizedGemm] = {
         "ort int4 g128 f32": partial(onnx_runtime.matmul_nbits, group=128, int8_activations=False),
         "openvino int4 g128 f32": partial(open_vino.gemm, int8_activations=False),
+        "openvino int4 g128 bf16": partial(
+            open_vino.gemm, precision="bf16", int8_activations=False
+        ),
         "torch int4pack bf16": pytorch.int4pack,
     }
     unquantized = partial(ours.quantized_linear, act_quant=None)
-    for m in (1, 2, 4, 8, 16, 64, 512):
+    for m in (1, 2, 4, 8, 16, 32, 64, 512):
         work = partial(QuantizedGemm, m, 4096, 4096, bits=4)
         yield Row(f"int4-m{m}", work, ours.quantized_linear, peers, INT4_DOT)
         if m in (1, 16, 512):
@@ -96,6 +101,8 @@ def _int4() -> Iterator[Row[QuantizedGemm]]:
     for m in (1, 16):
         work = partial(QuantizedGemm, m, 18944, 3584, bits=4)
         yield Row(f"int4-m{m}-qwen", work, ours.quantized_linear, peers, INT4_DOT)
+        work = partial(workloads.GemmAmidTorchOps, m, 4096, 4096, bits=4)
+        yield Row(f"int4-m{m}-amid-torch", work, ours.quantized_linear, peers, INT4_DOT)
 
 
 def _int8() -> Iterator[Row[QuantizedGemm]]:
@@ -106,14 +113,12 @@ def _int8() -> Iterator[Row[QuantizedGemm]]:
         "openvino int8": open_vino.gemm,
         "torch _int_mm": pytorch.int_mm,
         "torch int8pack bf16": pytorch.int8pack,
-    }
-    seven_bit: Contenders[QuantizedGemm] = {
         "ort MatMulInteger 7-bit weights": partial(onnx_runtime.matmul_integer, bits=7),
         "torch fbgemm 7-bit activations": pytorch.fbgemm,
     }
     for m in (1, 16, 512):
         work = partial(QuantizedGemm, m, 4096, 4096, bits=8)
-        yield Row(f"int8-m{m}", work, ours.quantized_linear, peers, INT8_DOT, seven_bit)
+        yield Row(f"int8-m{m}", work, ours.quantized_linear, peers, INT8_DOT)
 
 
 def _dense() -> Iterator[Row[DenseGemm]]:
@@ -121,7 +126,7 @@ def _dense() -> Iterator[Row[DenseGemm]]:
     for n in (8, 64, 256):
         for m in (1, 16, 512):
             work = partial(DenseGemm, m, n, 4096, BF16)
-            yield Row(f"router-n{n}-m{m}", work, ours.dense_linear, torch_peers)
+            yield Row(f"router-n{n}-m{m}", work, ours.dense_linear, torch_peers, BF16_DOT)
     for name in ("bf16", "f16"):
         peers: Contenders[DenseGemm] = {
             **{peer: torch_peers[peer] for peer in (f"torch {name}", "torch f32")},
@@ -129,7 +134,8 @@ def _dense() -> Iterator[Row[DenseGemm]]:
         }
         for m in (1, 512):
             work = partial(DenseGemm, m, 4096, 4096, _DTYPES[name])
-            yield Row(f"dense-{name}-m{m}", work, ours.dense_linear, peers)
+            peak = BF16_DOT if name == "bf16" else FP32_FMA
+            yield Row(f"dense-{name}-m{m}", work, ours.dense_linear, peers, peak)
 
 
 def _moe() -> Iterator[Row[Moe]]:

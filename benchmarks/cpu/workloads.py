@@ -31,6 +31,9 @@ class Workload(ABC):
     def advance(self) -> None:  # noqa: B027
         """Change, in place, any input that selects which weights are read."""
 
+    def between_calls(self) -> None:  # noqa: B027
+        """Other work of the program, which is not timed."""
+
 
 class DenseGemm(Workload):
     def __init__(self, m: int, n: int, k: int, dtype: torch.dtype) -> None:
@@ -54,6 +57,17 @@ class QuantizedGemm(Workload):
 
     def reference(self) -> Tensor:
         return self.x @ self.weight.dense.T
+
+
+class GemmAmidTorchOps(QuantizedGemm):
+    """An eager op on all of torch's threads runs before each call, and leaves them spinning."""
+
+    def __init__(self, m: int, n: int, k: int, bits: int) -> None:
+        super().__init__(m, n, k, bits)
+        self._residual = torch.zeros(torch.get_num_threads() << 16)
+
+    def between_calls(self) -> None:
+        self._residual.add_(1)
 
 
 class Pages(NamedTuple):
