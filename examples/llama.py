@@ -46,9 +46,14 @@ class Model:
     """Takes its weights from a model of `transformers`, and quantizes the linear ones if asked."""
 
     def __init__(
-        self, source: Any, device: str, quantize: str | None = None, act_quant: str | None = None
+        self,
+        source: Any,
+        device: str,
+        quantize: str | None = None,
+        act_quant: str | None = None,
+        group: int | None = None,
     ) -> None:
-        config = source.config
+        config, group = source.config, group or (64 if quantize == "int4" else None)
         windowed = getattr(config, "use_sliding_window", False)
         if config.model_type not in ARCHITECTURES or config.hidden_act != "silu" or windowed:
             raise km.UnsupportedError(
@@ -63,7 +68,6 @@ class Model:
             """Projections of the same input are joined into one."""
             weight = torch.cat([part.weight.detach() for part in parts])
             bias = None if parts[0].bias is None else placed(torch.cat([p.bias for p in parts]))
-            group = 64 if quantize == "int4" else None
             stored = km.quantize(weight, quantize, group=group) if quantize else weight
             return Linear(stored.to(device), bias, act_quant)
 

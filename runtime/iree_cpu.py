@@ -17,6 +17,7 @@ from kernmill.runtime.call import Layout, Run
 _MEMORY = memoryview((ctypes.c_char * 2**56).from_address(arrays.ALIGNMENT))
 _STATUS, _GOMP_PARALLEL = 0, 1  # Words of the status block: see `Control` in templates/cpu.cc.j2.
 _DEVICE_LOCK = threading.Lock()
+_REMEMBERED_INTEGERS = 1 << 16  # Over all the argument lists that a thread keeps.
 
 
 @cache
@@ -49,9 +50,23 @@ class _Workspace(threading.local):
     def reserve(self, size: int) -> None:
         self._memory = arrays.aligned_empty((size,), "u8")
         self.scratch, self.scratch_bytes = _import(self._memory.ctypes.data, size), size
+        self.forget()
+
+    def remember(self, key: tuple[object, ...], invocation: vm.Invocation) -> None:
+        """Packing arguments takes longer than a small kernel, and addresses tend to recur."""
+        if self._remembered > _REMEMBERED_INTEGERS:
+            self.forget()
+        self.invocations[key] = invocation
+        self._remembered += len(key)
+
+    def forget(self) -> None:
+        self.invocations: dict[tuple[object, ...], vm.Invocation] = {}
+        self._remembered = 0
 
 
 _WORKSPACE = _Workspace()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_WORKSPACE.forget)
 
 
 class _Modules(threading.local):
@@ -76,22 +91,28 @@ class CpuExecutor:
         spans = vm.spans(signature, layout)
         fixed, workspace = list(layout.fixed.values()), _WORKSPACE
         scratch_bytes: dict[int, int] = {}
+        identity = object()
 
-        def run(inputs: list[int]) -> None:
-            count, gomp_parallel = threads.pool()
+        def bind(inputs: list[int], count: int, gomp_parallel: int) -> vm.Invocation:
             module = self._module(count, gomp_parallel)
             buffers = [workspace.status, workspace.scratch]
-            if spans:
-                buffers += [_import(inputs[position], size) for position, size in spans]
+            buffers += [_import(inputs[position], size) for position, size in spans]
             integers = [*inputs, *fixed, count, 1 if gomp_parallel else count]
             if (needed := scratch_bytes.get(count)) is None:
                 needed = scratch_bytes[count] = module.scratch_bytes(function, buffers, integers)
             if needed > workspace.scratch_bytes:
                 workspace.reserve(needed + needed // 4)
                 buffers[1] = workspace.scratch
+            return module.bind(function, buffers, integers)
+
+        def run(inputs: list[int]) -> None:
+            pool = threads.pool()
+            key = (identity, pool, *inputs)
+            if (invoke := workspace.invocations.get(key)) is None:
+                workspace.remember(key, invoke := bind(inputs, *pool))
             words = workspace.words
-            words[_GOMP_PARALLEL] = gomp_parallel
-            module.invoke(function, buffers, integers)
+            words[_GOMP_PARALLEL] = pool[1]
+            invoke()
             if word := words[_STATUS]:
                 words[_STATUS] = 0
                 status.raise_fault(word)

@@ -1,7 +1,7 @@
 """An artifact's module in IREE's virtual machine."""
 
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import Any
 
 import iree.runtime as rt
@@ -13,6 +13,7 @@ from kernmill.runtime.manifest import Signature
 from kernmill.targets import toolchain
 
 MEMORY, USAGE = int(rt.MemoryType.DEVICE_LOCAL), int(rt.BufferUsage.DEFAULT)
+Invocation = Callable[[], None]
 
 # Devices and modules live as long as the process, which IREE would report as leaks at exit.
 rt._binding.disable_leak_checker()
@@ -41,7 +42,12 @@ class Module:
         self._no_results = rt.VmVariantList(0)
 
     def invoke(self, entry: str, buffers: Sequence[Any], integers: Sequence[int]) -> None:
-        self._context.invoke(self._functions[entry], _pack(buffers, integers), self._no_results)
+        self.bind(entry, buffers, integers)()
+
+    def bind(self, entry: str, buffers: Sequence[Any], integers: Sequence[int]) -> Invocation:
+        """The context, which the invocation holds, keeps the function's module alive."""
+        arguments = _pack(buffers, integers)
+        return partial(self._context.invoke, self._functions[entry], arguments, self._no_results)
 
     def scratch_bytes(self, entry: str, buffers: Sequence[Any], integers: Sequence[int]) -> int:
         """IREE plans an entry's temporaries, and gives their size by a function beside it."""

@@ -6,6 +6,7 @@ import torch
 
 import kernmill as km
 from benchmarks.cpu.case import Case
+from benchmarks.cpu.models import GROUP, Generation, pretrained
 from benchmarks.cpu.weights import Grid
 from benchmarks.cpu.workloads import (
     Attention,
@@ -16,6 +17,7 @@ from benchmarks.cpu.workloads import (
     TinyOp,
     WriteKv,
 )
+from examples import llama
 from kernmill import ops
 
 BLOCK_SIZE = 16
@@ -84,6 +86,20 @@ def rms_norm(work: RowOp) -> Case:
 
 def silu_and_mul(work: RowOp) -> Case:
     return work.case(ops.silu_and_mul)
+
+
+def generation(work: Generation) -> Case:
+    """The example's model, in which each step is one `km.jit` artifact."""
+    model = llama.Model(pretrained(torch.bfloat16), "cpu", f"int{work.bits}", "int8", GROUP)
+    tokens = work.tokens.tolist()
+    sequence = llama.Sequence(model, len(tokens))
+
+    def decode() -> torch.Tensor:
+        for position, token in enumerate(tokens):
+            logits = sequence.decode(token, position)
+        return logits
+
+    return Case(decode if work.step == 1 else lambda: sequence.prefill(tokens), 0, work.centered)
 
 
 def tiny_op(work: TinyOp) -> Case:

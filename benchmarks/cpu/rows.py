@@ -10,7 +10,8 @@ import torch
 from benchmarks.cpu import ours, workloads
 from benchmarks.cpu.case import Case
 from benchmarks.cpu.ceilings import BF16_DOT, FP32_FMA, INT4_DOT, INT8_DOT
-from benchmarks.cpu.peers import ggml, onnx_runtime, open_vino, pytorch
+from benchmarks.cpu.models import Generation
+from benchmarks.cpu.peers import ggml, llama_cpp, onnx_runtime, open_vino, pytorch
 from benchmarks.cpu.workloads import Attention, DenseGemm, Moe, QuantizedGemm, RowOp, Workload
 
 W = TypeVar("W", bound=Workload)
@@ -156,6 +157,17 @@ def _row_ops() -> Iterator[Row[RowOp]]:
     yield Row("silu_and_mul", work, ours.silu_and_mul, peers)
 
 
+def _model() -> Iterator[Row[Generation]]:
+    peers = {
+        "llama.cpp": partial(llama_cpp.generation, flash_attention=False),
+        "llama.cpp flash": partial(llama_cpp.generation, flash_attention=True),
+    }
+    for bits in (4, 8):
+        decode, prefill = partial(Generation, bits, 128, 1), partial(Generation, bits, 512, 512)
+        yield Row(f"smollm2-int{bits}-decode128", decode, ours.generation, peers, INT8_DOT)
+        yield Row(f"smollm2-int{bits}-prefill512", prefill, ours.generation, peers, None)
+
+
 def _cache_size(name: str, work: Callable[[], W], contender: Callable[..., Case]) -> Row[W]:
     """The same tokens in a large cache and in a small one, which stands in for a peer."""
     large, small = (partial(contender, cache_bytes=size) for size in (1 << 30, 1 << 20))
@@ -169,6 +181,7 @@ ROWS: list[Row[Any]] = [
     *_dense(),
     *_moe(),
     *_row_ops(),
+    *_model(),
     Row("tiny-call", workloads.TinyOp, ours.tiny_op, {"torch mul": pytorch.tiny_op}, None),
     _cache_size("decode", partial(Attention, [256]), ours.attention),
     _cache_size("write_kv", partial(workloads.WriteKv, 16), ours.write_kv),
