@@ -13,10 +13,7 @@ from kernmill.targets import TARGETS, Target, named
 @cache
 def _detected_features() -> frozenset[str]:
     machine = platform.machine().lower().replace("amd64", "x86_64")
-    try:
-        lines = Path("/proc/cpuinfo").read_text().splitlines()
-    except OSError:
-        lines = []
+    lines = _text(Path("/proc/cpuinfo")).splitlines()
     flags = next((line.partition(":")[2] for line in lines if line.startswith("flags")), "")
     return frozenset([machine, *flags.split()])
 
@@ -51,8 +48,27 @@ def usable_cores() -> int:
     """The cores that the affinity mask and the cgroup's quota leave to this process."""
     affinity = getattr(os, "sched_getaffinity", None)
     cores = len(affinity(0)) if affinity else os.cpu_count() or 1
+    return min(cores, core_quota() or cores)
+
+
+@cache
+def core_quota(groups: str = "/sys/fs/cgroup", membership: str = "/proc/self/cgroup") -> int | None:
+    """The cores that the tightest quota pays for, among this process's cgroup and those above."""
+    lines = [line.split(":", 2) for line in _text(Path(membership)).splitlines()]
+    own = [Path(path.lstrip("/")) for _, kinds, path in lines if {"", "cpu"} & {*kinds.split(",")}]
+    quotas = []
+    for group in {Path(), *own, *(parent for path in own for parent in path.parents)}:
+        version_1 = (
+            _text(Path(groups, "cpu", group, f"cpu.cfs_{n}_us")) for n in ("quota", "period")
+        )
+        match (_text(Path(groups, group, "cpu.max")) or " ".join(version_1)).split():
+            case [quota, period] if quota.isdecimal():  # No limit is "max" or -1.
+                quotas.append(math.ceil(int(quota) / int(period)))
+    return min(quotas, default=None)
+
+
+def _text(path: Path) -> str:
     try:
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-    except (OSError, ValueError):  # No cgroup, or a quota of "max".
-        return cores
-    return max(1, min(cores, math.ceil(quota / period)))
+        return path.read_text()
+    except OSError:
+        return ""

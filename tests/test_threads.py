@@ -10,6 +10,7 @@ from torch.testing import assert_close
 
 import kernmill as km
 from kernmill import ops
+from kernmill.targets import host
 
 SETUP = """
 import os, sys
@@ -49,12 +50,37 @@ def _default_threads():
 
 def test_the_count_follows_torch_unless_it_is_set(library):
     lib, x, weight = km.load(library), torch.randn(200, 256), torch.randn(512, 256) / 16
-    assert km.get_num_threads() == torch.get_num_threads()
+    assert km.get_num_threads() == min(torch.get_num_threads(), host.core_quota() or 10**6)
     for count in (1, 5, 2):
         km.set_num_threads(count)
         assert km.get_num_threads() == count
         assert_close(lib.product(x, weight), x @ weight.T)
         assert torch.equal(lib.product(x, weight), lib.product(x, weight))
+
+
+def test_a_quota_limits_the_default_count_beside_torch(monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 64)
+    monkeypatch.setattr(host, "core_quota", lambda: 3)
+    assert km.get_num_threads() == 3
+    km.set_num_threads(5)
+    assert km.get_num_threads() == 5
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "cores"),
+    [
+        ("0::/", {"cpu.max": "max 100000"}, None),
+        ("0::/", {"cpu.max": "250000 100000"}, 3),
+        ("0::/a/b", {"a/cpu.max": "200000 100000", "a/b/cpu.max": "800000 100000"}, 2),
+        ("3:cpu,cpuacct:/a", {"cpu/cpu.cfs_quota_us": "50", "cpu/cpu.cfs_period_us": "100"}, 1),
+        ("3:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100"}, None),
+    ],
+)
+def test_the_tightest_quota_is_found(tmp_path, membership, files, cores):
+    for name, text in {"membership": membership, **files}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert host.core_quota(str(tmp_path), str(tmp_path / "membership")) == cores
 
 
 @pytest.mark.parametrize("count", [0, -1, 2.0, True, "2", 10**6])

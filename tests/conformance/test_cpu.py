@@ -1,0 +1,55 @@
+"""What only the CPU kernels have: tiles and pieces with edges, integer limits, and many threads."""
+
+import cases
+import pytest
+import reference
+import torch
+from cases import BF16, F16, F32
+
+import kernmill as km
+from kernmill.targets import TARGETS, host
+
+TIERS = [name for name, target in TARGETS.items() if host.cpu_features() >= set(target.features)]
+pytestmark = pytest.mark.parametrize("backend", TIERS, indirect=True)
+
+
+def error_of(backend, op, args):
+    expected = getattr(reference, op)(**{n: reference.exact(value) for n, value in args.items()})
+    return reference.error(backend(op, args), expected)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_integer_sums_are_exact_at_the_limits(backend, bits):
+    """Every product is as large as it can be, and those of a row all have one sign."""
+    low, high = -(2 ** (bits - 1)), 2 ** (bits - 1) - 1
+    dense = torch.tensor([low, high] * 8, dtype=F32)[:, None].repeat(1, 2048)
+    dense[:, 0] = low
+    weight = km.quantize(dense, f"int{bits}")
+    x = torch.tensor([127.0, -127.0] * 4)[:, None].repeat(1, 2048)
+    assert torch.equal(weight.dequantize(), dense)
+    y = backend("linear", {"x": x, "weight": weight, "act_quant": "int8"})
+    assert reference.error(y, x.double() @ dense.double().T) < 1e-7
+
+    x[0, 5], x[1, 2000] = torch.nan, torch.inf
+    y = backend("linear", {"x": x, "weight": weight, "act_quant": "int8"})
+    assert not y[:2].isfinite().any() and y[2:].isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "k", "kind", "act_quant"),
+    [(BF16, 1120, None, None), (F32, 2300, ("int4", 2048, False), "int8")],
+)
+def test_every_count_of_rows_in_a_tile(backend, dtype, k, kind, act_quant):
+    limit = reference.INT8_ACTIVATIONS if act_quant else reference.TOLERANCE[dtype]
+    for args in cases.linear(dtype, 90, k, kind, rows=(*range(1, 20), 401), act_quant=act_quant):
+        assert error_of(backend, "linear", args) < limit
+
+
+@pytest.mark.parametrize("batches", [([5000], [3, 900]), ([(200, 450), (7, 90)],)])
+def test_attention_splits_for_many_threads(backend, batches):
+    km.set_num_threads(64)
+    try:
+        for args in cases.paged_attention(F16, 11, 1, 80, 16, batches):
+            assert error_of(backend, "paged_attention", args) < reference.TOLERANCE[F16]
+    finally:
+        km.set_num_threads(None)
