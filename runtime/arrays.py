@@ -89,7 +89,8 @@ class Family:
             self.to_numpy(array)[...] = host
         else:
             host = np.ascontiguousarray(host)
-            cuda.device(device).copy(self.address(array), host.ctypes.data, host.nbytes)
+            address = (family_of(array) or self).address(array)  # NumPy has no arrays there.
+            cuda.device(device).copy(address, host.ctypes.data, host.nbytes)
         return array
 
 

@@ -48,19 +48,28 @@ def cpu(target, kernel=None):
     return run
 
 
-def emulated(op, args):
+def without_wgmma(op, args):
     """The emulator has no wgmma, so it gets the kernel that would serve any other NVIDIA GPU."""
     artifact, values = artifact_for(op, args, "cuda-sm90")
     if artifact.manifest.entries[op].choices[0].kernel == "wgmma":
-        artifact, values = artifact_for(op, args, "cuda-sm90", "mma")
+        return artifact_for(op, args, "cuda-sm90", "mma")
+    return artifact, values
+
+
+def emulated(op, args):
+    artifact, values = without_wgmma(op, args)
     return emulator.run(artifact, op, values)
 
 
-def cuda(op, args):
+def cuda(op, args, as_emulated=False):
     moved = {name: move(value, "cuda") for name, value in args.items()}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", km.SlowPathWarning)
-        results = getattr(ops, op)(**moved)
+        if as_emulated:
+            artifact, values = without_wgmma(op, moved)
+            results = Program(artifact, "cuda").check(op, values)(values)
+        else:
+            results = getattr(ops, op)(**moved)
     for name in (*OPS[op].writes, "out"):
         if name in args:
             args[name].copy_(moved[name])

@@ -83,6 +83,15 @@ def test_many_tiles_pass_through_each_block(gpu):
         assert reference.error(result, expected) < (2e-2 if args["act_quant"] else 1e-2)
 
 
+def test_prefill_blocks_claim_many_units(gpu):
+    batch = [(1, 5), (0, 0), *[(1, 140)] * 60, (200, 500), *[(2, 2)] * 60]
+    args = next(cases.paged_attention(BF16, 4, 2, 64, 16, [batch]))
+    result = ops.paged_attention(**{name: gpu(value) for name, value in args.items()})
+    gpu.compiled()
+    expected = reference.paged_attention(**{n: reference.exact(v) for n, v in args.items()})
+    assert reference.error(result, expected) < 1e-2
+
+
 def test_a_kernel_that_starts_early_still_sees_what_came_before(gpu):
     """Each product's weight is the result of the one before it."""
     order = torch.randperm(512)

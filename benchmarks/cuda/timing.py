@@ -1,5 +1,6 @@
 """Times contenders under CUDA graphs, in turn, with their data rotated past the L2."""
 
+import itertools
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -9,7 +10,7 @@ from torch import Tensor
 
 ROTATION_BYTES = 200 << 20
 TOLERANCE = 0.07  # A wrong layout gives about 1, and an MoE layer with fp8 activations 0.05.
-_CALLS, _ROUNDS = 8, 9
+_CALLS, _ROUNDS = 8, 18
 
 Run = Callable[[], Tensor]
 
@@ -52,8 +53,9 @@ def race(row: Row) -> tuple[list[Timing], dict[str, str]]:
             for run in calls:
                 run()
         graphs.append((Timing(name, float(error)), graph, calls))
-    for _ in range(_ROUNDS):
-        for timing, graph, calls in graphs:
+    orders = itertools.cycle(itertools.permutations(graphs))  # Each inherits the others' heat.
+    for order in itertools.islice(orders, _ROUNDS):
+        for timing, graph, calls in order:
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
             graph.replay()  # Keeps the GPU busy while the timed replay is queued.
             start.record()

@@ -71,11 +71,17 @@ def _attention(
         "splits": cuts.splits,
     }
     constants = {**shape._asdict(), "causal": call["causal"]}
+    units, args = cuts.units, {name: call[name] for name in (*_INPUTS, *_SCALARS)} | cuts.args
+    if skeleton.blocks:
+        units, claimed = least(units, skeleton.blocks), {"claimed": temporary("i32", 1)}
+        args |= claimed | {"all_units": cuts.units, "blocks": units}
+        more = 1 - at_most(cuts.units, skeleton.blocks)
+        yield Launch("attention/reset.cc.j2", 1, claimed, writes=("claimed",), when=more)
     yield Launch(
         skeleton.template,
-        units=cuts.units,
-        args={name: call[name] for name in (*_INPUTS, *_SCALARS)} | outputs | cuts.args,
-        writes=("out", "lse", "parts", "part_lses", "spans"),
+        units=units,
+        args=args | outputs,
+        writes=("out", "lse", "parts", "part_lses", "spans", "claimed"),
         constants=constants | skeleton._asdict() | dict(skeleton.constants),
         faults={
             "BAD_PAGE": bad_index(call.op, "block_table", "-1 or a block of the cache"),

@@ -30,6 +30,7 @@ def skeleton(shape: Shape, target: Target) -> Skeleton:
         "attention/wgmma.cc.j2",
         _TILE_ROWS,
         wanted_units=target.processors,
+        blocks=target.processors,
         team=384,
         scratch=rest + stages * stage,
         constants=(("keys", keys), ("stages", stages), ("resident", 1)),

@@ -25,7 +25,7 @@ class Range(NamedTuple):
 
     @property
     def typical(self) -> int:
-        return self.high or 4 * self.low
+        return self.high or 2 * self.low
 
     def __str__(self) -> str:
         return f"{self.low + 1} to {self.high} rows" if self.high else f"over {self.low} rows"

@@ -41,12 +41,13 @@ def _room(form: Form, shape: Gemv) -> int:
 def _gemv_rule(form: Form, target: Target) -> Gemv:
     """As many warps as let all blocks run at once, since a second wave would be a thin one."""
     product = form.product
-    if product.bits == 16:
+    if product.bits == 16 or (product.bits == 8 and form.range.tile_rows == 8):
         rule = Gemv(1, 8, 2)
     else:
         panels = min(2, _blocks_a_processor(form, target, 1))
         blocks = _blocks_a_processor(form, target, panels)
-        shapes = (Gemv(panels, *each) for each in ((16, 1), (8, 1), (4, 2), (4, 1), (2, 2)))
+        shapes = [Gemv(panels, *each) for each in ((16, 1), (8, 1), (4, 2), (4, 1))]
+        shapes += [Gemv(panels, 2, 2)] * (product.bits == 4)
         rule = next((s for s in shapes if _room(form, s) >= blocks), Gemv(panels, 4, 1))
     return rule._replace(warps=min(rule.warps, ceil_div(product.k, STEP * rule.depth)))
 

@@ -75,13 +75,14 @@ def test_matches_reference(case, backend):
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_emulator_agrees_with_the_gpu(case, gpu):
     """Far closer than either is to the reference: they differ only in the last bits of f32 sums."""
+    backends.without_wgmma(case.op, next(case.calls()))
     gpu.compiled()
     torch.manual_seed(0)
     first = list(case.calls())
     torch.manual_seed(0)
     for args, twin in zip(first, list(case.calls()), strict=True):
         written = OPS[case.op].writes
-        real = *as_tuple(backends.cuda(case.op, args)), *(args[name] for name in written)
+        real = *as_tuple(backends.cuda(case.op, args, True)), *(args[name] for name in written)
         emulated = *as_tuple(backends.emulated(case.op, twin)), *(twin[name] for name in written)
         for a, b in zip(real, emulated, strict=True):
             assert reference.error(a, b) < reference.TOLERANCE[case.args[0]] / 10
