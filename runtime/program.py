@@ -1,5 +1,6 @@
 """An artifact that this host can run, and the executor that runs each of its calls."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, Protocol
@@ -8,10 +9,13 @@ from kernmill.errors import ArtifactError
 from kernmill.runtime import arrays, cuda, devices, status
 from kernmill.runtime.artifact import Artifact
 from kernmill.runtime.call import Call, Layout, Run
+from kernmill.runtime.dtypes import DTYPES
 from kernmill.runtime.iree_cpu import CpuExecutor
 from kernmill.runtime.iree_cuda import IreeCudaExecutor
-from kernmill.runtime.manifest import Manifest
+from kernmill.runtime.manifest import Manifest, Signature, TensorParameter
 from kernmill.runtime.stream import StreamExecutor
+
+_LARGE_BYTES = 1 << 20
 
 
 class Executor(Protocol):
@@ -25,6 +29,21 @@ def obstacle(manifest: Manifest, device: str) -> str | None:
     if missing := sorted(set(manifest.features) - devices.features(device)):
         return f"{manifest.target} needs {', '.join(missing)}"
     return None
+
+
+def _note_odd_rows(entry: str, signature: Signature, values: Sequence[Any]) -> None:
+    """GPU kernels read 16 bytes at a time, and otherwise element by element."""
+    for parameter, value in zip(signature.parameters, values, strict=True):
+        if isinstance(parameter, TensorParameter) and not parameter.written:
+            family, facts = arrays.describe(parameter.name, value)
+            size = DTYPES[facts.dtype].size
+            steps = [size * s for n, s in zip(facts.shape, facts.strides, strict=True) if n > 1]
+            starts = math.gcd(family.address(value), *steps[:-1])
+            if size <= 2 and starts % 16 and size * math.prod(facts.shape) >= _LARGE_BYTES:
+                status.slow_path(
+                    f"{entry}: {parameter.name} is read slowly: its rows do not all start on a"
+                    " multiple of 16 bytes"
+                )
 
 
 class Program:
@@ -43,7 +62,10 @@ class Program:
             if choice.slow:
                 reasons = "; ".join(f"{name} {reason}" for name, reason in choice.passed_over)
                 status.slow_path(f"{choice.call} runs on {choice.tier} code: {reasons}")
-        return Call(entry, signature, values, self.device, partial(self._prepare, entry))
+        call = Call(entry, signature, values, self.device, partial(self._prepare, entry))
+        if self.device != "cpu":
+            _note_odd_rows(entry, signature, values)
+        return call
 
     def _prepare(self, entry: str, layout: Layout) -> Run:
         torch_tensors = layout.family not in (arrays.NUMPY, arrays.DLPACK)

@@ -98,7 +98,10 @@ def _nvrtc(source: str, target: Target) -> bytes:
         b"-default-device",
         b"-w",
     ]
-    _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
+    try:
+        _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
+    except RuntimeError as why:  # The bindings look for the library at their first call.
+        raise CompileError(f"NVRTC cannot be loaded: {why}") from None
     try:
         if nvrtc.nvrtcCompileProgram(program, len(options), options)[0]:
             log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])

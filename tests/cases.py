@@ -183,7 +183,7 @@ def case(make, *args, strided=False, portable=False, **options):
 
 INT4, INT8 = ("int4", 128, True), ("int8", None, True)
 FP8 = ("fp8", None, True)
-EVERY_FORM = (2, 30, 33, 100, 300, 530)  # Rows, for the GPU's tile shapes.
+EVERY_FORM = (2, 13, 30, 100, 150, 300, 530)  # Rows, for the GPU's tile shapes.
 SCALES = {"k_scale": 0.7, "v_scale": 3.0}
 ALL_OPTIONS = {"window": 40, "softcap": 2.0, "alibi_slopes": ..., "sinks": ..., "return_lse": True}
 CASES = [

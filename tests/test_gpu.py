@@ -67,6 +67,7 @@ def test_the_drivers_agree_bit_for_bit(library, gpu):
     assert torch.equal(*results)
 
 
+@pytest.mark.filterwarnings("ignore::kernmill.SlowPathWarning")
 def test_many_tiles_pass_through_each_block(gpu):
     """Hopper's product keeps its blocks, so their rings and barriers go on from tile to tile."""
     x = randn(BF16, 2100, 448)
@@ -81,6 +82,15 @@ def test_many_tiles_pass_through_each_block(gpu):
     for args, result in zip(calls, results, strict=True):
         expected = reference.exact(x) @ reference.exact(args["weight"]).T
         assert reference.error(result, expected) < (2e-2 if args["act_quant"] else 1e-2)
+
+
+def test_a_large_misaligned_tensor_is_a_slow_path(gpu, monkeypatch):
+    x, gain = gpu(randn(BF16, 600, 1032)), gpu(randn(BF16, 1024))
+    monkeypatch.setenv("KERNMILL_STRICT", "1")
+    ops.rms_norm(x[:, 8:], gain)
+    gpu.compiled()
+    with pytest.raises(km.UnsupportedError, match="x is read slowly"):
+        ops.rms_norm(x[1:, 1:1025], gain)
 
 
 def test_prefill_blocks_claim_many_units(gpu):

@@ -13,7 +13,7 @@ from kernmill.templates.gemm.product import Method, Product
 from kernmill.templates.kernel import Launch
 from kernmill.templates.symbolic import ceil_div, round_up
 
-FEW_ROWS = (Range(0, 8, 8), Range(8, 32, 16))
+_FEW_ROWS = (Range(0, 8, 8), Range(8, 32, 16))
 FEW_ROWS_AN_EXPERT = (Range(0, 4, 8), Range(4, 16, 16))
 _MORE_ROWS, _MORE_ROWS_AN_EXPERT = Range(32, None, 64), Range(16, None, 64)
 _TILE_COLUMNS, _STAGES = 128, 3
@@ -40,13 +40,15 @@ def _room(form: Form, shape: Gemv) -> int:
 
 def _gemv_rule(form: Form, target: Target) -> Gemv:
     """As many warps as let all blocks run at once, since a second wave would be a thin one."""
-    product = form.product
-    if product.bits == 16 or (product.bits == 8 and form.range.tile_rows == 8):
+    product, per_processor = form.product, partial(_blocks_a_processor, form, target)
+    is_light = product.bits == 8 and form.range.tile_rows == 8 and not product.groups
+    if product.bits == 16 or is_light:  # Loading x is a small part of the work.
         rule = Gemv(1, 8, 2)
     else:
-        panels = min(2, _blocks_a_processor(form, target, 1))
-        blocks = _blocks_a_processor(form, target, panels)
-        shapes = [Gemv(panels, *each) for each in ((16, 1), (8, 1), (4, 2), (4, 1))]
+        # Two panels share their loads of x, unless that leaves the processors unevenly loaded.
+        panels = 2 if 2 * per_processor(2) <= 1.15 * per_processor(1) else 1
+        blocks = per_processor(panels)
+        shapes = [Gemv(panels, *each) for each in ((16, 1), (8, 2), (8, 1), (4, 2), (4, 1))]
         shapes += [Gemv(panels, 2, 2)] * (product.bits == 4)
         rule = next((s for s in shapes if _room(form, s) >= blocks), Gemv(panels, 4, 1))
     return rule._replace(warps=min(rule.warps, ceil_div(product.k, STEP * rule.depth)))
@@ -97,15 +99,11 @@ def _gemm(form: Form, x: Activations) -> Launch:
     )
 
 
-def few_rows(product: Product, x: Activations, target: Target) -> Iterator[Launch]:
-    ranges = FEW_ROWS_AN_EXPERT if product.groups else FEW_ROWS
-    return (gemv(form, x, target) for form in gpu.forms(product, ranges))
-
-
 def _launches(product: Product, target: Target) -> Iterator[Launch]:
     x = gpu.activations(product)
     yield from x.preparation
-    yield from few_rows(product, x, target)
+    few = FEW_ROWS_AN_EXPERT if product.groups else _FEW_ROWS
+    yield from (gemv(form, x, target) for form in gpu.forms(product, few))
     more = _MORE_ROWS_AN_EXPERT if product.groups else _MORE_ROWS
     yield from (_gemm(form, x) for form in gpu.forms(product, [more]))
 

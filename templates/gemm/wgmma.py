@@ -17,7 +17,8 @@ from kernmill.templates.kernel import Launch
 from kernmill.templates.operands import Packed, View, temporary
 from kernmill.templates.symbolic import Size, at_most, ceil_div, least, mod, round_up
 
-_ENDS = (32, 64, 128, 192, 256, 384, 512, 768, 1024, 2048)
+_FEW_ROWS = (Range(0, 8, 8), Range(8, 16, 16))
+_ENDS = (16, 64, 128, 192, 256, 384, 512, 768, 1024, 2048)
 _MORE_ROWS = (*itertools.starmap(Range, itertools.pairwise(_ENDS)), Range(_ENDS[-1], None))
 _MORE_ROWS_AN_EXPERT = (Range(16, 48, 64), Range(48, None, 128))
 _MOST_STAGES = 12
@@ -109,7 +110,8 @@ def _as_matrix(product: Product, x: Activations, when: Size) -> Activations:
 def _launches(product: Product, target: Target) -> Iterator[Launch]:
     x = gpu.activations(product)
     yield from x.preparation
-    yield from mma.few_rows(product, x, target)
+    few = mma.FEW_ROWS_AN_EXPERT if product.groups else _FEW_ROWS
+    yield from (mma.gemv(form, x, target) for form in gpu.forms(product, few))
     forms = list(gpu.forms(product, _MORE_ROWS_AN_EXPERT if product.groups else _MORE_ROWS))
     if forms and not product.act_quant:
         x = _as_matrix(product, x, when=Form(product, forms[0].range._replace(high=None)).when)

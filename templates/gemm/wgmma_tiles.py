@@ -75,6 +75,8 @@ def _candidates(form: Form, target: Target) -> list[Tile]:
 
 def _suits(form: Form, tile: Tile) -> bool:
     product = form.product
+    if not product.groups and tile.rows > form.range.typical:
+        return False
     if product.groups or form.range.typical > _FEW_ROWS:
         return tile.cluster == 2 or tile.splits > 1
     # A larger tile leaves too few stages to hide DRAM, unless its steps are slow anyway.
