@@ -108,7 +108,7 @@ class Product:
             },
             work=self.k,
             team=team_for(8 * padded // span),
-            scratch=4 * padded // span if self.act_quant else 0,
+            scratch=round_up(4 * padded // span, 16) if self.act_quant else 0,  # Loads may widen.
         )
         return launch, {"x": values, "terms": terms}
 
