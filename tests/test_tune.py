@@ -89,7 +89,7 @@ def test_a_target_that_cannot_run_here_is_refused(cache, tmp_path, capsys):
     assert "needs a GPU" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("target", [pytest.param("cuda-sm90", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("target", ["host", pytest.param("cuda-sm90", marks=pytest.mark.gpu)])
 def test_tune_measures_every_choice_and_stores_one(cache, tmp_path, capsys, target):
     if target != "host" and not torch.cuda.is_available():
         pytest.skip("there is nothing to precompile")

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from kernmill.targets import Target
 from kernmill.templates.attention import cpu, mma, wgmma
-from kernmill.templates.attention.skeleton import Shape, Skeleton
+from kernmill.templates.attention.skeleton import MOST_SPLITS, Shape, Skeleton
 from kernmill.templates.kernel import (
     Call,
     Kernel,
@@ -21,7 +21,6 @@ from kernmill.templates.symbolic import Size, at_most, ceil_div, div, least, mos
 
 _INPUTS = ("q", "k_cache", "v_cache", "block_table", "seq_lens", "query_start", "alibi_slopes")
 _SCALARS = ("scale", "window", "softcap", "k_scale", "v_scale")
-_MOST_SPLITS = 128
 
 
 def _plain(shape: Shape, target: Target) -> Skeleton:
@@ -38,7 +37,8 @@ class _Cuts(NamedTuple):
 def _cuts(shape: Shape, skeleton: Skeleton, tokens: Size, seqs: Size, pages: Size) -> _Cuts:
     across = shape.kv_heads // skeleton.heads_together
     tiles_a_token = ceil_div(shape.group, skeleton.tile_rows)
-    possible = least(ceil_div(pages * shape.block_size, skeleton.shortest_split), _MOST_SPLITS)
+    limit = least(skeleton.most_splits, MOST_SPLITS)
+    possible = least(ceil_div(pages * shape.block_size, skeleton.shortest_split), limit)
     if skeleton.balanced:
         wanted = max(1, skeleton.wanted_units // (across * tiles_a_token))
         splits = most(1, least(wanted, possible))
@@ -99,7 +99,7 @@ def _attention(
         writes=("out", "lse"),
         constants=constants,
         work=8 * value_size,
-        scratch=4 * _MOST_SPLITS,
+        scratch=4 * MOST_SPLITS,
         when=is_split,
         form="merge, where too few sequences make it split their keys",
     )
@@ -120,12 +120,8 @@ def _write_kv(call: Call, target: Target) -> Iterator[Launch]:
     )
 
 
-def _for_simd(call: Call, target: Target) -> list[str]:
-    return ["needs a cache that is not fp8"] * (call["k_cache"].dtype == "fp8")
-
-
-def _for_vector(call: Call, target: Target) -> list[str]:
-    return [*vector_isa(target), *_for_simd(call, target)]
+def _for_vector(call: Call, target: Target) -> Iterator[str]:
+    return vector_isa(target)
 
 
 def _for_mma(call: Call, target: Target) -> Iterator[str]:
@@ -137,7 +133,7 @@ KERNELS = (
     Kernel(_OP, "vector", "tuned", partial(_attention, cpu.skeleton), "cpu", _for_vector),
     Kernel(_OP, "wgmma", "tuned", partial(_attention, wgmma.skeleton), "cuda", wgmma.unmet),
     Kernel(_OP, "mma", "tuned", partial(_attention, mma.skeleton), "cuda", _for_mma),
-    Kernel(_OP, "simd", "portable", partial(_attention, cpu.skeleton), "cpu", _for_simd),
+    Kernel(_OP, "simd", "portable", partial(_attention, cpu.skeleton), "cpu"),
     Kernel(_OP, "plain", "portable", partial(_attention, _plain)),
     Kernel("write_kv", "rows", "tuned", _write_kv),
 )

@@ -1,33 +1,44 @@
 """Sizes the CPU's vector kernel."""
 
+import itertools
+from typing import NamedTuple
+
 from kernmill.targets import Target
+from kernmill.templates import tuning
 from kernmill.templates.attention.skeleton import Shape, Skeleton
 from kernmill.templates.symbolic import round_up, symbol
 
-_UNITS_PER_THREAD = 16
-_TILE_ROWS, _KEYS = 192, 64
-_RUN_ELEMENTS = 8192  # Of the keys that are fetched ahead.
+_THREADS = symbol("cpu.threads")
+
+
+class Tile(NamedTuple):
+    rows: int
+    keys: int
 
 
 def skeleton(shape: Shape, target: Target) -> Skeleton:
-    lanes, threads = target.lanes, symbol("cpu.threads")
+    lanes = target.lanes
     widths = round_up(shape.head_size, 2 * lanes) + round_up(shape.value_size, lanes)
     if not shape.mixed:  # All heads of a key lie together, so one thread streams through them.
-        run = 8 if 16 * shape.kv_heads * shape.head_size > _RUN_ELEMENTS else 16
+        rule = 8 if shape.kv_heads * shape.head_size > 512 else 16  # About 16 KiB of keys.
+        run = tuning.choose(f"decode: {shape}", rule, (4, 8, 16), tokens=16, length=1024)
         return Skeleton(
             "attention/cpu.cc.j2",
             tile_rows=shape.group,
             heads_together=shape.kv_heads,
-            wanted_units=_UNITS_PER_THREAD * threads,
+            wanted_units=16 * _THREADS,  # To even out a ragged batch.
+            most_splits=4 * _THREADS,  # Each starts with nothing fetched.
             shortest_split=64,
             scratch=4 * shape.heads * (widths + 2 * lanes + 16),
             constants=(("uneven", True), ("run", run)),
         )
-    rows, keys = _TILE_ROWS, _KEYS
+    others = map(Tile._make, itertools.product((96, 192, 384), (32, 64, 128)))
+    tile = Tile(384, 128) if lanes > 8 else Tile(192, 64)  # AVX-512 comes with an L2 of 1 MiB.
+    rows, keys = tuning.choose(f"prefill: {shape}", tile, others, tokens=1024, length=1024)
     return Skeleton(
         "attention/cpu.cc.j2",
         tile_rows=rows,
-        wanted_units=4 * threads,
-        scratch=4 * ((rows + keys) * widths + rows * (keys + 2 * lanes)),
+        wanted_units=4 * _THREADS,
+        scratch=4 * ((rows + keys) * widths + 3 * lanes * keys + 4 * rows),
         constants=(("uneven", True), ("run", 16), ("keys", keys)),
     )

@@ -2,6 +2,10 @@
 
 from typing import Any, NamedTuple
 
+from kernmill.templates.symbolic import Size
+
+MOST_SPLITS = 128
+
 
 class Shape(NamedTuple):
     heads: int
@@ -27,7 +31,8 @@ class Skeleton(NamedTuple):
     template: str
     tile_rows: int
     heads_together: int = 1  # KV heads in a unit.
-    wanted_units: int = 64  # Keys are split until there are about this many.
+    wanted_units: Size = 64  # Keys are split until there are about this many.
+    most_splits: Size = MOST_SPLITS
     shortest_split: int = 256
     balanced: bool = False  # Decode on a GPU: see balance.h.j2.
     blocks: int = 0  # If not 0, at most so many GPU blocks stay, and claim unit after unit.

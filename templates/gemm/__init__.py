@@ -25,12 +25,8 @@ def kernels(
     def groups(call: Call, target: Target) -> Iterator[str]:
         return _aligned_groups(call[name] for name in weights)
 
-    def for_simd(call: Call, target: Target) -> list[str]:
-        has_fp8 = any(isinstance(w := call[n], Packed) and w.type.format == "fp8" for n in weights)
-        return [*groups(call, target), *["needs a weight that is not fp8"] * has_fp8]
-
     def for_vector(call: Call, target: Target) -> list[str]:
-        return [*vector_isa(target), *for_simd(call, target)]
+        return [*vector_isa(target), *groups(call, target)]
 
     def for_mma(call: Call, target: Target) -> list[str]:
         return [*tensor_core_dtype(call["x"]), *groups(call, target)]
@@ -43,7 +39,7 @@ def kernels(
         Kernel(op, "vector", "tuned", partial(launches, cpu.METHOD), "cpu", for_vector),
         Kernel(op, "wgmma", "tuned", partial(launches, wgmma.METHOD), "cuda", for_wgmma),
         Kernel(op, "mma", "tuned", partial(launches, mma.METHOD), "cuda", for_mma),
-        Kernel(op, "simd", "portable", partial(launches, cpu.METHOD), "cpu", for_simd),
+        Kernel(op, "simd", "portable", partial(launches, cpu.METHOD), "cpu", groups),
         Kernel(op, "plain", "portable", partial(launches, plain.METHOD)),
     )
 

@@ -1,10 +1,12 @@
 """Launches the CPU's vector kernel."""
 
+import itertools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from kernmill.runtime.layouts import PANEL
 from kernmill.targets import Target
+from kernmill.templates import tuning
 from kernmill.templates.gemm.product import Method, Product
 from kernmill.templates.kernel import Launch
 from kernmill.templates.operands import Packed, temporary
@@ -12,9 +14,25 @@ from kernmill.templates.symbolic import at_most, ceil_div, round_up
 
 _BLOCK = 32  # Columns of K in a block of the weight's layout. Activations are padded to it.
 _LONGEST_SPAN = 1024
-_TILE_ROWS = 96
-_PIECE = 512  # Columns of packed codes that all rows meet before the next.
-_DECODED_BYTES = 24 << 10  # A decoded piece of a strip, which has to stay in L1.
+_EXPERT_ROWS = 96
+_PIECE_KIB = 24
+
+
+class Tile(NamedTuple):
+    rows: int
+    kib: int  # Of a piece of the weight, which stays in L1 while all the rows meet it.
+
+
+def _tile(product: Product) -> Tile:
+    # Decoding a weight to floats pays off over many rows, if that still leaves many units.
+    is_tall = product.act_quant != "int8" and product.n >= 1024
+    rule, rows = Tile(264 if is_tall else 96, _PIECE_KIB), [48, 96, 264]
+    if product.groups:  # The sort has cut the rows up already.
+        rule, rows = rule._replace(rows=_EXPERT_ROWS), [_EXPERT_ROWS]
+    mode = f" act_quant={product.act_quant}" if product.act_quant else ""
+    problem = f"GEMM: {product.x.dtype} by {product.weight.type}{mode}"
+    others = map(Tile._make, itertools.product(rows, (16, 24, 32)))
+    return tuning.choose(problem, rule, others, tokens=512)
 
 
 def _span(product: Product) -> int:
@@ -28,7 +46,7 @@ def _span(product: Product) -> int:
 
 def _operand_dtype(product: Product, target: Target) -> str:
     """What the activations are when they are multiplied."""
-    if product.act_quant:
+    if product.act_quant == "int8":
         return "i8" if product.bits == 4 or "i8" in target.dot_products else "i16"
     dtype, weight = product.x.dtype, product.weight
     native = not isinstance(weight, Packed) and weight.dtype == dtype in target.dot_products
@@ -43,9 +61,9 @@ def _prepare(product: Product, dtype: str, constants: dict[str, Any]) -> Launch:
     return Launch(
         "gemm/cpu_prepare.cc.j2",
         units=rows,
-        args={"x": product.x, "values": values, "terms": terms if product.act_quant else None},
+        args={"x": product.x, "values": values, "terms": terms if constants["integers"] else None},
         writes=("values", "terms"),
-        constants={**constants, "n": 0, "fanout": 0},
+        constants=constants,
         work=product.k,
     )
 
@@ -57,36 +75,38 @@ def _launches(product: Product, target: Target) -> Iterator[Launch]:
         **product.constants(_span(product)),
         "padded": round_up(k, _BLOCK),
         "symmetric": not isinstance(weight, Packed) or weight.type.symmetric,
+        "integers": product.act_quant == "int8",
     }
     activations: dict[str, Any] = {"x": product.x}
-    if dtype != product.x.dtype or k % _BLOCK:
+    if product.act_quant or dtype != product.x.dtype or k % _BLOCK:
         yield (preparation := _prepare(product, dtype, constants))
         activations = {"x": preparation.args["values"], "terms": preparation.args["terms"]}
 
+    # A strip is as wide as four vectors with 32 registers, and two with 16.
     strip = min(max(target.lanes * target.vector_registers // 8, PANEL), round_up(n, PANEL))
     few_rows = target.vector_registers // (4 if packed else 2)
-    tile_rows, columns = _TILE_ROWS, strip
-    if not packed and not product.groups:  # A router has few columns to share out.
-        tile_rows = few_rows if n <= PANEL else _TILE_ROWS
+    is_router = not packed and not product.groups and n <= PANEL  # Only its rows can be shared out.
+    tile, columns = Tile(few_rows, _PIECE_KIB) if is_router else _tile(product), strip
+    if not packed and not product.groups:  # Dot products along K can take a narrower strip.
         columns = strip - (strip - PANEL) * at_most(product.out.rows, few_rows)
-    depth = _DECODED_BYTES // (4 * strip * _BLOCK) * _BLOCK
+    decoded_lanes = (tile.kib << 10) // (4 * strip * _BLOCK) * _BLOCK
     yield Launch(
         "gemm/cpu.cc.j2",
-        units=product.tiles(tile_rows) * ceil_div(n, columns),
+        units=product.tiles(tile.rows) * ceil_div(n, columns),
         args=activations | product.args() | {"columns": columns},
         writes=("out",),
         constants={
             **constants,
-            "tile_rows": tile_rows,
+            "tile_rows": tile.rows,
             "few_rows": few_rows,
             "strip": strip,
-            "piece": _PIECE,
-            "decoded_depth": depth,
+            "piece": (tile.kib << 13) // (strip * product.bits),
+            "decoded_lanes": decoded_lanes,
         },
-        work=PANEL * k * max(product.bits, 16) // 16,
-        scratch=4 * strip * (tile_rows + depth),
-        form="integer dot products" if product.act_quant else "GEMV for a few rows, else GEMM",
+        work=PANEL * k,
+        scratch=4 * strip * (tile.rows + decoded_lanes),
+        form="integer dot products" if constants["integers"] else "GEMV for a few rows, else GEMM",
     )
 
 
-METHOD = Method(_launches, lambda rows, experts: _TILE_ROWS)
+METHOD = Method(_launches, lambda rows, experts: _EXPERT_ROWS)

@@ -5,6 +5,7 @@ import pytest
 import reference
 import torch
 from cases import BF16, F16, F32
+from torch.testing import assert_close
 
 import kernmill as km
 from kernmill.targets import TARGETS, host
@@ -43,6 +44,22 @@ def test_every_count_of_rows_in_a_tile(backend, dtype, k, kind, act_quant):
     limit = reference.INT8_ACTIVATIONS if act_quant else reference.TOLERANCE[dtype]
     for args in cases.linear(dtype, 90, k, kind, rows=(*range(1, 20), 401), act_quant=act_quant):
         assert error_of(backend, "linear", args) < limit
+
+
+def test_fp8_codes_are_read_and_written_as_torch_does(backend):
+    """Every f16 number goes into a cache, and every code comes out of one."""
+    k = torch.arange(-(2**15), 2**15).short().view(F16).view(256, 1, 256)
+    k_cache, v_cache = torch.zeros(2, 256, 1, 1, 256).to(cases.E4M3)
+    caches = {"k_cache": k_cache, "v_cache": v_cache}
+    backend("write_kv", {"k": k, "v": k, "slots": torch.arange(256), **caches})
+    expected = k.float().clamp(-448, 448).to(cases.E4M3).float()
+    assert_close(v_cache[:, 0].float(), expected, rtol=0, atol=0, equal_nan=True)
+
+    k_cache.view(torch.uint8).zero_()
+    v_cache.view(torch.uint8)[0] = torch.arange(256)
+    one_key = {"block_table": torch.zeros(1, 1).int(), "seq_lens": torch.ones(1).int()}
+    out = backend("paged_attention", {"q": torch.ones(1, 1, 256), **caches, **one_key})
+    assert_close(out, v_cache[0].float(), rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("batches", [([5000], [3, 900]), ([(200, 450), (7, 90)],)])
