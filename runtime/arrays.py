@@ -129,7 +129,9 @@ class _Torch(Family):
 
     def allocator(self, shape: Shape, dtype: str, device: str) -> Callable[[], Any]:
         element = getattr(self._torch, DTYPES[dtype].long_name)
-        return partial(self._torch.empty, shape, dtype=element, device=self._torch.device(device))
+        empty, place = self._torch.empty_strided, self._torch.device(device)  # The quickest.
+        strides = dense_strides([max(size, 1) for size in shape])
+        return lambda: empty(shape, strides, dtype=element, device=place)
 
     def dense(self, array: Any) -> Any:
         return array.detach().clone(memory_format=self._torch.contiguous_format)

@@ -5,7 +5,6 @@ import numbers
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from operator import itemgetter
 from typing import Any, NamedTuple
 
 from kernmill.errors import ArgumentError
@@ -21,6 +20,7 @@ from kernmill.runtime.manifest import (
     WeightParameter,
 )
 from kernmill.runtime.overlap import Operand, OverlapGuard, overlaps_itself
+from kernmill.runtime.unrolled import Unrolled
 from kernmill.runtime.weight import Weight, pack
 
 MAX_SIZE = 2**31 - 1  # Kernels take sizes in 32 bits. Strides and offsets have 64.
@@ -41,7 +41,7 @@ class Layout(NamedTuple):
 
 
 class Call:
-    """A checked call. It can be repeated with any arguments of the same shapes and strides."""
+    """A checked call. `repeat` makes it with any arguments of the same shapes and strides."""
 
     def __init__(
         self,
@@ -68,28 +68,28 @@ class Call:
         for parameter, value in zip(signature.parameters, values, strict=True):
             if isinstance(parameter, WeightParameter):
                 pack(value, parameter.layout)
-        self._inputs = [self._readers[symbol] for symbol in signature.moving]
-        writes = any(operand.parameter.written for operand in self._operands)
-        self._guard = OverlapGuard(name, self._operands) if writes else None
-        self._spare = [None] * len(signature.results)
-        self._returned = _builder(signature.returns)
         idle = any(self._sizes[size] == 0 for size in signature.idle_if_zero)
-        self._run = None if idle else prepare(self._layout())
+        self.repeat = self._write_out(None if idle else prepare(self._layout()))
 
-    def __call__(self, arguments: Sequence[Any]) -> Any:
-        values = [*arguments, *self._spare]
+    def _write_out(self, run: Run | None) -> Callable[[Sequence[Any]], Any]:
+        """The steps as one function without loops, which would take as long as a small kernel."""
+        signature, code = self._signature, Unrolled(len(self._signature.parameters))
         for index, constant in self._floats:
-            _check_constant(f"{self._name}: ", constant, values[index])
+            code.add(
+                f"{code.name(partial(_check_constant, f'{self._name}: ', constant))}(v{index})"
+            )
         for index, copy in self._copies:
-            values[index] = copy(values[index])
+            code.add(f"v{index} = {code.name(copy)}(v{index})")
         for index, allocate in self._allocations:
-            values[index] = allocate()
-        inputs = [read(values[index]) for index, read in self._inputs]
-        if self._guard:
-            self._guard(inputs)
-        if self._run:
-            self._run(inputs)
-        return self._returned(values)
+            code.add(f"v{index} = {code.name(allocate)}()")
+        readers = (self._readers[symbol] for symbol in signature.moving)
+        code.add(f"inputs = [{', '.join(f'{code.name(read)}(v{i})' for i, read in readers)}]")
+        if any(operand.parameter.written for operand in self._operands):
+            code.add(f"{code.name(OverlapGuard(self._name, self._operands))}(inputs)")
+        if run:
+            code.add(f"{code.name(run)}(inputs)")
+        code.add(f"return {_returned(signature.returns, code)}")
+        return code.function()
 
     def _check(self, values: Sequence[Any]) -> None:
         signature, absent = self._signature, []
@@ -273,14 +273,12 @@ def _scalar_reader(entry: str, parameter: ScalarParameter) -> Callable[[Any], in
     return read
 
 
-def _builder(returns: Any) -> Callable[[list[Any]], Any]:
-    if returns is None:
-        return lambda values: None
-    if isinstance(returns, int):
-        return itemgetter(returns)
+def _returned(returns: Any, code: Unrolled) -> str:
+    """An expression for it. Nothing that a manifest holds becomes source text but numbers."""
+    if returns is None or isinstance(returns, int):
+        return "None" if returns is None else f"v{returns:d}"
     kind, *items = returns
     if kind == "dict":
-        fields = [(key, _builder(item)) for key, item in items]
-        return lambda values: {key: build(values) for key, build in fields}
-    container, parts = {"tuple": tuple, "list": list}[kind], [_builder(item) for item in items]
-    return lambda values: container([build(values) for build in parts])
+        return f"{{{', '.join(f'{code.name(k)}: {_returned(v, code)}' for k, v in items)}}}"
+    listed = "".join(f"{_returned(item, code)}, " for item in items)
+    return {"tuple": f"({listed})", "list": f"[{listed}]"}[kind]

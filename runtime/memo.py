@@ -1,16 +1,15 @@
 """The hot path: finds the checked `Call` for some arguments with one dictionary lookup."""
 
 from collections.abc import Callable, Hashable, Sequence
+from functools import cache
+from operator import attrgetter
 from typing import Any
 
 from kernmill.runtime import arrays
+from kernmill.runtime.unrolled import Unrolled
 from kernmill.runtime.weight import Weight
 
 _CAPACITY = 1024
-
-
-def _weight_key(weight: Weight) -> Hashable:
-    return weight._key, weight._state.layout
 
 
 def _itself(value: Hashable) -> Hashable:
@@ -23,7 +22,7 @@ class _KeyMakers(dict[type, Callable[[Any], Hashable]]):
     def __missing__(self, kind: type) -> Callable[[Any], Hashable]:
         maker: Callable[[Any], Hashable] = repr  # Rare, and mostly about to be refused.
         if issubclass(kind, Weight):
-            maker = _weight_key
+            maker = attrgetter("_key", "_state.layout")
         elif issubclass(kind, float):
             maker = type  # A run-time value.
         elif issubclass(kind, int | str | None):
@@ -41,8 +40,13 @@ _KEY_MAKERS = _KeyMakers()
 Caller = Callable[[Sequence[Any]], Any]
 
 
-def _key(values: Sequence[Any]) -> Hashable:
-    return tuple([v if v is None else _KEY_MAKERS[type(v)](v) for v in values])
+@cache
+def _key_of(count: int) -> Callable[[Sequence[Any]], Hashable]:
+    code = Unrolled(count)
+    makers = code.name(_KEY_MAKERS)
+    parts = (f"v{i} if v{i} is None else {makers}[type(v{i})](v{i}), " for i in range(count))
+    code.add(f"return ({''.join(parts)})")
+    return code.function()
 
 
 def memoized(check: Callable[[Sequence[Any]], Caller]) -> Caller:
@@ -50,11 +54,12 @@ def memoized(check: Callable[[Sequence[Any]], Caller]) -> Caller:
     calls: dict[Hashable, Caller] = {}
 
     def call(values: Sequence[Any]) -> Any:
-        if (checked := calls.get(_key(values))) is None:
+        key = _key_of(len(values))
+        if (checked := calls.get(key(values))) is None:
             checked = check(values)
             if len(calls) >= _CAPACITY:
                 calls.clear()
-            calls[_key(values)] = checked  # The check may have packed weights, changing the key.
+            calls[key(values)] = checked  # The check may have packed weights, changing the key.
         return checked(values)
 
     return call

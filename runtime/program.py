@@ -13,6 +13,7 @@ from kernmill.runtime.dtypes import DTYPES
 from kernmill.runtime.iree_cpu import CpuExecutor
 from kernmill.runtime.iree_cuda import IreeCudaExecutor
 from kernmill.runtime.manifest import Manifest, Signature, TensorParameter
+from kernmill.runtime.memo import Caller
 from kernmill.runtime.stream import StreamExecutor
 
 _LARGE_BYTES = 1 << 20
@@ -56,7 +57,7 @@ class Program:
         if device == "cpu":
             self._executor("cpu", on_stream=False)
 
-    def check(self, entry: str, values: Sequence[Any]) -> Call:
+    def check(self, entry: str, values: Sequence[Any]) -> Caller:
         signature = self.artifact.manifest.entries[entry]
         for choice in signature.choices:
             if choice.slow:
@@ -65,7 +66,7 @@ class Program:
         call = Call(entry, signature, values, self.device, partial(self._prepare, entry))
         if self.device != "cpu":
             _note_odd_rows(entry, signature, values)
-        return call
+        return call.repeat
 
     def _prepare(self, entry: str, layout: Layout) -> Run:
         torch_tensors = layout.family not in (arrays.NUMPY, arrays.DLPACK)

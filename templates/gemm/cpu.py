@@ -10,11 +10,11 @@ from kernmill.templates import tuning
 from kernmill.templates.gemm.product import Method, Product
 from kernmill.templates.kernel import Launch
 from kernmill.templates.operands import Packed, temporary
-from kernmill.templates.symbolic import at_most, ceil_div, round_up
+from kernmill.templates.symbolic import Size, at_most, ceil_div, least, most, round_up, symbol
 
 _BLOCK = 32  # Columns of K in a block of the weight's layout. Activations are padded to it.
 _LONGEST_SPAN = 1024
-_EXPERT_ROWS = 96
+_EXPERT_ROWS, _LOWEST_TILE = 96, 16
 _PIECE_KIB = 24
 
 
@@ -24,15 +24,21 @@ class Tile(NamedTuple):
 
 
 def _tile(product: Product) -> Tile:
-    # Decoding a weight to floats pays off over many rows, if that still leaves many units.
-    is_tall = product.act_quant != "int8" and product.n >= 1024
-    rule, rows = Tile(264 if is_tall else 96, _PIECE_KIB), [48, 96, 264]
+    # Decoding a weight to floats pays off over many rows.
+    rule, rows = Tile(96 if product.act_quant == "int8" else 264, _PIECE_KIB), [48, 96, 264]
     if product.groups:  # The sort has cut the rows up already.
         rule, rows = rule._replace(rows=_EXPERT_ROWS), [_EXPERT_ROWS]
     mode = f" act_quant={product.act_quant}" if product.act_quant else ""
     problem = f"GEMM: {product.x.dtype} by {product.weight.type}{mode}"
     others = map(Tile._make, itertools.product(rows, (16, 24, 32)))
     return tuning.choose(problem, rule, others, tokens=512)
+
+
+def _height(rows: Size, limit: int, strips: int) -> Size:
+    """Tiles are equally high, and where there are few strips, enough to keep all threads busy."""
+    wanted = ceil_div(2 * symbol("cpu.threads"), strips)
+    tiles = least(round_up(ceil_div(rows, limit), wanted), ceil_div(rows, _LOWEST_TILE))
+    return most(ceil_div(rows, most(tiles, 1)), 1)
 
 
 def _span(product: Product) -> int:
@@ -85,15 +91,16 @@ def _launches(product: Product, target: Target) -> Iterator[Launch]:
     # A strip is as wide as four vectors with 32 registers, and two with 16.
     strip = min(max(target.lanes * target.vector_registers // 8, PANEL), round_up(n, PANEL))
     few_rows = target.vector_registers // (4 if packed else 2)
-    is_router = not packed and not product.groups and n <= PANEL  # Only its rows can be shared out.
-    tile, columns = Tile(few_rows, _PIECE_KIB) if is_router else _tile(product), strip
+    tile, columns, height = _tile(product), strip, None
     if not packed and not product.groups:  # Dot products along K can take a narrower strip.
         columns = strip - (strip - PANEL) * at_most(product.out.rows, few_rows)
+    if not product.groups:
+        height = _height(product.out.rows, tile.rows, strips=ceil_div(n, strip))
     decoded_lanes = (tile.kib << 10) // (4 * strip * _BLOCK) * _BLOCK
     yield Launch(
         "gemm/cpu.cc.j2",
-        units=product.tiles(tile.rows) * ceil_div(n, columns),
-        args=activations | product.args() | {"columns": columns},
+        units=product.tiles(tile.rows if height is None else height) * ceil_div(n, columns),
+        args=activations | product.args() | {"columns": columns, "height": height},
         writes=("out",),
         constants={
             **constants,

@@ -85,7 +85,7 @@ def run(artifact, entry, values, edit=lambda source: source):
     def prepare(layout):
         return partial(_replay, program, names, signature, layout)
 
-    return Call(entry, signature, values, "cpu", prepare)(values)
+    return Call(entry, signature, values, "cpu", prepare).repeat(values)
 
 
 def _regions(signature, layout, inputs):
