@@ -1,8 +1,8 @@
 """Race kernmill against other CPU libraries, and print the results as a Markdown table.
 
 The optional peers are onnx with onnxruntime, openvino, and ggml. For ggml, set GGML_LIB_DIR to the
-folder that holds libggml-cpu, built with -DGGML_NATIVE=ON. The exit status is 1 if kernmill fails
-or gives a wrong result.
+folder that holds libggml-cpu, built with -DGGML_NATIVE=ON, and for the whole model also
+LLAMA_CPP_DIR to llama.cpp's source. The exit status is 1 if kernmill fails or gives a wrong result.
 """
 
 import argparse
