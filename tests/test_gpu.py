@@ -77,10 +77,11 @@ def test_many_tiles_pass_through_each_block(gpu):
     ]
     calls.append({**calls[0], "x": cases.awkward(x)})
     calls.append({**calls[0], "x": torch.cat((x[0, :1], x.flatten()))[1:].view(x.shape)})
+    calls.append({**calls[0], "x": x[:1].expand(x.shape)})
     results = [ops.linear(**{name: gpu(v) for name, v in args.items()}) for args in calls]
     gpu.compiled()
     for args, result in zip(calls, results, strict=True):
-        expected = reference.exact(x) @ reference.exact(args["weight"]).T
+        expected = reference.exact(args["x"]) @ reference.exact(args["weight"]).T
         assert reference.error(result, expected) < (2e-2 if args["act_quant"] else 1e-2)
 
 

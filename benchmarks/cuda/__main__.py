@@ -101,4 +101,5 @@ def main() -> None:
         args.json.write_text(json.dumps(results, indent=1))
 
 
-main()
+if __name__ == "__main__":
+    main()

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 ROTATION_BYTES = 200 << 20
-TOLERANCE = 0.07  # A wrong layout gives about 1, and an MoE layer with fp8 activations 0.05.
+TOLERANCE = 0.05  # A wrong layout gives about 1, and an MoE layer with fp8 activations 0.045.
 _CALLS, _ROUNDS = 8, 18
 
 Run = Callable[[], Tensor]

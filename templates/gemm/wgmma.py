@@ -32,12 +32,17 @@ def unmet(weight: View | Packed, act_quant: str | None) -> Iterator[str]:
         yield "needs an 8-bit weight without groups, and K of at most 65536, for act_quant"
 
 
-def _stage_bytes(product: Product, tile: Tile) -> int:
-    if not is_decoded(product):
-        return 128 * (tile.rows + tile.columns)
-    per_group = tile.columns * STEP // product.span(STEP, STEP)
-    weight = 8 * product.bits * tile.columns + 2 * per_group + round_up(per_group, 128)
-    return round_up(128 * tile.rows + weight, 1024)
+def _shared_memory(product: Product, tile: Tile, target: Target) -> tuple[int, int]:
+    """The stages that fit, and the bytes of `Shared` with them."""
+    stage = 128 * (tile.rows + tile.columns)
+    if is_decoded(product):
+        per_group = tile.columns * STEP // product.span(STEP, STEP)
+        weight = 8 * product.bits * tile.columns + 2 * per_group + round_up(per_group, 128)
+        stage = round_up(128 * tile.rows + weight, 1024)
+    results = 2 * tile.rows * tile.columns if tile.splits == 1 else 0
+    rest = round_up(results + 16 * tile.rows + 1024, 1024)
+    stages = min(_MOST_STAGES, (target.shared_bytes - rest) // stage)
+    return stages, stages * stage + rest
 
 
 def _merged(forms: list[Form], target: Target) -> Iterator[tuple[Form, Tile]]:
@@ -50,9 +55,7 @@ def _merged(forms: list[Form], target: Target) -> Iterator[tuple[Form, Tile]]:
 
 def _gemm(form: Form, tile: Tile, x: Activations, target: Target) -> Iterator[Launch]:
     product, rows = form.product, form.product.out.rows
-    stage = _stage_bytes(product, tile)
-    rest = round_up(tile.rows * (2 * tile.columns * (tile.splits == 1) + 16) + 1024, 1024)
-    stages = min(_MOST_STAGES, (target.shared_bytes - rest) // stage)
+    stages, scratch = _shared_memory(product, tile, target)
     blocks = least(product.tiles(tile.rows) * tile.across(product.n), target.processors // 2 * 2)
     maps = temporary("u8", (4 * blocks + 1) * 128 * form.when)
     parts = temporary("f32", rows * form.when, tile.splits, round_up(product.n, 8))
@@ -75,7 +78,7 @@ def _gemm(form: Form, tile: Tile, x: Activations, target: Target) -> Iterator[La
         constants=x.constants | constants,
         team=128 * (tile.multipliers + 1),
         cluster=tile.cluster,
-        scratch=stages * stage + rest,
+        scratch=scratch,
         when=form.when,
         form=f"wgmma, {tile.rows} x {tile.columns}{split}, for {form.sizes}",
     )
@@ -95,9 +98,8 @@ def _as_matrix(product: Product, x: Activations, when: Size) -> Activations:
     """x with its rows in the order of the tiles, and evenly spaced as the copy engine needs."""
     view, constants = product.x, x.constants | {"fanout": 0}
     pitch, sizes, strides = view.strides[-2], view.shape, view.strides
-    even = math.prod(
-        at_most((strides[i] - sizes[i + 1] * strides[i + 1]) ** 2, 0) for i in range(len(sizes) - 2)
-    )
+    pairs = [(strides[i], sizes[i + 1] * strides[i + 1]) for i in range(len(sizes) - 2)]
+    even = math.prod(at_most(has, due) * at_most(due, has) for has, due in pairs)
     fits = 0 if product.groups and product.groups.fanout else even * at_most(mod(pitch, 8), 0)
     args: dict[str, Any] = {"x": replace(view, shape=(view.rows, product.k), strides=(pitch, 1))}
     if fits == 1:
