@@ -1,4 +1,4 @@
-"""The results, as a Markdown table and as JSON. Ratios and shares use minimum times."""
+"""The results, as a Markdown table and as JSON. Times are minimums, unless named medians."""
 
 import math
 import platform
@@ -28,7 +28,10 @@ _CEILING_LABELS = {
     INT8_DOT: ("exact int8", "GOP/s"),
     INT4_DOT: ("4-bit dot", "GOP/s"),
 }
-_COLUMNS = ("Row", "kernmill ms", "Best peer", "ms", "Ratio", "Error", "Peer's", "Of the ceiling")
+_COLUMNS = (
+    *("Row", "kernmill ms", "Best peer", "ms", "Ratio", "Of medians"),
+    *("Error", "Peer's", "Of the ceiling"),
+)
 _PACKAGES = ("kernmill", "torch", "onnxruntime", "openvino")
 
 
@@ -49,6 +52,12 @@ def _ratio(outcome: Outcome) -> float | None:
     """Above 1, kernmill is the faster."""
     peer = outcome.best_peer
     return peer.best / outcome.ours.best if peer and outcome.ours.status == "ok" else None
+
+
+def _ratio_of_medians(outcome: Outcome) -> float | None:
+    """Against the peer with the best median, which need not have the best minimum."""
+    medians = [statistics.median(peer.seconds) for peer in outcome.peers if peer.status == "ok"]
+    return min(medians) / statistics.median(outcome.ours.seconds) if _ratio(outcome) else None
 
 
 def _share(outcome: Outcome) -> tuple[str, float] | None:
@@ -88,6 +97,7 @@ def _outcome_json(outcome: Outcome) -> dict[str, Any]:
         "kernmill": _entry_json(outcome.ours),
         "best_peer": outcome.best_peer.name if outcome.best_peer else None,
         "ratio": _ratio(outcome),
+        "ratio_of_medians": _ratio_of_medians(outcome),
         "ceilings_per_second": outcome.ceilings,
         "ceiling": ceiling,
         "share_of_ceiling": share,
@@ -120,6 +130,7 @@ def _cells(outcome: Outcome) -> list[str]:
         peer.name if peer else "",
         _milliseconds(peer) if peer else "",
         f"{ratio:.2f}x" if ratio else "",
+        f"{_ratio_of_medians(outcome):.2f}x" if ratio else "",
         f"{ours.error:.1e}" if ours.seconds else "",
         f"{peer.error:.1e}" if peer else "",
         f"{share[1]:.0%} of {_CEILING_LABELS[share[0]][0]}" if share else "",

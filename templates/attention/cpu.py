@@ -20,7 +20,7 @@ def skeleton(shape: Shape, target: Target) -> Skeleton:
     lanes = target.lanes
     widths = round_up(shape.head_size, 2 * lanes) + round_up(shape.value_size, lanes)
     if not shape.mixed:  # All heads of a key lie together, so one thread streams through them.
-        rule = 8 if shape.kv_heads * shape.head_size > 512 else 16  # About 16 KiB of keys.
+        rule = 8 if shape.kv_heads * shape.head_size >= 512 else 16  # A run is several KiB.
         run = tuning.choose(f"decode: {shape}", rule, (4, 8, 16), tokens=16, length=1024)
         return Skeleton(
             "attention/cpu.cc.j2",
