@@ -1,7 +1,7 @@
 """Time and peak memory at ten times the context and the batch: `python -m benchmarks.cpu.scaling`.
 
 Peak memory is how far a first call raises the resident set, so it counts the result and all
-scratch memory. Reading it takes Linux and glibc.
+scratch memory. The kernel counts it to within a few hundred KiB. Reading it takes Linux and glibc.
 """
 
 import ctypes
@@ -18,6 +18,7 @@ from benchmarks.cpu import ours
 from benchmarks.cpu.case import Case
 from benchmarks.cpu.workloads import Attention, Moe, QuantizedGemm
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _bf16 = partial(Attention, dtype=torch.bfloat16)
 
 # For each piece of work, its smaller size, and the call at a size.
@@ -42,26 +43,32 @@ def _resident(field: str) -> int:
 
 
 def _peak_and_result_bytes(case: Case) -> tuple[int, int]:
-    ctypes.CDLL(None).malloc_trim(0)  # Or the call would reuse memory that is already resident.
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     before = _resident("VmRSS")
     result = case.run()
     return _resident("VmHWM") - before, result.nbytes
 
 
+def _memory(case: Case) -> list[str]:
+    case.run()  # Compiles it.
+    with ThreadPoolExecutor(1) as fresh:  # A new thread has no scratch memory yet.
+        return [f"{n / 2**20:.1f}" for n in fresh.submit(_peak_and_result_bytes, case).result()]
+
+
 def main() -> None:
-    print("| Work | Size | ms | Peak MiB | Of which the result |\n|---|---|---|---|---|")
-    for name, (size, build) in SERIES.items():
-        measured = []
-        for case in (build(size), build(10 * size)):
-            seconds = min(timeit.repeat(case.run, number=1, repeat=3))
-            with ThreadPoolExecutor(1) as fresh:  # A new thread has no scratch memory yet.
-                peak, result = fresh.submit(_peak_and_result_bytes, case).result()
-            measured.append(
-                (f"{1e3 * seconds:.2f}", f"{peak / 2**20:.1f}", f"{result / 2**20:.1f}")
-            )
-        cells = (" → ".join(pair) for pair in zip(*measured, strict=True))
-        print(f"| {name} | {size} → {10 * size} | {' | '.join(cells)} |", flush=True)
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(_M_MMAP_THRESHOLD, 16 << 10)  # Or a call would reuse memory that is already resident.
+    pairs = {name: (build(size), build(10 * size)) for name, (size, build) in SERIES.items()}
+    memory = {name: [_memory(case) for case in pair] for name, pair in pairs.items()}
+    mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # As glibc comes to set them in a running program.
+    mallopt(_M_TRIM_THRESHOLD, 64 << 20)
+
+    print("| Work | Size | ms | Peak MiB | The result's MiB |\n|---|---|---|---|---|")
+    for name, pair in pairs.items():
+        times = [f"{1e3 * min(timeit.repeat(case.run, number=1, repeat=4)):.2f}" for case in pair]
+        sizes = [str(SERIES[name][0] * factor) for factor in (1, 10)]
+        cells = (" → ".join(both) for both in (sizes, times, *zip(*memory[name], strict=True)))
+        print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":
