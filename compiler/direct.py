@@ -16,7 +16,7 @@ from kernmill.runtime.expr import Expr
 from kernmill.runtime.manifest import KernelLaunch, Manifest, Plan
 from kernmill.targets import Target, toolchain
 from kernmill.templates.operands import Storage, View
-from kernmill.templates.render import Site, fault_code
+from kernmill.templates.render import Site, fault_messages
 from kernmill.templates.symbolic import Size, round_up, to_expr
 
 
@@ -36,7 +36,7 @@ def link(selection: Selection, target: Target) -> Artifact:
     written = entry.EntryPoint([], (), dict.fromkeys(signature.fixed_inputs(graph), ""))
     described = signature.describe(graph, placement, steps, written, selection.choices)
     plan = Plan((), to_expr(scratch_bytes), tuple(_launch(site, offsets) for site in sites))
-    faults = {str(fault_code(m)): m for site in sites for m in site.launch.faults.values()}
+    faults = fault_messages(sites)
     entries = {graph.name: dataclasses.replace(described, plan=plan)}
     manifest = Manifest(target.name, target.device, target.features, {}, faults, entries)
     images = {site.name: toolchain.compile_kernel(site.source, target) for site in sites}

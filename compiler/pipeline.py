@@ -20,7 +20,7 @@ from kernmill.runtime.artifact import Artifact
 from kernmill.runtime.manifest import Manifest, Signature
 from kernmill.runtime.vm import function_name
 from kernmill.targets import Target, toolchain
-from kernmill.templates.render import Site, environment, fault_code
+from kernmill.templates.render import Site, environment, fault_messages
 
 Emit = Callable[[str, str], None]  # Takes a file name and a stage's text.
 
@@ -55,8 +55,7 @@ def back_end(selections: Sequence[Selection], target: Target, emit: Emit = _disc
     for name, source in sources.items():
         emit(f"kernels/{name}.{'cu' if target.device == 'cuda' else 'cc'}", source)
     vmfb, signatures, members = link(text, sources, module.signatures, target, emit)
-    messages = (text for site in module.sites.values() for text in site.launch.faults.values())
-    faults = {str(fault_code(text)): text for text in messages}
+    faults = fault_messages(module.sites.values())
     described = Manifest(target.name, target.device, target.features, tools, faults, signatures)
     emit("manifest.json", json.dumps(json.loads(manifest.dumps(described)), indent=1))
     return Artifact.assemble(vmfb, described, members)

@@ -25,7 +25,6 @@ from kernmill.runtime.weight import Weight, pack
 
 MAX_SIZE = 2**31 - 1  # Kernels take sizes in 32 bits. Strides and offsets have 64.
 SCALAR_LIMITS = {"f32": 3.4e38, "i32": MAX_SIZE}
-_LARGE_COPY_BYTES = 1 << 20
 _F32, _U32 = struct.Struct("<f"), struct.Struct("<I")
 
 Run = Callable[[list[int]], None]  # Takes the values of a signature's moving inputs.
@@ -227,7 +226,7 @@ def _allow_copy(
             f"{parameter.name}: expected {need}, got {found};"
             " caches, weights and outputs are never copied"
         )
-    if math.prod(facts.shape) * DTYPES[facts.dtype].size >= _LARGE_COPY_BYTES:
+    if math.prod(facts.shape) * DTYPES[facts.dtype].size >= status.LARGE_BYTES:
         status.slow_path(f"{entry}: {parameter.name} is copied at every call, to get {need}")
 
 

@@ -16,8 +16,6 @@ from kernmill.runtime.manifest import Manifest, Signature, TensorParameter
 from kernmill.runtime.memo import Caller
 from kernmill.runtime.stream import StreamExecutor
 
-_LARGE_BYTES = 1 << 20
-
 
 class Executor(Protocol):
     def prepare(self, entry: str, layout: Layout) -> Run: ...
@@ -40,7 +38,7 @@ def _note_odd_rows(entry: str, signature: Signature, values: Sequence[Any]) -> N
             size = DTYPES[facts.dtype].size
             steps = [size * s for n, s in zip(facts.shape, facts.strides, strict=True) if n > 1]
             starts = math.gcd(family.address(value), *steps[:-1])
-            if size <= 2 and starts % 16 and size * math.prod(facts.shape) >= _LARGE_BYTES:
+            if size <= 2 and starts % 16 and size * math.prod(facts.shape) >= status.LARGE_BYTES:
                 status.slow_path(
                     f"{entry}: {parameter.name} is read slowly: its rows do not all start on a"
                     " multiple of 16 bytes"

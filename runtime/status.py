@@ -7,6 +7,7 @@ import warnings
 from kernmill.errors import ArgumentError, SlowPathWarning, UnsupportedError
 from kernmill.runtime import cuda
 
+LARGE_BYTES = 1 << 20  # A smaller tensor may be copied or read slowly without a warning.
 FAULTS: dict[str, str] = {}  # The messages of all loaded artifacts, by status word.
 _warned: set[str] = set()
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import zlib
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
@@ -104,6 +105,11 @@ class Site:
 
 def fault_code(message: str) -> int:
     return zlib.crc32(message.encode()) >> 1 | 1
+
+
+def fault_messages(sites: Iterable[Site]) -> dict[str, str]:
+    """For a manifest: what each value of the status word means."""
+    return {str(fault_code(text)): text for site in sites for text in site.launch.faults.values()}
 
 
 def render(launch: Launch, target: Target) -> Site:

@@ -28,10 +28,8 @@ def _tile(product: Product) -> Tile:
     rule, rows = Tile(96 if product.act_quant == "int8" else 264, _PIECE_KIB), [48, 96, 264]
     if product.groups:  # The sort has cut the rows up already.
         rule, rows = rule._replace(rows=_EXPERT_ROWS), [_EXPERT_ROWS]
-    mode = f" act_quant={product.act_quant}" if product.act_quant else ""
-    problem = f"GEMM: {product.x.dtype} by {product.weight.type}{mode}"
     others = map(Tile._make, itertools.product(rows, (16, 24, 32)))
-    return tuning.choose(problem, rule, others, tokens=512)
+    return tuning.choose(f"GEMM: {product}", rule, others, tokens=512)
 
 
 def _height(rows: Size, limit: int, strips: int) -> Size:

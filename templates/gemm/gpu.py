@@ -62,9 +62,7 @@ class Form(NamedTuple):
         return f"{self.range}{' an expert' if self.product.groups else ''}"
 
     def problem(self, kernel: str) -> str:
-        product = self.product
-        mode = f" act_quant={product.act_quant}" if product.act_quant else ""
-        return f"{kernel}: {product.out.dtype} by {product.weight.type}{mode}, {self.sizes}"
+        return f"{kernel}: {self.product}, {self.sizes}"
 
 
 def forms(product: Product, ranges: Sequence[Range]) -> Iterator[Form]:
@@ -92,7 +90,7 @@ def activations(product: Product) -> Activations:
         launch, args = gather(product, when=1)
         return Activations((launch,), args, constants | {"one_scale": True, "fanout": 0})
     if product.act_quant:
-        launch, args = product.prepare(product.quantized_dtype, STEP, span)
+        launch, args = product.prepare(STEP, span)
         return Activations((launch,), args, constants)
     return Activations((), {"x": product.x}, constants)
 

@@ -31,7 +31,7 @@ def _launches(product: Product, target: Target) -> Iterator[Launch]:
         constants |= {"depth": tiling.depth, "position": _position(tiling)}
     activations: dict[str, Any] = {"x": product.x}
     if product.act_quant:
-        preparation, activations = product.prepare(product.quantized_dtype, span, span)
+        preparation, activations = product.prepare(span, span)
         yield preparation
     yield Launch(
         "gemm/plain.cc.j2",

@@ -52,6 +52,11 @@ class Product:
     def quantized_dtype(self) -> str:
         return "fp8" if self.act_quant == "fp8" else "i8"
 
+    def __str__(self) -> str:
+        """As the problems of tuning files name it."""
+        mode = f" act_quant={self.act_quant}" if self.act_quant else ""
+        return f"{self.x.dtype} by {self.weight.type}{mode}"
+
     def tiles(self, tile_rows: int) -> Size:
         return self.groups.tiles.shape[0] if self.groups else ceil_div(self.out.rows, tile_rows)
 
@@ -86,14 +91,12 @@ class Product:
             "scatters": bool(self.groups and not self.groups.first),
         }
 
-    def prepare(self, dtype: str, depth: int, span: int) -> tuple[Launch, dict[str, Any]]:
-        """Convert or quantize x, padded to a multiple of `depth`. Also gives the new operands."""
+    def prepare(self, depth: int, span: int) -> tuple[Launch, dict[str, Any]]:
+        """Quantize x, padded to a multiple of `depth`. Also gives the new operands."""
         rows, padded = self.x.rows, round_up(self.k, depth)
         # The extra columns keep rows out of each other's cache sets.
-        values = temporary(dtype, rows, round_up(padded, 64) + 64)
-        terms = (
-            temporary("f32", rows, padded // span, 2) if isinstance(self.weight, Packed) else None
-        )
+        values = temporary(self.quantized_dtype, rows, round_up(padded, 64) + 64)
+        terms = temporary("f32", rows, padded // span, 2)
         launch = Launch(
             "gemm/prepare.cc.j2",
             units=rows,
@@ -108,7 +111,7 @@ class Product:
             },
             work=self.k,
             team=team_for(8 * padded // span),
-            scratch=round_up(4 * padded // span, 16) if self.act_quant else 0,  # Loads may widen.
+            scratch=round_up(4 * padded // span, 16),  # Loads may widen.
         )
         return launch, {"x": values, "terms": terms}
 
