@@ -40,6 +40,17 @@ TARGETS = {
             dot_products=("i8", "bf16"),
         ),
         Target(
+            "x86-avx512vnni",
+            "cpu",
+            arch="cascadelake",
+            isa="avx512",
+            weight_layout="panel16.v1",
+            features=("x86_64", *_X86_V4, "avx512_vnni"),
+            lanes=16,
+            vector_registers=32,
+            dot_products=("i8",),
+        ),
+        Target(
             "x86-avx2",
             "cpu",
             arch="x86-64-v3",
