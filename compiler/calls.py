@@ -14,7 +14,7 @@ from kernmill.templates.symbolic import to_expr
 
 
 def append_call(graph: Graph, op: Op, given: Mapping[str, Any], results: list[View]) -> None:
-    """`results` are the op's results in order, but for an `out` that is among the arguments."""
+    """`results` are the op's results in order, but for outputs that are among the arguments."""
     args = {name: given.get(name, p.default) for name, p in op.signature.parameters.items()}
     found = op.infer({k: v.type if isinstance(v, View | Packed) else v for k, v in args.items()})
     for expected, actual, message in found.deferred:
@@ -34,13 +34,13 @@ def append_call(graph: Graph, op: Op, given: Mapping[str, Any], results: list[Vi
             graph.pinned.add(view)
         if name in writes:
             graph.flag(view.storage, written=True)
-        strided = view.strides[-1] != 1 and view.shape[-1] != 1
+        strided = bool(view.shape) and view.strides[-1] != 1 and view.shape[-1] != 1
         if strided and name in (*op.writes, *op.pinned):
             raise ArgumentError(
                 f"{op.name}: {name}: expected a contiguous last axis, got strides"
                 f" {list(view.strides)}; caches and weights are never copied"
             )
-        if strided or (name == "out" and _may_clobber_input(op, args)):
+        if strided or (name in op.outputs and _may_clobber_input(op, name, args)):
             args[name] = temporary(view.dtype, *view.shape)
             if name in writes:
                 afterwards.append(copy(args[name], view))
@@ -60,10 +60,10 @@ def _scalar(op: Op, name: str, value: Any, sizes: Mapping[str, Any]) -> Any:
     return Real.of(value) if scalar.type == "f32" else min(int(value), 2**31 - 1)
 
 
-def _may_clobber_input(op: Op, args: Mapping[str, Any]) -> bool:
-    out = args["out"]
+def _may_clobber_input(op: Op, output: str, args: Mapping[str, Any]) -> bool:
+    out, may_be = args[output], op.out_may_be if output == "out" else None
     return any(
         isinstance(view, View) and view.storage is out.storage
         for name, view in args.items()
-        if name != "out" and not (name == op.out_may_be and view == out)
+        if name != output and not (name == may_be and view == out)
     )

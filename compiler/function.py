@@ -50,7 +50,7 @@ def op_function(
     name: str | None = None,
     kernel: str | None = None,
 ) -> Function:
-    """A function of one call. `args` are checked, complete, and have the type of `out`, if any.
+    """A function of one call. `args` are checked, complete, and have the types of the outputs.
 
     Scalars are run-time values. A number given for one becomes its default.
     """
@@ -62,8 +62,9 @@ def op_function(
         if scalar and value is not None:
             default = value.default if isinstance(value, ScalarParameter) else value
             parameters.append(ScalarParameter(key, scalar.type, default, scalar.positive))
-        elif key == "out":
-            parameters.append(TensorParameter(key, value, optional=True, may_be=op.out_may_be))
+        elif key in op.outputs and value is not None:
+            may_be = op.out_may_be if key == "out" else None
+            parameters.append(TensorParameter(key, value, optional=True, may_be=may_be))
         else:
             parameters.append(parameter(key, value, target))
 

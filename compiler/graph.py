@@ -94,7 +94,7 @@ class Graph:
 
         def show(value: Any) -> str:
             if isinstance(value, Packed):
-                return f"{value.type} in {show(value.codes)}"
+                return f"{value.type} in {show(value.buffers[0])}"
             if not isinstance(value, View):
                 return repr(value)
             name = value.storage.name or names.setdefault(value.storage, f"t{len(names)}")

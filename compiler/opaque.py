@@ -1,12 +1,12 @@
 """Ops as torch sees them: `torch.ops.kernmill.*`, whose schemas derive from the specs.
 
 A quantized `weight` is passed as its codes, with the rest in `weight_buffers` and its
-`Weight.descriptor` in `weight_descriptor`. Passing `out`, or an option that asks for one more
-result, selects an overload; `out` is then not among the results.
+`Weight.descriptor` in `weight_descriptor`. Passing an output such as `out`, or an option that
+asks for one more result, selects an overload; that output is then not among the results.
 """
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
@@ -17,6 +17,8 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_int
 from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from kernmill.compiler.specs import Op
 from kernmill.errors import ArgumentError
@@ -28,7 +30,7 @@ from kernmill.targets import Target
 TARGET: ContextVar[Target | None] = ContextVar("the target being traced for", default=None)
 _LIBRARY = torch.library.Library("kernmill", "DEF")
 _FAKE = torch._C._TorchDispatchModeKey.FAKE
-_OPTION_TYPES = {bool: "bool", int: "int", str: "str", str | None: "str?"}
+_OPTION_TYPES = {bool: "bool", int: "int", int | None: "int?", str: "str", str | None: "str?"}
 
 
 def is_tracing() -> bool:
@@ -73,20 +75,28 @@ def call(op: Op, values: tuple[Any, ...]) -> Any:
     chosen = [name for name in _switches(op) if args[name] is not None and args[name] is not False]
     given = {name: v for name, v in args.items() if name in chosen or name not in _switches(op)}
     overload = getattr(getattr(torch.ops.kernmill, op.name), "_".join(chosen) or "default")
-    results = overload(**given)
-    if "out" not in chosen:
-        return results
-    return args["out"] if results is None else (args["out"], results)
+    made = list(_unbundle(overload(**given)))
+    return bundle([args[n] if n in chosen else made.pop(0) for n in op.results_of(args)])
+
+
+def bundle(results: Sequence[Any]) -> Any:
+    """As a function returns them: None, one, or a tuple."""
+    return results[0] if len(results) == 1 else tuple(results) or None
+
+
+def _unbundle(results: Any) -> tuple[Any, ...]:
+    return results if isinstance(results, tuple) else () if results is None else (results,)
 
 
 def _switches(op: Op) -> list[str]:
-    return [*op.result_flags.values(), *["out"] * ("out" in op.results)]
+    return [*dict.fromkeys(op.result_flags.values()), *op.outputs]
 
 
 def _schema(op: Op, chosen: tuple[str, ...]) -> tuple[list[str], str]:
     """An overload's positional names, and its schema."""
     formals = dict(_formals(op))
-    keywords = [f"{'Tensor(z!)' if name == 'out' else 'bool'} {name}" for name in chosen]
+    kinds = {name: f"Tensor({'zyxw'[number]}!)" for number, name in enumerate(op.outputs)}
+    keywords = [f"{kinds.get(name, 'bool')} {name}" for name in chosen]
     returned = [
         "Tensor"
         for name in op.results
@@ -101,7 +111,7 @@ def _formals(op: Op) -> Iterator[tuple[str, str]]:
         if name in _switches(op):
             continue
         if name in op.writes:
-            kind = f"Tensor({'abcdefgh'[op.writes.index(name)]}!)"
+            kind = f"Tensor({'abcdefgh'[op.writes.index(name)]}!)" + "?" * op.is_optional(name)
         elif name in op.types:
             kind = "Tensor" + "?" * op.is_optional(name)
         elif name in op.scalars:  # These types let a symbolic number through.
@@ -141,14 +151,13 @@ def _run(
                     f" got {weight.layout}: call its .to(device) first"
                 )
     results = implementation(tuple(bound[name] for name in op.signature.parameters))
-    if "out" not in kwargs:
-        return results
-    return results[1] if isinstance(results, tuple) else None
+    named = zip(op.results_of(bound), _unbundle(results), strict=True)
+    return bundle([result for name, result in named if name not in kwargs])
 
 
 def _fix_static_sizes(op: Op, name: str, tensor: Tensor) -> None:
     """torch.compile may take any size as dynamic. Have it guard the ones that kernels fix."""
-    if name in (*op.types, "out"):
+    if name in (*op.types, *op.outputs):
         with suppress(ValueError):  # A wrong rank, which `infer` reports.
             for size in op.generalize(name, TensorType("", tuple(tensor.shape))).shape:
                 if isinstance(size, torch.SymInt):
@@ -177,10 +186,16 @@ def _fake(op: Op, names: list[str], /, *args: Any, **kwargs: Any) -> Any:
     for name in op.quantizable:
         if descriptor := bound.get(f"{name}_descriptor"):
             types[name] = parse_descriptor(descriptor)[0]
+
+    def traced(size: Any) -> Any:
+        if isinstance(size, int) or size in symbolic:
+            return symbolic.get(size, size)
+        return sympy_interp(PythonReferenceAnalysis, symbolic, size)
+
     like = next(iter(tensors.values()))
-    results = tuple(
-        like.new_empty([symbolic.get(n, n) for n in result.shape], dtype=torch_dtype(result.dtype))
+    results = [
+        like.new_empty([traced(n) for n in result.shape], dtype=torch_dtype(result.dtype))
         for name, result in op.infer(bound | types).results.items()
         if name not in kwargs
-    )
-    return results[0] if len(results) == 1 else results or None
+    ]
+    return bundle(results)

@@ -237,7 +237,7 @@ class _Reader:
         for weight in op.quantizable:
             if descriptor := args.get(f"{weight}_descriptor"):
                 buffers = (args[weight], *args[f"{weight}_buffers"])
-                args[weight] = Packed(*parse_descriptor(descriptor), *buffers)
+                args[weight] = Packed(*parse_descriptor(descriptor), buffers)
         if isinstance(value, Tensor):
             results = [self._fresh(node)]
         else:

@@ -17,7 +17,7 @@ from typing import Any
 
 from kernmill.compiler import type_syntax
 from kernmill.compiler.function import Function, op_function, parameter, positional_count
-from kernmill.compiler.specs import OPS, Op
+from kernmill.compiler.specs import OPS, Op, public_ops
 from kernmill.errors import ArgumentError, SpecError, UnsupportedError, _unknown
 from kernmill.runtime.call import SCALAR_LIMITS
 from kernmill.runtime.dtypes import TensorType
@@ -110,7 +110,7 @@ class Spec:
         place, _, name = str(reference).strip().rpartition(":")
         if not place:
             if name not in OPS:
-                raise SpecError(f'op: {_unknown("op", name, OPS)}, or "file.py:function"')
+                raise SpecError(f'op: {_unknown("op", name, public_ops())}, or "file.py:function"')
             return OPS[name]
         if place.endswith(".py"):
             names = self._run_file((self._path.parent if self._path else Path()) / place)
@@ -155,7 +155,7 @@ def _value(what: Op | Callable[..., Any], key: str, value: Any) -> Any:
     try:
         if isinstance(value, Mapping):
             return type_syntax.weight_type(value)
-        if (op and key in (*op.types, "out")) or (isinstance(value, str) and "[" in value):
+        if (op and key in (*op.types, *op.outputs)) or (isinstance(value, str) and "[" in value):
             return type_syntax.tensor_type(value)
         dtype = type_syntax.dtype_name(value) if isinstance(value, str) else ""
         scalar = op.scalars.get(key) if op else None
@@ -186,9 +186,10 @@ def _op_entry(
         return TensorType(value.dtype, shape)
 
     found = op.infer({key: symbolic(value) for key, value in args.items()})
-    if (out := found.results.get("out")) and args["out"] is None:
-        shape = tuple(n if isinstance(plain(n), int) else str(n) for n in out.shape)
-        args["out"] = TensorType(out.dtype, shape)
+    for key, out in found.results.items():
+        if key in op.outputs and args[key] is None:
+            shape = tuple(n if isinstance(plain(n), int) else str(n) for n in out.shape)
+            args[key] = TensorType(out.dtype, shape)
     for key, scalar in op.scalars.items():  # Naming its type leaves a scalar its usual default.
         if isinstance(args[key], ScalarParameter) and (scalar.default or not op.is_optional(key)):
             args[key] = op.signature.parameters[key].default

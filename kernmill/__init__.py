@@ -65,8 +65,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "ops":
-        return importlib.import_module("kernmill.ops")
+    if name in __all__ and name not in _HOMES:  # A module.
+        return importlib.import_module(f"kernmill.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'kernmill' has no attribute {name!r}")
     globals()[name] = getattr(importlib.import_module(f"kernmill.{_HOMES[name]}"), name)

@@ -68,8 +68,7 @@ def specialize(
     """Check a call. Gives the function that serves all calls like it, and this call's results."""
     args = {k: _type_of(op, k, v) for k, v in zip(op.signature.parameters, values, strict=True)}
     found = op.infer(args)
-    if "out" in found.results:
-        args["out"] = found.results["out"]
+    args |= {name: result for name, result in found.results.items() if name in op.outputs}
     general = {k: op.generalize(k, v) if isinstance(v, TensorType) else v for k, v in args.items()}
     return partial(op_function, op, general, found.sizes), found.results
 
@@ -78,7 +77,7 @@ def _check(op: Op, values: Sequence[Any]) -> memo.Caller:
     device = common_device(op.name, dict(zip(op.signature.parameters, values, strict=True)))
     function_for, results = specialize(op, values)
     if device == "meta":
-        return partial(_on_meta, function_for, results)
+        return partial(_on_meta, op, function_for, results)
     target = devices.target_of(device)
     function = function_for(target)
     key = op.name, function.parameters, target, device
@@ -112,12 +111,15 @@ def artifact_of(function: Function, target: Target) -> Artifact:
 
 
 def _on_meta(
-    function_for: Callable[[Target], Function], results: dict[str, Any], values: Sequence[Any]
+    op: Op,
+    function_for: Callable[[Target], Function],
+    results: dict[str, Any],
+    values: Sequence[Any],
 ) -> Any:
     for target in _cache.PRECOMPILING.get():
         artifact_of(function_for(target), target)
     empty = arrays.torch_family().allocator
-    made = [empty(result.shape, result.dtype, "meta")() for result in results.values()]
-    if "out" in results and values[-1] is not None:
-        made[0] = values[-1]
-    return made[0] if len(made) == 1 else tuple(made) or None
+    made = {name: empty(result.shape, result.dtype, "meta")() for name, result in results.items()}
+    named = zip(op.signature.parameters, values, strict=True)
+    made |= {name: value for name, value in named if name in op.outputs and value is not None}
+    return opaque.bundle(list(made.values()))

@@ -118,11 +118,11 @@ def targets() -> Report:
 
 
 def ops() -> Report:
-    from kernmill.compiler.specs import OPS
+    from kernmill.compiler.specs import public_ops
     from kernmill.templates import KERNELS
 
     data, lines = {}, []
-    for name, op in OPS.items():
+    for name, op in public_ops().items():
         formals = [p.replace(annotation=p.empty) for p in op.signature.parameters.values()]
         signature = str(type(op.signature)(formals))
         summary = (op.definition.__doc__ or "").strip().splitlines()[0]

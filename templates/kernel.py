@@ -27,7 +27,7 @@ class Call:
             if isinstance(value, View):
                 yield value
             elif isinstance(value, Packed):
-                yield from filter(None, (value.codes, value.scales, value.zeros))
+                yield from value.buffers
 
 
 @dataclass(frozen=True)

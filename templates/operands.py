@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
+from kernmill.runtime import layouts
 from kernmill.runtime.dtypes import TensorType, WeightType
 from kernmill.templates.symbolic import Size, plain
 
@@ -101,9 +102,12 @@ class Packed:
 
     type: WeightType
     layout: str
-    codes: View
-    scales: View
-    zeros: View | None = None
+    buffers: tuple[View, ...]
+
+    @property
+    def parts(self) -> dict[str, View]:
+        """The buffers by name: "codes", "scales" and so on."""
+        return dict(zip(layouts.buffer_types(self.type, self.layout), self.buffers, strict=True))
 
     @property
     def shape(self) -> tuple[int, ...]:

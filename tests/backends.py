@@ -9,6 +9,7 @@ import torch
 
 import kernmill as km
 from kernmill import _eager, ops
+from kernmill.compiler.opaque import bundle
 from kernmill.compiler.specs import OPS
 from kernmill.runtime.program import Program
 from kernmill.targets.host import resolve
@@ -24,11 +25,19 @@ def move(value, device):
     return storage.to(device).as_strided(value.shape, value.stride(), value.storage_offset())
 
 
-def artifact_for(op, args, target, kernel=None):
-    """A call's artifact, from the JIT cache, and its values in order."""
+def _in_order(op, args):
     bound = OPS[op].signature.bind(**args)
     bound.apply_defaults()
-    values = list(bound.arguments.values())
+    return list(bound.arguments.values())
+
+
+def result_types(op, args):
+    return _eager.specialize(OPS[op], _in_order(op, args))[1]
+
+
+def artifact_for(op, args, target, kernel=None):
+    """A call's artifact, from the JIT cache, and its values in order."""
+    values = _in_order(op, args)
     function = _eager.specialize(OPS[op], values)[0](resolve(target))
     function = dataclasses.replace(function, kernel=kernel)
     return _eager.artifact_of(function, resolve(target)), values
@@ -70,8 +79,8 @@ def cuda(op, args, as_emulated=False):
             results = Program(artifact, "cuda").check(op, values)(values)
         else:
             results = getattr(ops, op)(**moved)
-    for name in (*OPS[op].writes, "out"):
-        if name in args:
+    for name in (*OPS[op].writes, *OPS[op].outputs):
+        if args.get(name) is not None:
             args[name].copy_(moved[name])
     km.check_errors()
     if isinstance(results, tuple):
@@ -88,6 +97,10 @@ def precompiled(op, args):
 def definition(op, args):
     """The spec's own PyTorch, which the compiler may use in place of a kernel."""
     dense = {n: v.dequantize() if isinstance(v, km.Weight) else v for n, v in args.items()}
-    out = dense.pop("out", None)
+    outputs = {name: dense.pop(name) for name in OPS[op].outputs if name in dense}
     results = OPS[op].definition(**dense)
-    return results if out is None else out.copy_(results)
+    if not outputs:
+        return results
+    results = results if isinstance(results, tuple) else [results]
+    named = zip(result_types(op, args), results, strict=True)
+    return bundle([outputs[n].copy_(result) if n in outputs else result for n, result in named])

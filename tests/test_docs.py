@@ -9,6 +9,11 @@ import pytest
 from kernmill._cli import main
 
 ROOT = Path(__file__).parents[1]
+PAGES = [
+    str(path.relative_to(ROOT))
+    for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")))
+    if "```python" in path.read_text() and path.name != "specs.md"
+]
 
 
 def blocks(page, language):
@@ -18,9 +23,7 @@ def blocks(page, language):
 
 
 @pytest.mark.filterwarnings("error::kernmill.SlowPathWarning")
-@pytest.mark.parametrize(
-    "page", ["README.md", "docs/ops.md", "docs/python.md", "docs/deployment.md"]
-)
+@pytest.mark.parametrize("page", PAGES)
 def test_python_examples(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("example.py").write_text(blocks(page, "python"))

@@ -9,23 +9,19 @@ from torch.testing import assert_close
 
 import kernmill as km
 from kernmill import ops
+from kernmill.compiler.specs import OPS
 
-CALLS = {
-    "rms_norm": lambda: cases.rms_norm(F32, 576),
-    "silu_and_mul": lambda: cases.silu_and_mul(F32, 1536),
-    "rotary_embedding": lambda: cases.rotary_embedding(F32, 64, 64, True),
-    "write_kv": lambda: cases.write_kv(F32, 64, 64, 16),
+CALLS = {  # The other ops take their first case.
     "paged_attention": lambda: cases.paged_attention(F32, 9, 3, 64, 16, [[20, 3]]),
     "linear": lambda: cases.linear(F32, 50, 576, cases.INT4, rows=[3]),
-    "topk_softmax": lambda: cases.topk_softmax(F32, 4, 2, True),
     "fused_experts": lambda: cases.fused_experts(F32, 96, 32, ("int8", 32, False), tokens=[3]),
 }
 
 
 def call_of(op):
     """Unused slots of a cache hold no NaN here, since torch's checks compare whole tensors."""
-    args = next(CALLS[op]())
-    return {n: v.nan_to_num() if isinstance(v, torch.Tensor) else v for n, v in args.items()}
+    args = next(CALLS.get(op, next(case for case in cases.CASES if case.op == op).calls)())
+    return args | {n: v.nan_to_num() for n, v in tensors(args).items() if v.element_size() > 1}
 
 
 def flattened(args):
@@ -42,7 +38,7 @@ def tensors(args):
     return {name: value for name, value in args.items() if isinstance(value, torch.Tensor)}
 
 
-@pytest.mark.parametrize("op", ops.__all__)
+@pytest.mark.parametrize("op", OPS)
 def test_each_op_passes_opcheck_and_equals_its_function(op):
     args = call_of(op)
     twin = args | {name: value.clone() for name, value in tensors(args).items()}

@@ -6,6 +6,7 @@ LLAMA_CPP_DIR to llama.cpp's source. The exit status is 1 if kernmill fails or g
 """
 
 import argparse
+import itertools
 import json
 import re
 import sys
@@ -14,6 +15,7 @@ from pathlib import Path
 import torch
 
 import kernmill as km
+from benchmarks import suites
 from benchmarks.cpu import report
 from benchmarks.cpu.race import race
 from benchmarks.cpu.rows import ROWS
@@ -47,7 +49,8 @@ def _parser() -> argparse.ArgumentParser:
 def main() -> int:
     parser = _parser()
     args = parser.parse_args()
-    if not (rows := [row for row in ROWS if args.only.search(row.name)]):
+    every = itertools.chain(ROWS, *suites("benchmarks.cpu.suites"))
+    if not (rows := [row for row in every if args.only.search(row.name)]):
         parser.error("--only matches no row; --list shows them")
     if args.json and not args.json.parent.is_dir():
         parser.error(f"--json: there is no folder {args.json.parent}")

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 import kernmill as km
+from benchmarks import suites
 from benchmarks.cuda import host, model
 from benchmarks.cuda.attention import attention
 from benchmarks.cuda.gemm import linear, moe
@@ -42,6 +43,7 @@ ROWS: dict[str, Callable[[str], Row]] = {
     },
     **{f"moe bf16 {tokens}": partial(moe, "bf16", tokens) for tokens in (1, 64, 2048)},
     **{f"moe {kind} 64": partial(moe, kind, 64) for kind in ("int4", "fp8")},
+    **{name: make for rows in suites("benchmarks.cuda.suites") for name, make in rows.items()},
 }
 
 

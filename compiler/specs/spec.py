@@ -38,7 +38,7 @@ class Inference:
 
     args: Mapping[str, Any]  # Tensors as `TensorType`, quantized weights as `WeightType`.
     sizes: dict[str, Any] = field(default_factory=dict)
-    dtype: str = ""  # What "T" stands for.
+    dtypes: dict[str, str] = field(default_factory=dict)  # What "T" and its like stand for.
     results: dict[str, TensorType] = field(default_factory=dict)
     deferred: list[Equality] = field(default_factory=list)
 
@@ -56,8 +56,10 @@ class Op:
 
     "T" is one float dtype for the whole call, "float" is any of them, and "index" is i32 or i64;
     "T|fp8" allows both. "..." stands for any leading axes. Those, and the sizes named in `dynamic`,
-    may change from call to call; kernels are specialized to the others. A result named "out" may be
-    passed in.
+    may change from call to call; kernels are specialized to the others. `rules` may name further
+    sizes and dtypes for the results. A result named "out" or "..._out" may be passed in.
+
+    An op whose name starts with an underscore is private: it serves kernmill's own adapters.
     """
 
     definition: Callable[..., Any]
@@ -78,12 +80,27 @@ class Op:
     def name(self) -> str:
         return self.definition.__name__
 
+    @property
+    def is_public(self) -> bool:
+        return not self.name.startswith("_")
+
+    @cached_property
+    def outputs(self) -> tuple[str, ...]:
+        """The results that the caller may pass in."""
+        return tuple(name for name in self.results if name == "out" or name.endswith("_out"))
+
+    def results_of(self, args: Mapping[str, Any]) -> list[str]:
+        """The results that a call's options ask for."""
+        flags = self.result_flags
+        return [name for name in self.results if name not in flags or args[flags[name]]]
+
     @cached_property
     def signature(self) -> inspect.Signature:
         """As users call it."""
         own = inspect.signature(self.definition)
-        out = inspect.Parameter("out", inspect.Parameter.KEYWORD_ONLY, default=None)
-        return own.replace(parameters=[*own.parameters.values(), *[out] * ("out" in self.results)])
+        keyword = inspect.Parameter.KEYWORD_ONLY
+        outputs = (inspect.Parameter(name, keyword, default=None) for name in self.outputs)
+        return own.replace(parameters=[*own.parameters.values(), *outputs])
 
     def is_optional(self, name: str) -> bool:
         return self.signature.parameters[name].default is None
@@ -98,11 +115,11 @@ class Op:
             self._check_options(args)
             if self.rules:
                 self.rules(found)
-            for name, pattern in self.results.items():
-                if name not in self.result_flags or args[self.result_flags[name]]:
-                    found.results[name] = _instantiate(pattern, found)
-            if args.get("out") is not None:
-                self._match(found, "out", self.results["out"])
+            found.results = {n: _instantiate(self.results[n], found) for n in self.results_of(args)}
+            for name in (name for name in self.outputs if args.get(name) is not None):
+                if name not in found.results:
+                    raise ArgumentError(f"{name}: expected None without {self.result_flags[name]}")
+                self._match(found, name, self.results[name])
         except ArgumentError as why:
             raise ArgumentError(f"{self.name}: {why}") from None
         return found
@@ -124,12 +141,12 @@ class Op:
         if not (quantized or isinstance(value, TensorType)):
             kind = "Weight" if isinstance(value, WeightType) else type(value).__name__
             raise ArgumentError(f"{name}: expected a tensor {pattern}, got {kind}")
-        classes = _DTYPE_CLASSES | ({"T": (found.dtype,)} if found.dtype else {})
+        classes = _DTYPE_CLASSES | {kind: (known,) for kind, known in found.dtypes.items()}
         allowed = [each for kind in dtype.split("|") for each in classes.get(kind, (kind,))]
         if not quantized and value.dtype not in allowed:
             raise ArgumentError(f"{name}: expected dtype {' or '.join(allowed)}, got {value}")
         if dtype == "T" and not quantized:
-            found.dtype = value.dtype
+            found.dtypes["T"] = value.dtype
 
         shape = value.shape
         if sizes[:1] == [_LEADING] and len(shape) >= len(sizes) - 1:
@@ -140,6 +157,10 @@ class Op:
         if len(shape) != len(sizes):
             raise ArgumentError(f"{name}: expected {len(sizes)} axes, as in {pattern}, got {value}")
         for axis, (label, size) in enumerate(zip(sizes, shape, strict=True)):
+            message = f"{name}: expected size {{}} on axis {axis} of {pattern}, got {{}}"
+            if label.isdecimal():
+                found.equal(int(label), size, message)
+                continue
             factor, base, extra = _terms(label)
             fixed = base not in self.dynamic and not base.startswith(_LEADING)
             if fixed and (not isinstance(size, int) or size < 1):
@@ -153,7 +174,6 @@ class Op:
             known = found.sizes.setdefault(
                 base, (size - extra) // factor if fixed else size - extra
             )
-            message = f"{name}: expected size {{}} on axis {axis} of {pattern}, got {{}}"
             found.equal(factor * known + extra, size, message)
 
     def _check_options(self, args: Mapping[str, Any]) -> None:
@@ -164,7 +184,7 @@ class Op:
 
 def _parse(pattern: str) -> tuple[str, list[str]]:
     dtype, _, sizes = pattern.rstrip("]").partition("[")
-    return dtype, sizes.split(", ")
+    return dtype, sizes.split(", ") if sizes else []
 
 
 def _terms(label: str) -> tuple[int, str, int]:
@@ -175,12 +195,20 @@ def _terms(label: str) -> tuple[int, str, int]:
 
 
 def _instantiate(pattern: str, found: Inference) -> TensorType:
-    dtype, sizes = _parse(pattern)
-    shape = [n for s in sizes for n in (found.sizes[s] if s == _LEADING else [found.sizes[s]])]
-    return TensorType(found.dtype if dtype == "T" else dtype, tuple(shape))
+    dtype, labels = _parse(pattern)
+    shape: list[Any] = []
+    for label in labels:
+        factor, base, extra = _terms(label)
+        size: Any = int(base) if base.isdecimal() else found.sizes[base]
+        shape += size if label == _LEADING else [factor * size + extra]
+    return TensorType(found.dtypes.get(dtype, dtype), tuple(shape))
 
 
 OPS: dict[str, Op] = {}
+
+
+def public_ops() -> dict[str, Op]:
+    return {name: op for name, op in OPS.items() if op.is_public}
 
 
 def op(**facts: Any) -> Callable[[Callable[..., Any]], Op]:

@@ -70,9 +70,7 @@ class Product:
     def args(self) -> dict[str, Any]:
         """For a kernel's `Args`, but for the activations."""
         weight, groups = self.weight, self.groups
-        found: dict[str, Any] = {"weight": weight}
-        if isinstance(weight, Packed):
-            found = {"codes": weight.codes, "scales": weight.scales, "zeros": weight.zeros}
+        found = weight.parts if isinstance(weight, Packed) else {"weight": weight}
         if groups:
             found |= {"order": groups.order, "tiles": groups.tiles}
         return {**found, "bias": self.bias, "out": self.out, "rows": self.out.rows}

@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 import reference
 import torch
-from cases import CASES, awkward
+from cases import CASES, awkward, gap
 
+from kernmill.compiler.opaque import torch_dtype
 from kernmill.compiler.specs import OPS
 from kernmill.targets import TARGETS, host
 
@@ -43,6 +44,24 @@ def as_tuple(results):
     return results if isinstance(results, tuple) else () if results is None else (results,)
 
 
+def _check(case, args, name, actual, expected):
+    if case.compare:
+        case.compare(name, actual, expected)
+    elif not actual.is_floating_point():
+        assert np.array_equal(actual, expected), name
+    else:
+        assert reference.error(actual, expected) < tolerance(case, args), name
+
+
+def _untouched_gaps(tensor):
+    """Whether all of an awkward tensor's storage but its elements is as it was made."""
+    storage = torch.empty(0, dtype=tensor.dtype).set_(tensor.untyped_storage().clone())
+    gaps = torch.full(storage.shape, gap(tensor.dtype), dtype=tensor.dtype)
+    view = tensor.shape, tensor.stride(), tensor.storage_offset()
+    storage.as_strided(*view).copy_(gaps.as_strided(*view))
+    return torch.equal(storage.view(torch.uint8), gaps.view(torch.uint8))
+
+
 @pytest.mark.filterwarnings("ignore::kernmill.SlowPathWarning")
 @pytest.mark.parametrize(("case", "backend"), list(_runs()), indirect=["backend"])
 def test_matches_reference(case, backend):
@@ -50,25 +69,21 @@ def test_matches_reference(case, backend):
     for args in case.calls():
         exact = {name: reference.exact(value) for name, value in args.items()}
         expected = as_tuple(getattr(reference, case.op)(**exact))
-        if case.strided and list(op.results) == ["out"]:
-            args["out"] = awkward(torch.zeros(expected[0].shape, dtype=case.args[0]))
+        types = backends.result_types(case.op, args)
+        for name in (name for name in op.outputs if case.strided and name in types):
+            zeros = torch.zeros(types[name].shape, dtype=torch_dtype(types[name].dtype))
+            args[name] = awkward(zeros)
 
         results = as_tuple(backend(case.op, args))
 
-        for name, result, wanted in zip(op.results, results, expected, strict=False):
-            if name == "ids":
-                assert np.array_equal(result, wanted)
-            else:
-                assert result.dtype == (case.args[0] if name == "out" else torch.float32)
-                assert reference.error(result, wanted) < tolerance(case, args), name
-        assert len(results) == len(expected)
-        for name in op.writes:
-            limit = 0 if case.op == "write_kv" else tolerance(case, args)
-            assert reference.error(args[name], exact[name]) <= limit, name
-        if case.strided:
-            for name in (*op.writes, *["out"] * ("out" in args)):
-                storage = torch.empty(0, dtype=args[name].dtype).set_(args[name].untyped_storage())
-                assert storage.isnan().sum() == storage.numel() - args[name].numel(), name
+        for (name, kind), result, wanted in zip(types.items(), results, expected, strict=True):
+            assert result.dtype == torch_dtype(kind.dtype), name
+            _check(case, args, name, result, wanted)
+        written = [name for name in (*op.writes, *op.outputs) if args.get(name) is not None]
+        for name in (name for name in written if name in op.writes):
+            _check(case, args, name, args[name], exact[name])
+        for name in written if case.strided else ():
+            assert _untouched_gaps(args[name]), name
 
 
 @pytest.mark.gpu
@@ -81,7 +96,7 @@ def test_emulator_agrees_with_the_gpu(case, gpu):
     first = list(case.calls())
     torch.manual_seed(0)
     for args, twin in zip(first, list(case.calls()), strict=True):
-        written = OPS[case.op].writes
+        written = [name for name in OPS[case.op].writes if args.get(name) is not None]
         real = *as_tuple(backends.cuda(case.op, args, True)), *(args[name] for name in written)
         emulated = *as_tuple(backends.emulated(case.op, twin)), *(twin[name] for name in written)
         for a, b in zip(real, emulated, strict=True):

@@ -1,0 +1,1 @@
+"""Further rows: each module here has a dictionary `ROWS`."""

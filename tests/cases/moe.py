@@ -1,0 +1,49 @@
+"""The experts' layer."""
+
+import torch
+
+from cases.common import BF16, F16, F32, FP8, INT8, case, randn, weight
+
+
+def fused_experts(dtype, hidden, inner, kind=None, extras=False, tokens=(1, 9, 75, 0), **options):
+    experts, k = 5, 2
+    args = {
+        "w13": weight(dtype, (experts, 2 * inner, hidden), kind),
+        "w2": weight(dtype, (experts, hidden, inner), kind),
+    }
+    if extras:
+        args["w13_bias"], args["w2_bias"] = (
+            randn(dtype, experts, 2 * inner),
+            randn(F32, experts, hidden),
+        )
+        args["expert_map"] = torch.tensor([4, 0, -1, 3, 1, 2, -1], dtype=torch.int32)
+    for count in tokens:
+        scores = torch.randn(count, 7 if extras else experts)
+        scores[:, 0] += 3  # More rows than one tile holds.
+        shares, ids = scores.softmax(-1).topk(k)
+        ids[4:5], ids[5:6, 1] = -1, -1
+        routing = {"topk_weights": shares, "topk_ids": ids if extras else ids.int()}
+        yield {"x": randn(dtype, count, hidden), **args, **routing, **options}
+
+
+CASES = [
+    case(
+        fused_experts,
+        F32,
+        64,
+        40,
+        extras=True,
+        activation="gelu",
+        tokens=(1, 9, 130),
+        portable=True,
+    ),
+    case(fused_experts, BF16, 136, 64, tokens=(1, 20, 75, 170, 0)),
+    case(fused_experts, F16, 50, 21, extras=True, activation="gelu_tanh", strided=True),
+    case(fused_experts, F32, 96, 32, ("int8", 32, False), activation="gelu_tanh"),
+    case(fused_experts, BF16, 128, 96, ("int4", 64, True), portable=True),
+    case(fused_experts, F16, 64, 64, INT8, extras=True),
+    case(fused_experts, BF16, 128, 64, ("int4", 32, False), act_quant="int8"),
+    case(fused_experts, F16, 128, 64, INT8, act_quant="int8"),
+    case(fused_experts, BF16, 72, 44, FP8, tokens=(3, 140)),
+    case(fused_experts, BF16, 128, 64, FP8, act_quant="fp8", extras=True, tokens=(3, 20, 140)),
+]
