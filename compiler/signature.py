@@ -48,7 +48,17 @@ def describe(
         idle_if_zero=tuple(idle),
         never_zero=tuple(s for s in sizes if s not in idle and any(_zero(n, s) for n in generated)),
         choices=choices,
+        tape_bytes=_tape_bytes(steps),
     )
+
+
+def _tape_bytes(steps: list[Step]) -> int:
+    """Room for each `Dispatch` of templates/cpu.cc.j2, and the null that ends them."""
+    calls = [step for step in steps if not isinstance(step, Region)]
+    sites = [site for _, sites in calls for site in sites]
+    if len(calls) < len(steps) or not sites or sites[0].device != "cpu":
+        return 0
+    return sum(8 + 8 * len(s.temporaries) + 4 * len(s.words) + 4 for s in sites) + 8
 
 
 def _dynamic_sizes(graph: Graph) -> list[str]:

@@ -118,7 +118,7 @@ class _Torch(Family):
 
     def key(self, array: Any) -> Hashable:
         try:
-            return array.dtype, array.shape, array.stride(), array.device
+            return array.dtype, array.shape, array.stride(), array.is_cpu or array.device
         except RuntimeError:  # A sparse or nested tensor, which `facts` refuses.
             return array.layout
 
@@ -129,8 +129,12 @@ class _Torch(Family):
 
     def allocator(self, shape: Shape, dtype: str, device: str) -> Callable[[], Any]:
         element = getattr(self._torch, DTYPES[dtype].long_name)
-        empty, place = self._torch.empty_strided, self._torch.device(device)  # The quickest.
         strides = dense_strides([max(size, 1) for size in shape])
+        # What torch.compile's own code allocates with. It takes a third of the time.
+        quick = getattr(self._torch._C._dynamo.guards, "_empty_strided_cpu", None)
+        if quick and device == "cpu":
+            return partial(quick, tuple(shape), strides, element)
+        empty, place = self._torch.empty_strided, self._torch.device(device)
         return lambda: empty(shape, strides, dtype=element, device=place)
 
     def dense(self, array: Any) -> Any:

@@ -3,19 +3,22 @@
 import ctypes
 import os
 import threading
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 import iree.runtime as rt
 
-from kernmill.runtime import arrays, status, threads, vm
+from kernmill.runtime import arrays, status, tape, threads, vm
 from kernmill.runtime.artifact import Artifact
 from kernmill.runtime.call import Layout, Run
+from kernmill.runtime.manifest import Signature
 
 # All memory from the first aligned address up. It is only ever sliced, which is far quicker than
 # making a ctypes array type for each length.
 _MEMORY = memoryview((ctypes.c_char * 2**56).from_address(arrays.ALIGNMENT))
-_STATUS, _GOMP_PARALLEL = 0, 1  # Words of the status block: see `Control` in templates/cpu.cc.j2.
+# Words of the status block: see `Control` in templates/cpu.cc.j2.
+_STATUS, _GOMP_PARALLEL, _SCRATCH, _TAPE = 0, 1, 5, 6
 _DEVICE_LOCK = threading.Lock()
 _REMEMBERED_INTEGERS = 1 << 16  # Over all the argument lists that a thread keeps.
 
@@ -43,13 +46,15 @@ class _Workspace(threading.local):
         self._block = arrays.aligned_empty((8,), "i64")
         self._block[:] = 0
         self.words = memoryview(self._block)
+        self.pointer = ctypes.c_void_p(self._block.ctypes.data)
         self.status = _import(self._block.ctypes.data, self._block.nbytes)
-        self.scratch_bytes = 0
         self.reserve(4096)
 
-    def reserve(self, size: int) -> None:
+    def reserve(self, needed: int) -> None:
+        size = needed + needed // 4
         self._memory = arrays.aligned_empty((size,), "u8")
         self.scratch, self.scratch_bytes = _import(self._memory.ctypes.data, size), size
+        self.words[_SCRATCH] = self._memory.ctypes.data
         self.forget()
 
     def remember(self, key: tuple[object, ...], invocation: vm.Invocation) -> None:
@@ -87,34 +92,81 @@ class CpuExecutor:
         return module
 
     def prepare(self, entry: str, layout: Layout) -> Run:
-        signature, function = self._artifact.manifest.entries[entry], vm.function_name(entry)
-        spans = vm.spans(signature, layout)
-        fixed, workspace = list(layout.fixed.values()), _WORKSPACE
-        scratch_bytes: dict[int, int] = {}
-        identity = object()
+        signature = self._artifact.manifest.entries[entry]
+        call = _Call(self._module, vm.function_name(entry), signature, layout)
+        return call.replaying() if signature.tape_bytes else call.invoke
 
-        def bind(inputs: list[int], count: int, gomp_parallel: int) -> vm.Invocation:
-            module = self._module(count, gomp_parallel)
-            buffers = [workspace.status, workspace.scratch]
-            buffers += [_import(inputs[position], size) for position, size in spans]
-            integers = [*inputs, *fixed, count, 1 if gomp_parallel else count]
-            if (needed := scratch_bytes.get(count)) is None:
-                needed = scratch_bytes[count] = module.scratch_bytes(function, buffers, integers)
-            if needed > workspace.scratch_bytes:
-                workspace.reserve(needed + needed // 4)
-                buffers[1] = workspace.scratch
-            return module.bind(function, buffers, integers)
+
+class _Call:
+    """An entry at one set of shapes and strides."""
+
+    def __init__(
+        self,
+        module: Callable[[int, int], vm.Module],
+        function: str,
+        signature: Signature,
+        layout: Layout,
+    ) -> None:
+        self._module, self._function, self._signature = module, function, signature
+        self._spans, self._fixed = vm.spans(signature, layout), list(layout.fixed.values())
+        self._scratch_bytes: dict[int, int] = {}  # By the count of threads.
+
+    def _bind(self, inputs: list[int], count: int, gomp_parallel: int) -> vm.Invocation:
+        module, workspace = self._module(count, gomp_parallel), _WORKSPACE
+        buffers = [workspace.status, workspace.scratch]
+        buffers += [_import(inputs[position], size) for position, size in self._spans]
+        integers = [*inputs, *self._fixed, count, 1 if gomp_parallel else count]
+        if count not in self._scratch_bytes:
+            self._scratch_bytes[count] = module.scratch_bytes(self._function, buffers, integers)
+        if self._scratch_bytes[count] > workspace.scratch_bytes:
+            workspace.reserve(self._scratch_bytes[count])
+            buffers[1] = workspace.scratch
+        return module.bind(self._function, buffers, integers)
+
+    def invoke(self, inputs: list[int]) -> None:
+        pool, workspace = threads.pool(), _WORKSPACE
+        key = (self, pool, *inputs)
+        if (invoke := workspace.invocations.get(key)) is None:
+            workspace.remember(key, invoke := self._bind(inputs, *pool))
+        words = workspace.words
+        words[_GOMP_PARALLEL] = pool[1]
+        invoke()
+        if words[_STATUS]:
+            _raise_fault(words)
+
+    def _record(self, inputs: list[int], pool: tuple[int, int]) -> tuple[Any, ...]:
+        recording = tape.Tape(self._signature, self._module(*pool))
+        invoke = self._bind(tape.stand_ins(self._signature, inputs), *pool)
+        try:
+            _WORKSPACE.words[_TAPE] = recording.address
+            invoke()
+        finally:
+            _WORKSPACE.words[_TAPE] = 0
+        return recording.player(), recording.pack, self._scratch_bytes[pool[0]], recording
+
+    def replaying(self) -> Run:
+        tapes: dict[object, tuple[Any, ...]] = {}
+        integers, workspace = tape.integer_positions(self._signature), _WORKSPACE
 
         def run(inputs: list[int]) -> None:
-            pool = threads.pool()
-            key = (identity, pool, *inputs)
-            if (invoke := workspace.invocations.get(key)) is None:
-                workspace.remember(key, invoke := bind(inputs, *pool))
+            count, gomp_parallel = pool = threads.pool()
+            if not gomp_parallel and count > 1:  # Only IREE can hand work to its own workers.
+                return self.invoke(inputs)
+            key = (count, *[inputs[n] for n in integers]) if integers else count
+            if (recorded := tapes.get(key)) is None:
+                recorded = tapes[key] = self._record(inputs, pool)
+            play, pack, needed, _ = recorded
+            if needed > workspace.scratch_bytes:
+                workspace.reserve(needed)
             words = workspace.words
-            words[_GOMP_PARALLEL] = pool[1]
-            invoke()
-            if word := words[_STATUS]:
-                words[_STATUS] = 0
-                status.raise_fault(word)
+            words[_GOMP_PARALLEL] = gomp_parallel
+            play(workspace.pointer, pack(*inputs))
+            if words[_STATUS]:
+                _raise_fault(words)
 
         return run
+
+
+def _raise_fault(words: memoryview) -> None:
+    word, words[_STATUS] = words[_STATUS], 0
+    status.raise_fault(word)

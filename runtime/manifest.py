@@ -125,6 +125,7 @@ class Signature:
     never_zero: tuple[str, ...]  # Sizes that generated code cannot take as zero.
     choices: tuple[Choice, ...]
     plan: Plan | None = None
+    tape_bytes: int = 0  # On a CPU, room to record its dispatches. 0: they cannot be recorded.
 
 
 @dataclass(frozen=True)

@@ -38,6 +38,7 @@ class Word(NamedTuple):
     name: str
     value: Size
     high: bool = False
+    moves: bool = False  # It is an address or a float, and so is one of the call's inputs as given.
 
 
 class Field(NamedTuple):
@@ -62,19 +63,19 @@ class Site:
     words: list[Word] = field(default_factory=list)
     _passed: dict[Size, str] = field(default_factory=dict)
 
-    def narrow(self, name: str, value: Size) -> str:
+    def narrow(self, name: str, value: Size, moves: bool = False) -> str:
         """A C++ expression for a value that fits 32 bits."""
         if isinstance(value := plain(value), int):
             return str(value)
         if value not in self._passed:
-            self.words.append(Word(name, value))
+            self.words.append(Word(name, value, moves=moves))
             self._passed[value] = name
         return self._passed[value]
 
-    def wide(self, name: str, value: Size) -> str:
+    def wide(self, name: str, value: Size, moves: bool = False) -> str:
         if isinstance(value := plain(value), int):
             return str(value)
-        self.words += Word(f"{name}_low", value), Word(f"{name}_high", value, high=True)
+        self.words += Word(f"{name}_low", value, False, moves), Word(f"{name}_high", value, True, moves)
         return f"join({name}_low, {name}_high)"
 
     def tensor(self, name: str, view: View, written: bool) -> Field:
@@ -82,7 +83,7 @@ class Site:
         if storage.name is None:
             base = self.temporaries.setdefault(storage, f"{name}_memory")
         else:
-            base = self.wide(name, symbol(f"{storage.name}.address"))
+            base = self.wide(name, symbol(f"{storage.name}.address"), moves=True)
             base = f"in_global_memory({base})" if self.device == "cuda" else base
         if written:
             self.written.add(storage)
@@ -99,7 +100,8 @@ class Site:
         if isinstance(value, View):
             return self.tensor(name, value, name in self.launch.writes)
         if isinstance(value, Real):
-            return Field(name, "float", f"as_float({self.narrow(f'{name}_bits', value.bits)})")
+            bits = self.narrow(f"{name}_bits", value.bits, moves=True)
+            return Field(name, "float", f"as_float({bits})")
         return Field(name, "i64", self.narrow(name, value))
 
 
@@ -138,6 +140,7 @@ def render(launch: Launch, target: Target) -> Site:
         "fields": tuple(fields),
         "temporaries": tuple(site.temporaries.values()),
         "words": tuple(word.name for word in site.words),
+        "moving": tuple(word.name for word in site.words if word.moves),
         "faults": tuple((name, fault_code(text)) for name, text in launch.faults.items()),
         "grain": launch.grain,
         "team": launch.team,

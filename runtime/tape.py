@@ -1,0 +1,46 @@
+"""Records the dispatches of a CPU entry once, and replays them with other addresses.
+
+A call through IREE's virtual machine costs more than a small kernel, and far more if its addresses
+are new. An entry made of microkernels alone needs it only once for each set of shapes: with a tape
+in the status block, each kernel writes down its operands instead of running. See `Dispatch` in
+templates/cpu.cc.j2.
+"""
+
+import ctypes
+import struct
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from kernmill.runtime.manifest import ScalarParameter, Signature
+
+_PLAY = ctypes.CFUNCTYPE(None)
+
+
+def integer_positions(signature: Signature) -> list[int]:
+    """The moving inputs that kernels may compute with. A tape holds for one value of each."""
+    scalars = (p for p in signature.parameters if isinstance(p, ScalarParameter))
+    return [signature.moving.index(f"{p.name}.value") for p in scalars if p.type == "i32"]
+
+
+def stand_ins(signature: Signature, inputs: Sequence[int]) -> list[int]:
+    """The inputs to record with. Each half of an address or a float is its own position."""
+    integers = integer_positions(signature)
+    return [
+        value if n in integers else 2 * n if name.endswith(".value") else 2 * n | (2 * n + 1) << 32
+        for n, (name, value) in enumerate(zip(signature.moving, inputs, strict=True))
+    ]
+
+
+class Tape:
+    def __init__(self, signature: Signature, module: object) -> None:
+        self._module = module  # It holds the code that the tape points to.
+        self._memory = (ctypes.c_uint64 * (signature.tape_bytes // 8 + 1))()
+        self.address = ctypes.addressof(self._memory)
+        self.pack = struct.Struct(f"{len(signature.moving)}q").pack
+
+    def player(self) -> Callable[[Any, bytes], None]:
+        """Once recorded: a function of the status block's pointer and the packed inputs."""
+        if not (first := self._memory[0]):
+            return lambda control, inputs: None
+        return partial(_PLAY(first), ctypes.byref(self._memory))
