@@ -1,8 +1,9 @@
 """Ops as torch sees them: `torch.ops.kernmill.*`, whose schemas derive from the specs.
 
 A quantized `weight` is passed as its codes, with the rest in `weight_buffers` and its
-`Weight.descriptor` in `weight_descriptor`. Passing an output such as `out`, or an option that
-asks for one more result, selects an overload; that output is then not among the results.
+`Weight.descriptor` in `weight_descriptor`. Passing a keyword-only tensor that is written, such as
+`out`, or an option that asks for one more result, selects an overload. An output that is passed is
+not among the results.
 """
 
 import itertools
@@ -89,14 +90,21 @@ def _unbundle(results: Any) -> tuple[Any, ...]:
 
 
 def _switches(op: Op) -> list[str]:
-    return [*dict.fromkeys(op.result_flags.values()), *op.outputs]
+    formals = op.signature.parameters
+    written = [name for name in op.writes if formals[name].kind is formals[name].KEYWORD_ONLY]
+    return [*dict.fromkeys(op.result_flags.values()), *written, *op.outputs]
+
+
+def _written(op: Op) -> dict[str, str]:
+    """The types of the tensors that the op changes."""
+    labels = *zip(op.writes, "abcdefgh", strict=False), *zip(op.outputs, "zyxw", strict=False)
+    return {name: f"Tensor({label}!)" for name, label in labels}
 
 
 def _schema(op: Op, chosen: tuple[str, ...]) -> tuple[list[str], str]:
     """An overload's positional names, and its schema."""
     formals = dict(_formals(op))
-    kinds = {name: f"Tensor({'zyxw'[number]}!)" for number, name in enumerate(op.outputs)}
-    keywords = [f"{kinds.get(name, 'bool')} {name}" for name in chosen]
+    keywords = [f"{_written(op).get(name, 'bool')} {name}" for name in chosen]
     returned = [
         "Tensor"
         for name in op.results
@@ -111,7 +119,7 @@ def _formals(op: Op) -> Iterator[tuple[str, str]]:
         if name in _switches(op):
             continue
         if name in op.writes:
-            kind = f"Tensor({'abcdefgh'[op.writes.index(name)]}!)" + "?" * op.is_optional(name)
+            kind = _written(op)[name] + "?" * op.is_optional(name)
         elif name in op.types:
             kind = "Tensor" + "?" * op.is_optional(name)
         elif name in op.scalars:  # These types let a symbolic number through.

@@ -75,7 +75,10 @@ class Site:
     def wide(self, name: str, value: Size, moves: bool = False) -> str:
         if isinstance(value := plain(value), int):
             return str(value)
-        self.words += Word(f"{name}_low", value, False, moves), Word(f"{name}_high", value, True, moves)
+        self.words += (
+            Word(f"{name}_low", value, False, moves),
+            Word(f"{name}_high", value, True, moves),
+        )
         return f"join({name}_low, {name}_high)"
 
     def tensor(self, name: str, view: View, written: bool) -> Field:

@@ -5,7 +5,8 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from types import NoneType
+from typing import Any, NamedTuple, get_args
 
 from kernmill.errors import ArgumentError
 from kernmill.runtime.dtypes import FLOATS, TensorType, WeightType
@@ -103,7 +104,8 @@ class Op:
         return own.replace(parameters=[*own.parameters.values(), *outputs])
 
     def is_optional(self, name: str) -> bool:
-        return self.signature.parameters[name].default is None
+        parameter = self.signature.parameters[name]
+        return parameter.default is None or NoneType in get_args(parameter.annotation)
 
     def infer(self, args: Mapping[str, Any]) -> Inference:
         """Check the arguments, all of which are named in `args`, and find the results' types."""
