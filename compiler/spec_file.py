@@ -122,7 +122,7 @@ class Spec:
         if not callable(names.get(name)):
             functions = (key for key, value in names.items() if inspect.isfunction(value))
             raise SpecError(f"op: {place}: {_unknown('function', name, functions)}")
-        return names[name]
+        return self._resolve(names[name])
 
 
 def _read(path: Path) -> Mapping[str, Any]:

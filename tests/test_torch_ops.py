@@ -16,6 +16,7 @@ CALLS = {  # The other ops take their first case.
     "linear": lambda: cases.linear(F32, 50, 576, cases.INT4, rows=[3]),
     "fused_experts": lambda: cases.fused_experts(F32, 96, 32, ("int8", 32, False), tokens=[3]),
 }
+NEED_PEERS = {"_all_reduce", "_all_gather", "_broadcast"}  # See test_distributed.py.
 
 
 def call_of(op):
@@ -38,7 +39,7 @@ def tensors(args):
     return {name: value for name, value in args.items() if isinstance(value, torch.Tensor)}
 
 
-@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("op", [op for op in OPS if op not in NEED_PEERS])
 def test_each_op_passes_opcheck_and_equals_its_function(op):
     args = call_of(op)
     twin = args | {name: value.clone() for name, value in tensors(args).items()}

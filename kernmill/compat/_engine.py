@@ -18,6 +18,7 @@ class Adapter(NamedTuple):
     writes: tuple[str, ...]
     note: str
     fake: Callable[..., Any] | None
+    schema: str | None
 
 
 class Engine:
@@ -34,8 +35,9 @@ class Engine:
         namespace: str | None = None,
         note: str = "",
         fake: Callable[..., Any] | None = None,
+        schema: str | None = None,
     ) -> Callable[[_Function], _Function]:
-        """Make a function an adapter. Its annotations are its schema.
+        """Make a function an adapter. Its annotations are its schema, unless `schema` is given.
 
         `uses` are the functions of kernmill that it calls, and `writes` the arguments that it
         changes, separated by spaces. `note` tells users where it differs from upstream or chooses
@@ -44,7 +46,8 @@ class Engine:
 
         def add(function: _Function) -> _Function:
             home, written = namespace or self._namespace, tuple(writes.split())
-            self.adapters[function.__name__] = Adapter(function, home, uses, written, note, fake)
+            adapter = Adapter(function, home, uses, written, note, fake, schema)
+            self.adapters[function.__name__] = adapter
             return function
 
         return add
@@ -71,7 +74,8 @@ class Engine:
 
 
 def _define(library: torch.library.Library, name: str, adapter: Adapter) -> None:
-    schema = torch.library.infer_schema(adapter.function, mutates_args=adapter.writes)
+    infer = torch.library.infer_schema
+    schema = adapter.schema or infer(adapter.function, mutates_args=adapter.writes)
     library.define(name + schema)
     library.impl(name, adapter.function, "CompositeExplicitAutograd")
     returns_nothing = schema.endswith("-> ()")
