@@ -96,7 +96,7 @@ def test_ops(kernmill):
     report = kernmill("ops", "--json")
     assert list(report) == km.ops.__all__
     assert report["write_kv"]["writes"] == ["k_cache", "v_cache"]
-    assert "rms_norm(x, weight, *, eps=1e-06, out=None)" in kernmill("ops")
+    assert "silu_and_mul(x, *, out=None)" in kernmill("ops")
 
 
 def test_doctor(kernmill, monkeypatch, tmp_path, capsys):
