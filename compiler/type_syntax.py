@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import fields
 from typing import Any
 
 from kernmill.errors import SpecError, _unknown
@@ -19,7 +20,7 @@ _ALIASES = {
     "long": "i64",
     "int": "i32",
 }
-_WEIGHT_KEYS = ("format", "shape", "group", "symmetric")
+_WEIGHT_KEYS = tuple(field.name for field in fields(WeightType))
 
 
 def dtype_name(text: str) -> str | None:
@@ -56,5 +57,7 @@ def weight_type(table: Mapping[str, Any]) -> WeightType:
         raise SpecError(
             f'expected a weight such as {{ format = "int4", shape = [N, K] }}, got {table}'
         )
-    name = str(table["format"]).strip().lower()
-    return WeightType(name, tuple(table["shape"]), table.get("group"), table.get("symmetric", True))
+    found = {**table, "format": str(table["format"]).strip().lower(), "shape": (*table["shape"],)}
+    if isinstance(scale := table.get("scale"), str):
+        found["scale"] = dtype_name(scale) or scale
+    return WeightType(**found)

@@ -1,9 +1,10 @@
 """Element types, and the types of tensors and quantized weights."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+import math
+from dataclasses import dataclass, fields
+from typing import Any, NamedTuple
 
-from kernmill.errors import ArgumentError, UnsupportedError, _unknown
+from kernmill.errors import ArgumentError, _unknown
 from kernmill.runtime.expr import Expr
 
 
@@ -18,6 +19,7 @@ DTYPES = {
     "f16": DType("float16", 2, 2),
     "bf16": DType("bfloat16", 2, 4),
     "fp8": DType("float8_e4m3fn", 1, 10),
+    "e5m2": DType("float8_e5m2", 1, 12),
     "i8": DType("int8", 1, 0),
     "i16": DType("int16", 2, 0),
     "i32": DType("int32", 4, 0),
@@ -47,39 +49,121 @@ class TensorType:
         return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
 
 
-_BITS = {"int4": 4, "int8": 8, "fp8": 8}
-_PLANNED_FORMATS = ("nvfp4", "mxfp4", "mxfp8")
+class Format(NamedTuple):
+    element: str
+    # What the format fixes. None leaves it to the weight.
+    group: int | None = None
+    scale: str | None = None
+    mins: bool = False
+
+
+FORMATS = {
+    **{name: Format(name) for name in ("int2", "int3", "int4", "int8", "fp8")},
+    "nvfp4": Format("fp4", 16, "fp8"),
+    "mxfp4": Format("fp4", 32, "bf16"),
+    "mxfp8": Format("fp8", 32, "bf16"),
+    "q3_k": Format("int3", 16, "i8"),
+    "q4_k": Format("int4", 32, "u8", mins=True),
+    "q5_k": Format("int5", 32, "u8", mins=True),
+    "q6_k": Format("int6", 16, "i8"),
+    "f16": Format("f16"),
+    "bf16": Format("bf16"),
+}
+SUPER_GROUP = 256
+# How `act_quant` scales activations, if not symmetrically and for each token.
+INPUTS = ("tensor", "static", "asymmetric", "tensor_asymmetric", "static_asymmetric")
+_SPARSE_FORMATS = ("int8", "fp8", "f16", "bf16")
+
+
+class Part(NamedTuple):
+    """An array that has, in each row of a weight, an entry for every `step` columns."""
+
+    name: str
+    dtype: str
+    bits: int
+    step: int
+    padding: int = 0
 
 
 @dataclass(frozen=True)
 class WeightType:
-    """Integer or e4m3 codes. Each group has a bf16 scale and, unless symmetric, a zero point."""
+    """A value is (element(code) - zero) * scale * super_scale * row_scale - min * super_min."""
 
     format: str
     shape: tuple[int, ...]  # [N, K] or [E, N, K]
     group: int | None = None  # None: one group a row.
     symmetric: bool = True
+    scale: str = "bf16"  # The dtype of a group's scale.
+    sparse: bool = False  # Only two of every four columns have a code.
+    permuted: bool = False  # The codes lie in another order than the columns that they stand for.
+    zero_bias: int = 0  # Added to the stored zero points, so that one may be 256.
+    inputs: str | None = None
 
     def __post_init__(self) -> None:
-        if self.format in _PLANNED_FORMATS:
-            known = ", ".join(_BITS)
-            raise UnsupportedError(f"format: {self.format} is not in this release; use {known}")
-        if not isinstance(self.format, str) or self.format not in _BITS:
-            raise ArgumentError(_unknown("format", self.format, _BITS))
+        if not isinstance(self.format, str) or self.format not in FORMATS:
+            raise ArgumentError(_unknown("format", self.format, FORMATS))
         if len(self.shape) not in (2, 3) or not all(type(n) is int and n > 0 for n in self.shape):
             raise ArgumentError(
                 f"weight: expected shape [N, K] or [E, N, K], got {list(self.shape)}"
             )
         if self.group is not None and (type(self.group) is not int or self.group < 1):
             raise ArgumentError(f"group: expected a positive integer or None, got {self.group!r}")
-        if not isinstance(self.symmetric, bool):
-            raise ArgumentError(f"symmetric: expected True or False, got {self.symmetric!r}")
-        if self.format == "fp8" and not self.symmetric:
-            raise ArgumentError("symmetric: expected True, since fp8 has no zero point, got False")
+        for name in ("symmetric", "sparse", "permuted"):
+            if not isinstance(value := getattr(self, name), bool):
+                raise ArgumentError(f"{name}: expected True or False, got {value!r}")
+        self._check_options(fixed := FORMATS[self.format])
+        if fixed.group:
+            found = {"group": fixed.group, "scale": fixed.scale, "symmetric": not fixed.mins}
+            for name, value in found.items():
+                object.__setattr__(self, name, value)
+
+    def _check_options(self, fixed: Format) -> None:
+        def expect(name: str, *allowed: object) -> None:
+            if (value := getattr(self, name)) not in allowed:
+                listed = " or ".join(map(repr, allowed))
+                raise ArgumentError(f"{name}: expected {listed} for {self.format}, got {value!r}")
+
+        if not self.symmetric and not (self.format.startswith("int") or fixed.mins):
+            raise ArgumentError(
+                f"symmetric: expected True, since {self.format} has no zero point, got False"
+            )
+        if fixed.group:
+            expect("group", fixed.group, None)
+            expect("scale", *dict.fromkeys((fixed.scale, "bf16")))
+        else:
+            expect("scale", *FLOATS)
+        if self.format not in _SPARSE_FORMATS or self.format in FLOATS:
+            expect("sparse", self.format in FLOATS)
+        if self.sparse and (self.group or not self.symmetric or self.permuted):
+            raise ArgumentError(
+                "sparse: expected one scale a row, and no zero point or permutation"
+            )
+        expect("zero_bias", *range(1 + (self.format == "int8" and not self.symmetric)))
+        usable = INPUTS if self.is_integer else ("tensor", "static") if self.bits <= 8 else ()
+        expect("inputs", None, *usable)
+
+    @property
+    def element(self) -> str:
+        """What a code is: an unsigned integer such as "int3", or "fp4", "fp8", "f16" or "bf16"."""
+        return FORMATS[self.format].element
+
+    @property
+    def is_integer(self) -> bool:
+        return self.element.startswith("int")
 
     @property
     def bits(self) -> int:
-        return _BITS[self.format]
+        return int(self.element.lstrip("intbfp"))
+
+    @property
+    def low_bits(self) -> int:
+        """Those that the part "codes" holds. The part "high" has the others."""
+        return 1 << self.bits.bit_length() - 1
+
+    @property
+    def zero(self) -> int:
+        """The zero point, where the groups have none of their own."""
+        return 1 << self.bits - 1 if self.is_integer and not FORMATS[self.format].mins else 0
 
     @property
     def group_size(self) -> int:
@@ -89,6 +173,74 @@ class WeightType:
     def groups(self) -> int:
         return -(-self.shape[-1] // self.group_size)
 
+    @property
+    def act_group(self) -> int:
+        """The columns of a quantized activation that share a scale."""
+        k = self.shape[-1]
+        return k if self.inputs else min(SUPER_GROUP, k) if self._has_supers else self.group_size
+
+    @property
+    def static_inputs(self) -> bool:
+        return "static" in (self.inputs or "")
+
+    @property
+    def asymmetric_inputs(self) -> bool:
+        return "asymmetric" in (self.inputs or "")
+
+    @property
+    def _has_supers(self) -> bool:
+        return self.scale in ("i8", "u8")
+
+    @property
+    def parts(self) -> dict[str, Part]:
+        """The arrays that have a row for each of the weight's, in the order of its buffers."""
+
+        def array(name: str, dtype: str, step: int) -> Part:
+            return Part(name, dtype, 8 * DTYPES[dtype].size, step)
+
+        k, group, mins = self.shape[-1], self.group_size, FORMATS[self.format].mins
+        candidates = (
+            (True, Part("codes", "u8", self.low_bits, 2 if self.sparse else 1)),
+            (True, array("scales", self.scale, group)),
+            (not self.symmetric and not mins, array("zeros", "u8", group)),
+            (self.bits > self.low_bits, Part("high", "u8", self.bits - self.low_bits, 1)),
+            (self.sparse, Part("positions", "u8", 4, 4, padding=0b0100)),
+            (mins, array("mins", "u8", group)),
+            (self._has_supers, array("super_scales", "f16", SUPER_GROUP)),
+            (mins, array("super_mins", "f16", SUPER_GROUP)),
+            (self.format == "nvfp4", array("row_scales", "f32", k)),  # A negative one divides.
+            (self.asymmetric_inputs, array("row_sums", "f32", k)),
+        )
+        return {part.name: part for present, part in candidates if present}
+
+    def entries(self, part: Part) -> int:
+        """In a row. A sparse weight's last four columns may be partly padding."""
+        k = self.shape[-1]
+        return -(-k // 4) * 2 if self.sparse and part.name == "codes" else -(-k // part.step)
+
+    @property
+    def extras(self) -> dict[str, TensorType]:
+        """The buffers after the parts, which are the same in every layout."""
+        experts = math.prod(self.shape[:-2])
+        candidates = (
+            (self.permuted, "permutation", TensorType("i32", (experts, self.shape[-1]))),
+            (self.static_inputs, "input_scale", TensorType("f32", (experts,))),
+            (self.inputs == "static_asymmetric", "input_zero", TensorType("i32", (experts,))),
+        )
+        return {name: kind for present, name, kind in candidates if present}
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The fields after `symmetric`, where they say more than the format does."""
+        usual = {field.name: field.default for field in fields(self)[4:]}
+        usual["scale"] = FORMATS[self.format].scale or usual["scale"]
+        return {name: getattr(self, name) for name in usual if getattr(self, name) != usual[name]}
+
     def __str__(self) -> str:
-        group = f" group={self.group}" if self.group else ""
-        return f"{self.format}{list(self.shape)}{group}{'' if self.symmetric else ' asymmetric'}"
+        words = [f"{self.format}{list(self.shape)}"]
+        if not FORMATS[self.format].group:
+            words += [f"group={self.group}"] * bool(self.group) + ["asymmetric"] * (
+                not self.symmetric
+            )
+        words += [k if v is True else f"{k}={v}" for k, v in self.options.items()]
+        return " ".join(words)

@@ -1,48 +1,90 @@
 """Round-to-nearest quantization of a float matrix."""
 
+import math
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
-from kernmill.errors import ArgumentError
+from kernmill.errors import ArgumentError, _unknown
 from kernmill.runtime import arrays, layouts
+from kernmill.runtime.decoding import ELEMENTS, LARGEST
 from kernmill.runtime.dtypes import FLOATS, FP8_MAX, WeightType
 from kernmill.runtime.weight import Weight, assemble
+
+_FORMATS = ("int4", "int8", "fp8", "nvfp4", "mxfp4", "mxfp8")
 
 
 def quantize(
     weight: Any, format: str, *, group: int | None = None, symmetric: bool = True
 ) -> Weight:
-    """Quantize a tensor [N, K] or [E, N, K] to "int4", "int8" or "fp8" (e4m3), on its device.
+    """Quantize a tensor [N, K] or [E, N, K], on its device.
 
-    Each `group` of columns in a row shares a scale; None makes the row one group, and the last
-    group may be partial. With `symmetric=False` a group of integers also has a zero point.
+    In "int4", "int8" and "fp8" (e4m3), each `group` of columns in a row shares a scale; None makes
+    the row one group, and the last group may be partial. With `symmetric=False` a group of integers
+    also has a zero point. "nvfp4" has groups of 16, and "mxfp4" and "mxfp8" have groups of 32.
     """
     family, facts = arrays.describe("weight", weight)
     if facts.dtype not in FLOATS:
         raise ArgumentError(f"weight: expected one of {', '.join(FLOATS)}, got {facts.dtype}")
+    if format not in _FORMATS:
+        raise ArgumentError(_unknown("format", format, _FORMATS))
     kind = WeightType(format, facts.shape, group, symmetric)
-    host: Any = None if facts.device == "meta" else family.to_numpy(weight)
+    host: Any = [] if facts.device == "meta" else family.to_numpy(weight)
+    matrices = host if len(facts.shape) == 3 or facts.device == "meta" else [host]
+    peaks = [_peak(matrix) for matrix in matrices] if format == "nvfp4" else []
 
-    def source(expert: int, rows: slice) -> list[Any]:
-        matrix = host[expert] if host.ndim == 3 else host
-        return _quantize_rows(matrix[rows].astype(np.float32), kind)
+    def source(expert: int, rows: slice) -> dict[str, Any]:
+        groups = _grouped(matrices[expert][rows].astype(np.float32), kind)
+        if format == "nvfp4":
+            found = _to_nvfp4(groups, peaks[expert])
+        else:
+            found = (_to_integers if kind.is_integer else _to_floats)(groups, kind)
+        return found | {"codes": found["codes"].reshape(len(groups), -1)[:, : facts.shape[-1]]}
 
     return assemble(kind, layouts.PLAIN, source, family, facts.device)
 
 
-def _quantize_rows(rows: Any, weight: WeightType) -> list[Any]:
-    k, top = rows.shape[1], (1 << weight.bits) - 1
-    padded = np.pad(rows, ((0, 0), (0, weight.groups * weight.group_size - k)))
-    groups = padded.reshape(len(rows), weight.groups, weight.group_size)
+def _peak(matrix: Any) -> Any:
+    slabs = np.array_split(matrix, min(len(matrix), 1 + (matrix.size >> 20)))
+    return max(np.abs(slab.astype(np.float32)).max() for slab in slabs)
+
+
+def _grouped(rows: Any, weight: WeightType) -> Any:
+    if not np.isfinite(rows).all():
+        raise ArgumentError("weight: expected finite values, got NaN or infinity")
+    padded = np.pad(rows, ((0, 0), (0, weight.groups * weight.group_size - rows.shape[1])))
+    return padded.reshape(len(rows), weight.groups, weight.group_size)
+
+
+def _codes(steps: Any, element: str) -> Any:
+    """The nearest floats of 4 or 8 bits. Larger numbers saturate."""
+    top = LARGEST[element]
+    return steps.clip(-top, top).astype(ELEMENTS[element]).view(np.uint8)
+
+
+def _to_floats(groups: Any, weight: WeightType) -> dict[str, Any]:
+    peaks, top = np.abs(groups).max(-1), LARGEST[weight.element]
+    if weight.format == "fp8":
+        scales = _round_up(peaks / top)
+    else:  # The OCP's rule: the peak has the largest exponent that an element can.
+        exponents = (peaks.view(np.int32) >> 23) - 127 - int(math.log2(top))
+        scales = np.ldexp(np.float32(1), exponents.clip(-126))
+    return {"codes": _codes(groups / scales[..., None], weight.element), "scales": scales}
+
+
+def _to_nvfp4(groups: Any, peak: Any) -> dict[str, Any]:
+    overall = np.maximum(peak / np.float32(FP8_MAX * LARGEST["fp4"]), np.finfo(np.float32).tiny)
+    wanted = np.abs(groups).max(-1) / np.float32(LARGEST["fp4"]) / overall
+    scales = wanted.clip(2.0**-9, FP8_MAX).astype(ELEMENTS["fp8"])
+    codes = _codes(groups / (scales.astype(np.float32) * overall)[..., None], "fp4")
+    return {"codes": codes, "scales": scales, "row_scales": np.full((len(groups), 1), overall)}
+
+
+def _to_integers(groups: Any, weight: WeightType) -> dict[str, Any]:
+    top = (1 << weight.bits) - 1
     low, high = np.minimum(groups.min(-1), 0), np.maximum(groups.max(-1), 0)
     if not np.isfinite(high - low).all():
-        raise ArgumentError("weight: expected finite values, got NaN or infinity")
-    if weight.format == "fp8":
-        scales = _round_up(np.maximum(high, -low) / FP8_MAX)
-        codes = (groups / scales[..., None]).astype(ml_dtypes.float8_e4m3fn).view(np.uint8)
-        return [codes.reshape(len(rows), -1)[:, :k], scales.astype(ml_dtypes.bfloat16)]
+        raise ArgumentError("weight: expected finite values, got a range beyond f32's")
     if weight.symmetric:
         # There is one more code below zero than above it, so the largest value goes to that side.
         middle = np.float32(top // 2 + 1)
@@ -54,9 +96,7 @@ def _quantize_rows(rows: Any, weight: WeightType) -> list[Any]:
         scales = _round_up((high - low) / top)
         zeros = np.rint(-low / scales)
     codes = np.rint(groups / scales[..., None]) + zeros[..., None]
-    codes = codes.clip(0, top).astype(np.uint8).reshape(len(rows), -1)[:, :k]
-    parts = [codes, scales.astype(ml_dtypes.bfloat16)]
-    return parts if weight.symmetric else [*parts, zeros.astype(np.uint8)]
+    return {"codes": codes.clip(0, top).astype(np.uint8), "scales": scales, "zeros": zeros}
 
 
 def _round_up(step: Any) -> Any:

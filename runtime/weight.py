@@ -2,8 +2,9 @@
 
 import ast
 import math
+import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from typing import Any, NamedTuple, cast
@@ -13,15 +14,16 @@ import numpy as np
 from kernmill.errors import ArgumentError
 from kernmill.runtime import arrays, devices, layouts
 from kernmill.runtime.arrays import Family
+from kernmill.runtime.decoding import values_of
 from kernmill.runtime.dtypes import DTYPES, TensorType, WeightType
 from kernmill.targets.host import usable_cores
 
 _SLAB_ELEMENTS = 1 << 20
 _MOST_THREADS = 12  # Each holds a few copies of a slab.
-_PACKING = threading.Lock()
+_PACKING = threading.RLock()
 
-# Gives the codes and the per-group arrays, as `layouts.encode` takes them, of an expert's rows.
-RowSource = Callable[[int, slice], Sequence[Any]]
+# Gives the arrays of some of an expert's rows, as `layouts.encode` takes them.
+RowSource = Callable[[int, slice], dict[str, Any]]
 
 
 class _State(NamedTuple):
@@ -31,14 +33,16 @@ class _State(NamedTuple):
 
 
 class Weight:
-    """A quantized matrix [N, K], or a stack of them [E, N, K]. `kernmill.quantize` makes one.
+    """A quantized matrix [N, K], or a stack of them [E, N, K].
 
-    Its first use packs it, in place, in the layout of the target that runs it.
+    `kernmill.quantize` and `kernmill.formats` make one. Its first use packs it, in place, in the
+    layout of the target that runs it.
     """
 
     def __init__(self, type: WeightType, layout: str, buffers: Sequence[Any]) -> None:
         self._type = type
-        descriptor = repr((type.format, type.shape, type.group, type.symmetric, layout))
+        options = [type.options] if type.options else []
+        descriptor = repr((type.format, type.shape, type.group, type.symmetric, layout, *options))
         self._state = _State(layout, tuple(buffers), descriptor)
         self._family, facts = arrays.describe("weight", buffers[0])
         self._device = facts.device
@@ -71,7 +75,7 @@ class Weight:
 
     @property
     def buffers(self) -> tuple[Any, ...]:
-        """Codes, scales and, unless the weight is symmetric, zero points."""
+        """Codes, scales, zero points if there are any, and whatever else the format has."""
         return self._state.buffers
 
     @property
@@ -88,6 +92,9 @@ class Weight:
         return f"Weight({self._type}, layout={self.layout!r}, device={self.device!r})"
 
     def __reduce__(self) -> tuple[Any, ...]:
+        if self._type.scale == "fp8":  # `pickle` cannot load a torch tensor of that dtype.
+            codes, scales, *others = self.buffers
+            return _restore_fp8, (self.descriptor, codes, _viewed(scales, "u8"), others)
         return restore, (self.descriptor, self.buffers)
 
     def to(self, device: object) -> "Weight":
@@ -99,39 +106,51 @@ class Weight:
         if self.device == "meta":
             raise ArgumentError("a weight on the meta device has no values to move")
         family = arrays.torch_family() if name == "meta" else self._family
-        return assemble(self._type, layout, self._rows(), family, name)
+        return assemble(self._type, layout, self._rows(), family, name, self._extras())
 
     def dequantize(self) -> Any:
         """The exact values that the codes stand for, in f32, on the weight's device."""
         if self.device == "meta":
             return self._family.allocator(self.shape, "f32", "meta")()
-        weight, source = self._type, self._rows()
-        values = np.empty(self.shape, np.float32)
-        group_of = np.arange(self.shape[-1]) // weight.group_size
-        for expert, rows in _slabs(weight):
-            codes, scales, *zeros = source(expert, rows)
-            if weight.format == "fp8":
-                steps = codes.view(DTYPES["fp8"].long_name).astype(np.float32)
-            else:
-                zero = zeros[0][:, group_of] if zeros else 1 << weight.bits - 1
-                steps = codes.astype(np.float32) - zero
-            slab = values.reshape(-1, *self.shape[-2:])[expert, rows]
-            slab[...] = steps * scales.astype(np.float32)[:, group_of]
+        values, source, extras = np.empty(self.shape, np.float32), self._rows(), self._extras()
+        matrices = values.reshape(-1, *self.shape[-2:])
+        for expert, rows in _slabs(self._type):
+            columns = extras["permutation"][expert] if self._type.permuted else slice(None)
+            matrices[expert][rows, columns] = values_of(self._type, source(expert, rows))
         return self._family.from_numpy(values, self.device)
 
-    def _rows(self) -> RowSource:
-        layout, buffers, _ = self._state
-        host = [] if self.device == "meta" else [self._family.to_numpy(b) for b in buffers]
+    def _on_host(self, names: Iterable[str]) -> dict[str, Any]:
+        named = dict(zip(layouts.buffer_types(self._type, self.layout), self.buffers, strict=True))
+        return {} if self.device == "meta" else {n: self._family.to_numpy(named[n]) for n in names}
 
-        def source(expert: int, rows: slice) -> list[Any]:
-            parts = (layouts.rows_of(buffer, layout, expert, rows) for buffer in host)
-            return [a[: rows.stop - rows.start] for a in layouts.decode(self._type, layout, *parts)]
+    def _extras(self) -> dict[str, Any]:
+        return self._on_host(self._type.extras)
+
+    def _rows(self) -> RowSource:
+        with _PACKING:
+            layout, host = self.layout, self._on_host(self._type.parts)
+
+        def source(expert: int, rows: slice) -> dict[str, Any]:
+            parts = {name: layouts.rows_of(a, layout, expert, rows) for name, a in host.items()}
+            decoded = layouts.decode(self._type, layout, parts)
+            return {name: a[: rows.stop - rows.start] for name, a in decoded.items()}
 
         return source
 
 
 def _shape(tensor: TensorType) -> tuple[int, ...]:
     return cast(tuple[int, ...], tensor.shape)
+
+
+def _viewed(array: Any, dtype: str) -> Any:
+    name = DTYPES[dtype].long_name
+    return array.view(
+        name if isinstance(array, np.ndarray) else getattr(sys.modules["torch"], name)
+    )
+
+
+def _restore_fp8(descriptor: str, codes: Any, scales: Any, others: Sequence[Any]) -> Weight:
+    return restore(descriptor, [codes, _viewed(scales, "fp8"), *others])
 
 
 def _slabs(weight: WeightType) -> Iterator[tuple[int, slice]]:
@@ -144,24 +163,33 @@ def _slabs(weight: WeightType) -> Iterator[tuple[int, slice]]:
 
 
 def assemble(
-    weight: WeightType, layout: str, source: RowSource, family: Family, device: str
+    weight: WeightType,
+    layout: str,
+    source: RowSource,
+    family: Family,
+    device: str,
+    extras: dict[str, Any] | None = None,
 ) -> Weight:
     """Build a weight in any layout, on any device, from its rows."""
     place = "meta" if device == "meta" else "cpu"
-    types = layouts.buffer_types(weight, layout).values()
-    buffers = [family.allocator(_shape(t), t.dtype, place)() for t in types]
+    types = layouts.buffer_types(weight, layout)
+    buffers = [family.allocator(_shape(t), t.dtype, place)() for t in types.values()]
     if device != "meta":
-        host = [family.to_numpy(buffer) for buffer in buffers]
+        host = dict(zip(types, map(family.to_numpy, buffers), strict=True))
+        for name, values in (extras or {}).items():
+            host[name][...] = values
 
         def fill(slab: tuple[int, slice]) -> None:
-            parts = layouts.encode(weight, layout, *source(*slab))
-            for buffer, part in zip(host, parts, strict=True):
-                layouts.rows_of(buffer, layout, *slab)[...] = part
+            found = source(*slab)
+            if weight.asymmetric_inputs and "row_sums" not in found:
+                found["row_sums"] = values_of(weight, found).sum(-1, np.float64, keepdims=True)
+            for name, part in layouts.encode(weight, layout, found).items():
+                layouts.rows_of(host[name], layout, *slab)[...] = part
 
         with ThreadPoolExecutor(min(usable_cores(), _MOST_THREADS)) as pool:
             list(pool.map(fill, _slabs(weight)))
         if device != "cpu":
-            buffers = [family.from_numpy(buffer, device) for buffer in host]
+            buffers = [family.from_numpy(buffer, device) for buffer in host.values()]
     return Weight(weight, layout, buffers)
 
 
@@ -174,7 +202,8 @@ def pack(weight: Weight, layout: str) -> Weight:
                     "a Weight cannot be packed while a CUDA graph is being captured:"
                     " call its .to(device) beforehand"
                 )
-            packed = assemble(weight._type, layout, weight._rows(), weight._family, weight.device)
+            place = weight._family, weight.device
+            packed = assemble(weight._type, layout, weight._rows(), *place, weight._extras())
             weight._state = packed._state
     return weight
 
@@ -182,8 +211,8 @@ def pack(weight: Weight, layout: str) -> Weight:
 @lru_cache(maxsize=1024)
 def parse_descriptor(descriptor: str) -> tuple[WeightType, str]:
     try:
-        *fields, layout = ast.literal_eval(descriptor)
-        return WeightType(*fields), layout
+        format, shape, group, symmetric, layout, *options = ast.literal_eval(descriptor)
+        return WeightType(format, shape, group, symmetric, **dict(*options)), layout
     except (SyntaxError, TypeError, ValueError):
         raise ArgumentError(f"expected a Weight's descriptor, got {descriptor!r}") from None
 

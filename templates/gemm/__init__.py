@@ -2,19 +2,28 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from typing import Literal
 
 from kernmill.targets import Target
-from kernmill.templates.gemm import cpu, mma, plain, wgmma
+from kernmill.templates.gemm import cpu, inputs, mma, plain, wgmma
 from kernmill.templates.gemm.product import Method, Product
 from kernmill.templates.kernel import Call, Kernel, Launch, hopper, tensor_core_dtype, vector_isa
-from kernmill.templates.operands import Packed, View
+
+_Needs = Callable[[Product, Target], Iterable[str]]
 
 
-def _aligned_groups(weights: Iterable[View | Packed]) -> Iterator[str]:
-    sizes = {w.type.group_size for w in weights if isinstance(w, Packed) and w.type.groups > 1}
-    for size in sorted(sizes):
-        if size % 32:
-            yield f"needs a group size that is a multiple of 32, not {size}"
+def _for_vector(product: Product, target: Target) -> Iterator[str]:
+    return vector_isa(target)
+
+
+def _for_mma(product: Product, target: Target) -> Iterator[str]:
+    return tensor_core_dtype(product.out if inputs.is_quantized(product.x) else product.x)
+
+
+def _for_wgmma(product: Product, target: Target) -> Iterator[str]:
+    yield from hopper(target)
+    yield from _for_mma(product, target)
+    yield from wgmma.unmet(product.weight, product.act_quant)
 
 
 def kernels(
@@ -22,25 +31,31 @@ def kernels(
 ) -> tuple[Kernel, ...]:
     """An op's kernels, one for each way of multiplying."""
 
-    def groups(call: Call, target: Target) -> Iterator[str]:
-        return _aligned_groups(call[name] for name in weights)
+    def kernel(
+        name: str,
+        tier: Literal["tuned", "portable"],
+        method: Method,
+        device: str | None,
+        *needs: _Needs,
+    ) -> Kernel:
+        def unmet(call: Call, target: Target) -> Iterable[str]:
+            reasons: list[str] = []
 
-    def for_vector(call: Call, target: Target) -> list[str]:
-        return [*vector_isa(target), *groups(call, target)]
+            def ask(product: Product, target: Target) -> Iterable[Launch]:
+                reasons.extend(why for n in (*needs, method.unmet) for why in n(product, target))
+                return ()
 
-    def for_mma(call: Call, target: Target) -> list[str]:
-        return [*tensor_core_dtype(call["x"]), *groups(call, target)]
+            list(launches(inputs.arranged(method._replace(launches=ask)), call, target))
+            return dict.fromkeys(reasons)
 
-    def for_wgmma(call: Call, target: Target) -> list[str]:
-        own = (why for name in weights for why in wgmma.unmet(call[name], call["act_quant"]))
-        return [*hopper(target), *for_mma(call, target), *dict.fromkeys(own)]
+        return Kernel(op, name, tier, partial(launches, inputs.arranged(method)), device, unmet)
 
     return (
-        Kernel(op, "vector", "tuned", partial(launches, cpu.METHOD), "cpu", for_vector),
-        Kernel(op, "wgmma", "tuned", partial(launches, wgmma.METHOD), "cuda", for_wgmma),
-        Kernel(op, "mma", "tuned", partial(launches, mma.METHOD), "cuda", for_mma),
-        Kernel(op, "simd", "portable", partial(launches, cpu.METHOD), "cpu", groups),
-        Kernel(op, "plain", "portable", partial(launches, plain.METHOD)),
+        kernel("vector", "tuned", cpu.METHOD, "cpu", _for_vector),
+        kernel("wgmma", "tuned", wgmma.METHOD, "cuda", _for_wgmma),
+        kernel("mma", "tuned", mma.METHOD, "cuda", _for_mma),
+        kernel("simd", "portable", cpu.METHOD, "cpu"),
+        kernel("plain", "portable", plain.METHOD, None),
     )
 
 
@@ -49,4 +64,8 @@ def _linear(method: Method, call: Call, target: Target) -> Iterable[Launch]:
     return method.launches(product, target)
 
 
-KERNELS = kernels("linear", _linear, "weight")
+def _scaled_linear(method: Method, call: Call, target: Target) -> Iterable[Launch]:
+    return method.launches(inputs.quantized_product(call), target)
+
+
+KERNELS = (*kernels("linear", _linear), *kernels("_scaled_linear", _scaled_linear))

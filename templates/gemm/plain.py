@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from kernmill.runtime import layouts
+from kernmill.runtime.tiling import Tiling
 from kernmill.targets import Target
 from kernmill.templates.gemm.product import Method, Product
 from kernmill.templates.kernel import Launch
@@ -13,8 +14,8 @@ from kernmill.templates.symbolic import ceil_div
 _TILE_ROWS = 4
 
 
-def _position(tiling: layouts.Tiling) -> str:
-    """Where in its block the code of `row` and `column` lies, in C++."""
+def _position(tiling: Tiling) -> str:
+    """Where in its block the entry of `row` and `column` lies, in C++."""
     sizes = tiling.n + tiling.k
     digits = [f"row / {step}" for step in dense_strides(tiling.n)]
     digits += [f"column / {step}" for step in dense_strides(tiling.k)]
@@ -24,11 +25,15 @@ def _position(tiling: layouts.Tiling) -> str:
 
 def _launches(product: Product, target: Target) -> Iterator[Launch]:
     weight = product.weight
-    span = weight.type.group_size if isinstance(weight, Packed) else product.k
+    span = weight.type.act_group if isinstance(weight, Packed) else product.k
     constants = {**product.constants(span), "tile_rows": _TILE_ROWS}
     if isinstance(weight, Packed):
-        tiling = layouts.tiling(weight.type, weight.layout)
-        constants |= {"depth": tiling.depth, "position": _position(tiling)}
+        parts = [p for p in weight.type.parts.values() if not p.name.startswith("row_")]
+        tilings = [layouts.tiling(weight.type, weight.layout, part.name) for part in parts]
+        constants["parts"] = tuple(
+            (part, tiling.depth, _position(tiling))
+            for part, tiling in zip(parts, tilings, strict=True)
+        )
     activations: dict[str, Any] = {"x": product.x}
     if product.act_quant:
         preparation, activations = product.prepare(span, span)
@@ -43,4 +48,4 @@ def _launches(product: Product, target: Target) -> Iterator[Launch]:
     )
 
 
-METHOD = Method(_launches, lambda rows, experts: _TILE_ROWS)
+METHOD = Method(_launches, lambda rows, experts: _TILE_ROWS, lambda product, target: ())

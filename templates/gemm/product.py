@@ -1,7 +1,7 @@
 """What all matrix products share: their operands, and the preparation of their activations."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -19,11 +19,13 @@ class Groups(NamedTuple):
     tiles: View
     choices: int  # Of an expert, by each token.
     first: bool  # Tokens to sorted rows. Otherwise from sorted rows to a row for each choice.
+    alone: bool = False  # A first product with no second: it writes a row for each choice, too.
+    gathered: bool = False  # The first product's x is in sorted rows already.
 
     @property
     def fanout(self) -> int:
         """Sorted row i is made from row order[i] // fanout of x, or with 0, from row i."""
-        return self.choices if self.first else 0
+        return self.choices if self.first and not self.gathered else 0
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,10 @@ class Product:
     out: View
     act_quant: str | None
     groups: Groups | None = None
+    # Given for x's rows: the scales [rows, groups] and zero points [rows] to quantize them with, or
+    # if x has a byte for a number, that they were quantized with.
+    x_scale: View | None = None
+    x_zero: View | None = None
 
     @property
     def n(self) -> int:
@@ -51,6 +57,12 @@ class Product:
     @property
     def quantized_dtype(self) -> str:
         return "fp8" if self.act_quant == "fp8" else "i8"
+
+    @property
+    def is_corrected(self) -> bool:
+        """Whether the sums must pass through epilogue.h.j2."""
+        has_row_scales = isinstance(self.weight, Packed) and "row_scales" in self.weight.parts
+        return has_row_scales or self.x_zero is not None
 
     def __str__(self) -> str:
         """As the problems of tuning files name it."""
@@ -70,23 +82,35 @@ class Product:
     def args(self) -> dict[str, Any]:
         """For a kernel's `Args`, but for the activations."""
         weight, groups = self.weight, self.groups
-        found = weight.parts if isinstance(weight, Packed) else {"weight": weight}
+        found: dict[str, Any] = {"weight": weight}
+        if isinstance(weight, Packed):
+            found = {name: weight.parts[name] for name in weight.type.parts}
+        found |= self.quantizer_args() if self.x_zero else {"row_sums": None}
         if groups:
             found |= {"order": groups.order, "tiles": groups.tiles}
         return {**found, "bias": self.bias, "out": self.out, "rows": self.out.rows}
+
+    def quantizer_args(self) -> dict[str, Any]:
+        """For the `Args` of a kernel that includes quantizer.h.j2."""
+        return {"x_scale": self.x_scale, "x_zero": self.x_zero}
 
     def constants(self, span: int) -> dict[str, Any]:
         weight = self.weight.type if isinstance(self.weight, Packed) else None
         return {
             "n": self.n,
             "k": self.k,
-            "format": weight.format if weight else "",
+            "format": weight.element if weight else "",
             "bits": weight.bits if weight else 0,
             "group": weight.group_size if weight else self.k,
+            "low_bits": weight.low_bits if weight else 0,
+            "zero": weight.zero if weight else 0,
+            "zero_bias": weight.zero_bias if weight else 0,
+            "sparse": bool(weight and weight.sparse),
+            "act_group": weight.act_group if weight else self.k,
             "span": span,
             "act_quant": self.act_quant,
             "fanout": self.groups.fanout if self.groups else 0,
-            "scatters": bool(self.groups and not self.groups.first),
+            "scatters": bool(self.groups and (self.groups.alone or not self.groups.first)),
         }
 
     def prepare(self, depth: int, span: int) -> tuple[Launch, dict[str, Any]]:
@@ -98,7 +122,7 @@ class Product:
         launch = Launch(
             "gemm/prepare.cc.j2",
             units=rows,
-            args={"x": self.x, "values": values, "terms": terms},
+            args={"x": self.x, "values": values, "terms": terms, **self.quantizer_args()},
             writes=("values", "terms"),
             constants={
                 **self.constants(span),
@@ -114,8 +138,24 @@ class Product:
         return launch, {"x": values, "terms": terms}
 
 
+def first_encodings_only(product: Product, target: Target) -> Iterator[str]:
+    weight = product.weight.type if isinstance(product.weight, Packed) else None
+    if weight and (
+        weight.element not in ("int4", "int8", "fp8")
+        or weight.scale != "bf16"
+        or weight.sparse
+        or weight.zero_bias
+    ):
+        yield f"has no decoder for {weight}"
+    if weight and weight.groups > 1 and weight.group_size % 32:
+        yield f"needs a group size that is a multiple of 32, not {weight.group_size}"
+    if product.x_scale:
+        yield "needs activations whose scales it finds itself"
+
+
 class Method(NamedTuple):
     """One way of multiplying."""
 
     launches: Callable[[Product, Target], Iterable[Launch]]
     tile_rows: Callable[[Size, int], Size]  # For a grouped product of so many rows and experts.
+    unmet: Callable[[Product, Target], Iterable[str]] = first_encodings_only

@@ -1,16 +1,34 @@
 """Matrix products."""
 
-from cases.common import BF16, F16, F32, FP8, INT4, INT8, case, randn, weight
+import torch
+from random_weights import random_weight
+
+from cases.common import BF16, E4M3, F16, F32, FP8, INT4, INT8, case, randn, weight
 
 
 def linear(dtype, n, k, kind=None, bias=False, rows=(1, 3, 8, 13, 70, 0), **options):
-    matrix = weight(dtype, (n, k), kind)
+    matrix = random_weight((n, k), kind) if isinstance(kind, str) else weight(dtype, (n, k), kind)
     for count in rows:
         args = {
             "x": randn(dtype, *(count if isinstance(count, tuple) else [count]), k),
             "weight": matrix,
         }
         yield args | ({"bias": randn(dtype, n)} if bias else {}) | options
+
+
+def _scaled_linear(dtype, n, k, encoding, zero=False, rows=(1, 13, 150, 0)):
+    matrix = random_weight((n, k), encoding, inputs="asymmetric" if zero else None)
+    groups = -(-k // (matrix.group or k))
+    for count in rows:
+        x = randn(F32, count, k, scale=30).clamp(-128, 127)
+        yield {
+            "x": x.to(E4M3 if matrix.format == "fp8" else torch.int8),
+            "x_scale": (torch.rand(groups, count).T[..., None] + 0.5) / 30,
+            "weight": matrix,
+            "bias": randn(dtype, n),
+            "x_zero": torch.randint(-128, 128, (count, 1), dtype=torch.int32) if zero else None,
+            "out_dtype": {F32: "f32", F16: "f16", BF16: "bf16"}[dtype],
+        }
 
 
 EVERY_FORM = (2, 13, 30, 100, 150, 300, 530)  # Rows, for the GPU's tile shapes.
@@ -46,4 +64,6 @@ CASES = [
     case(linear, F32, 20, 100, ("fp8", 32, True), act_quant="fp8"),
     case(linear, BF16, 136, 330, FP8, act_quant="fp8", bias=True, rows=EVERY_FORM, portable=True),
     case(linear, F16, 24, 256, ("fp8", 128, True), act_quant="fp8", strided=True),
+    case(_scaled_linear, F16, 40, 200, "w8", zero=True),
+    case(_scaled_linear, BF16, 136, 330, "block_fp8"),
 ]

@@ -1,0 +1,18 @@
+"""The layout "panel16.v1", for CPUs."""
+
+from kernmill.runtime.dtypes import Part, WeightType
+from kernmill.runtime.tiling import SIDE_BY_SIDE, Tiling
+
+# A row has a 32-bit lane. Its bytes, or the same bits of each, are consecutive columns, which is
+# what the dot products of VNNI, AMX and NEON take.
+_BY_BITS = {
+    1: Tiling(n=(16,), k=(1, 8, 4), order=(1, 0, 3, 2)),
+    2: Tiling(n=(16,), k=(2, 4, 4), order=(1, 0, 3, 2)),
+    4: Tiling(n=(16,), k=(4, 2, 4), order=(1, 0, 3, 2)),
+    8: Tiling(n=(16,), k=(8, 4), order=(1, 0, 2)),
+    16: Tiling(n=(16,), k=(8, 2), order=(1, 0, 2)),
+}
+
+
+def tiling(weight: WeightType, part: Part) -> Tiling:
+    return _BY_BITS[part.bits] if part.name in ("codes", "high", "positions") else SIDE_BY_SIDE
