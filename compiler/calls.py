@@ -24,7 +24,8 @@ def append_call(graph: Graph, op: Op, given: Mapping[str, Any], results: list[Vi
     for name in op.scalars:
         args[name] = _scalar(op, name, args[name], found.sizes)
 
-    writes, afterwards = (*op.writes, *found.results), []
+    writes = (*(name for name in op.writes if args[name] is not None), *found.results)
+    afterwards = []
     for name, view in list(args.items()):
         if not isinstance(view, View):
             continue
