@@ -19,7 +19,7 @@ from torch_mlir.passmanager import PassManager
 
 from kernmill.compiler.graph import Ref, Region
 from kernmill.compiler.opaque import torch_dtype
-from kernmill.compiler.trace import isolated
+from kernmill.compiler.trace import EXAMPLE_SIZES, isolated
 from kernmill.errors import CompileError
 from kernmill.runtime.expr import Expr
 from kernmill.templates.operands import Real, View
@@ -134,7 +134,8 @@ def _examples(region: Region, shapes: Any) -> list[Any]:
         if isinstance(expr, tuple):
             return _OPERATORS[expr[0]](*map(size, expr[1:]))
         if isinstance(expr, str) and expr not in symbols:
-            hint, source = 1009 + 2 * len(symbols), ConstantSource(f"size{len(symbols)}")
+            hint = (EXAMPLE_SIZES.get() or {}).get(expr, 1009 + 2 * len(symbols))
+            source = ConstantSource(f"size{len(symbols)}")
             created = shapes.create_symbol(hint, source, DimDynamic.DYNAMIC)
             symbols[expr] = shapes.create_symintnode(created, hint=hint)
         return symbols.get(expr, expr)  # type: ignore[arg-type]

@@ -40,16 +40,14 @@ class _Root(NamedTuple):
 def read(function: Function, trace: Trace) -> Graph:
     graph = Graph(function.name, list(function.parameters), function.positional)
     graph.returns, graph.kernel = trace.returns, function.kernel
-    reader, nodes = _Reader(graph), trace.program.graph
-    specs, inputs = trace.program.graph_signature.input_specs, iter(trace.inputs.items())
-    lifted = {**trace.program.constants, **trace.program.state_dict}
-    for spec, node in zip(specs, nodes.find_nodes(op="placeholder"), strict=True):
-        if spec.target is None:
-            reader.argument(node, *next(inputs))
-        else:
-            reader.captured(node, lifted[spec.target])
+    reader, inputs = _Reader(graph), iter(trace.inputs.items())
+    nodes, constants = trace.program.graph_module.graph, trace.program.constants
     for node in nodes.nodes:
-        if node.op == "call_function":
+        if node in constants:
+            reader.captured(node, constants[node])
+        elif node.op == "placeholder":
+            reader.argument(node, *next(inputs))
+        elif node.op == "call_function":
             reader.instruction(node)
     graph.returned = [reader.view(node) for node in nodes.output_node().args[0]]
     reader.close_region()

@@ -23,7 +23,8 @@ Sizes = Mapping[Any, int]  # By torch's symbol.
 
 def checks(trace: Trace, names: Mapping[Any, str]) -> Iterator[Check]:
     """`names` gives the user's name for each of torch's symbols."""
-    slices = [n for n in trace.program.graph.nodes if getattr(n.target, "_opname", "") in _SLICING]
+    nodes = trace.program.graph_module.graph.nodes
+    slices = [n for n in nodes if getattr(n.target, "_opname", "") in _SLICING]
     large = dict.fromkeys(names, _LARGE)
     tests: list[tuple[str, Callable[[Sizes], bool]]] = [
         *(("slices", partial(_slice_holds, node)) for node in slices),

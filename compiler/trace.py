@@ -6,14 +6,14 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
-from contextvars import copy_context
+from contextvars import ContextVar, copy_context
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.export import ExportedProgram
+from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from kernmill.compiler.function import Function
@@ -26,11 +26,18 @@ from kernmill.runtime.weight import Weight
 from kernmill.targets import Target
 
 _TRACING = threading.Lock()  # torch keeps a trace's state in globals, so threads take turns.
+# Values to trace regions with, for sizes on which torch.compile has conditions.
+EXAMPLE_SIZES: ContextVar[dict[str, int] | None] = ContextVar("example sizes", default=None)
+
+
+class Traced(NamedTuple):
+    graph_module: GraphModule
+    constants: dict[Node, Tensor]  # Its other placeholders are the function's inputs.
 
 
 @dataclass(frozen=True)
 class Trace:
-    program: ExportedProgram
+    program: Traced
     inputs: dict[str, TensorType]  # By buffer or scalar name, in the program's order.
     returns: Any  # As `Signature.returns`, but the indices are into the program's outputs.
     branches: list[Any]  # The conditions on sizes that the function's own Python tested.
@@ -92,7 +99,13 @@ def _export(function: Function, target: Target, device: str, factories: Any) -> 
         summary = "\n".join(str(why).strip().splitlines()[:6])
         message = f"{function.name} cannot be traced: {type(why).__name__}: {summary}"
         raise SpecError(message) from why
-    return Trace(program, inputs, structure[-1], branches)
+    lifted, nodes = (
+        program.constants | program.state_dict,
+        program.graph.find_nodes(op="placeholder"),
+    )
+    specs = zip(nodes, program.graph_signature.input_specs, strict=True)
+    constants: Any = {node: lifted[spec.target] for node, spec in specs if spec.target is not None}
+    return Trace(Traced(program.graph_module, constants), inputs, structure[-1], branches)
 
 
 @contextmanager

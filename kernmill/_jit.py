@@ -5,7 +5,7 @@ import inspect
 import re
 import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -21,8 +21,11 @@ from kernmill.runtime.program import Program
 from kernmill.runtime.weight import Weight
 from kernmill.targets import Target
 
+if TYPE_CHECKING:
+    from kernmill.compiler.graph import Graph
+
 Dynamic = Mapping[str, Mapping[int, str]]
-_LEAF = object()
+_LEAF = "leaf"
 
 
 def jit(
@@ -218,30 +221,40 @@ class _Compiled:
         self, structure: Any, types: dict[str, Any], target: Target, device: str
     ) -> tuple[Artifact, list[Any]]:
         """The key is the trace itself, so an edited helper or closure is never served stale."""
+        graph = self._graph(structure, types, target, device)
+        return artifact_of(graph, target), graph.captured
+
+    def _graph(self, structure: Any, types: dict[str, Any], target: Target, device: str) -> "Graph":
         from kernmill.compiler.read import read
         from kernmill.compiler.trace import trace
 
         parameters = tuple(parameter(name, kind, target) for name, kind in types.items())
         body = functools.partial(self._body, structure)
         function = Function(self._name, parameters, len(parameters), body)
-        graph = read(function, trace(function, target, device))
-
-        def build() -> Artifact:
-            from kernmill.compiler.pipeline import back_end
-            from kernmill.compiler.select import select
-
-            return back_end([select(graph, target)], target)
-
-        return _cache.fetch(self._name, str(graph), target, build), graph.captured
+        return read(function, trace(function, target, device))
 
     def _on_meta(self, structure: Any, types: dict[str, Any], leaves: Sequence[Any]) -> Any:
         for target in _cache.PRECOMPILING.get():
-            try:  # torch traces some code, such as `x[0] = 1`, differently on the meta device.
-                self._artifact(structure, types, target, "cpu")
-            except SpecError:  # The closure's tensors are meta too.
-                self._artifact(structure, types, target, "meta")
+            self._precompile(structure, types, target)
         token = _cache.PRECOMPILING.set(())  # The ops inside need no artifacts of their own.
         try:
             return self._body(structure, *leaves)
         finally:
             _cache.PRECOMPILING.reset(token)
+
+    def _precompile(self, structure: Any, types: dict[str, Any], target: Target) -> None:
+        try:  # torch traces some code, such as `x[0] = 1`, differently on the meta device.
+            self._artifact(structure, types, target, "cpu")
+        except SpecError:  # The closure's tensors are meta too.
+            self._artifact(structure, types, target, "meta")
+
+
+def artifact_of(graph: "Graph", target: Target) -> Artifact:
+    return _cache.fetch(graph.name, str(graph), target, lambda: build(graph, target))
+
+
+def build(graph: "Graph", target: Target) -> Artifact:
+    from kernmill.compiler.pipeline import back_end
+    from kernmill.compiler.select import select
+
+    return back_end([select(graph, target)], target)

@@ -1,0 +1,117 @@
+"""`torch.compile(backend="kernmill")`."""
+
+import processes
+import pytest
+import torch
+from functions import mlp_block
+from torch._dynamo.exc import BackendCompilerFailed
+from torch.nn import functional
+from torch.testing import assert_close
+
+import kernmill as km
+from kernmill import _backend, ops
+
+pytestmark = pytest.mark.filterwarnings("error::kernmill.SlowPathWarning")
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    """The graphs that go down kernmill's route, as text."""
+    from kernmill import _jit
+
+    torch.compiler.reset()
+    seen, fetch = [], _jit.artifact_of
+    monkeypatch.setattr(_jit, "artifact_of", lambda g, t: seen.append(str(g)) or fetch(g, t))
+    return seen
+
+
+def compiled(function, **options):
+    return torch.compile(function, backend="kernmill", fullgraph=True, **options)
+
+
+@pytest.mark.parametrize("first", ["kernmill.ops", "torch._dynamo"])
+def test_importing_the_ops_names_the_backend(first):
+    program = f"""
+        import sys, {first}, kernmill.ops
+        print("torch._dynamo" in sys.modules)
+        import torch._dynamo
+        print(torch._dynamo.lookup_backend("kernmill").__module__)
+    """
+    assert processes.python(program).split() == [str(first != "kernmill.ops"), _backend.__name__]
+
+
+def test_one_artifact_serves_all_dynamic_sizes(graphs):
+    norm, down = torch.randn(64), torch.randn(64, 48) / 7
+    gate_up = km.quantize(torch.randn(96, 64) / 8, "int4", group=32).to("cpu")
+    function = compiled(mlp_block, dynamic=True)
+    for tokens in (3, 9, 200):
+        x = torch.randn(tokens, 64)
+        assert_close(function(x, norm, gate_up, down), mlp_block(x, norm, gate_up, down))
+    assert len(graphs) == 1 and "f32[size0, 64]" in graphs[0]
+
+
+def test_a_module_of_plain_torch_follows_its_parameters_and_its_sizes(graphs):
+    model = torch.nn.Sequential(torch.nn.Linear(64, 48), torch.nn.GELU(), torch.nn.LayerNorm(48))
+    function = compiled(model)
+    for batch, tokens in ((2, 3), (4, 5), (3, 7)):
+        x = torch.randn(batch, tokens, 64)
+        assert_close(function(x), model(x))
+        model[0].weight.data.normal_(std=0.1)
+    assert len(graphs) == 2  # torch.compile takes sizes as static until they change.
+    assert all("\n  linear\n" in graph for graph in graphs)
+
+
+def test_conditions_on_sizes_and_numbers_are_guards(graphs):
+    def function(x, weight, repeats, eps):
+        if x.shape[0] > 6:
+            x = (x + 1).view(-1, 2, 64).sum(1)
+        y = functional.linear(ops.rms_norm(x, weight[0], eps=eps), weight)
+        return y[:repeats], x.shape[0] * 2
+
+    fast, weight = compiled(function, dynamic=True), torch.randn(48, 64)
+    for tokens, repeats, eps in ((8, 2, 0.5), (12, 2, 0.5), (4, 2, 0.5), (4, 3, 2.0)):
+        args = torch.randn(tokens, 64), weight, repeats, eps
+        assert_close(fast(*args), function(*args), rtol=1e-5, atol=1e-4)
+    assert len(graphs) == 3
+
+
+def test_updates_in_place_literals_and_negative_indices_mean_what_they_do_in_torch(graphs):
+    def function(table, index, rows):
+        table[index] = rows * torch.tensor([1.0, 2.0, 3.0])
+        return table[index - 1] + torch.tensor(0.5)
+
+    table, args = torch.randn(3, 6).T, (torch.tensor([-1, 0]), torch.randn(2, 3))
+    twin = table.clone()
+    assert_close((compiled(function)(table, *args), table), (function(twin, *args), twin))
+
+
+def test_a_graph_without_arguments_gives_tensors(graphs):
+    assert_close(compiled(lambda: torch.arange(4) * 2)(), torch.tensor([0, 2, 4, 6]))
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x: x + torch.rand_like(x), "random numbers"),
+        (lambda x: x.to("meta"), "one device"),
+        (torch.autocast("cpu")(lambda x: x @ x), "autocast"),
+    ],
+)
+def test_what_the_route_cannot_do_is_an_error(graphs, function, message):
+    with pytest.raises(BackendCompilerFailed, match=f"UnsupportedError: .*{message}"):
+        compiled(function)(torch.ones(4, 4))
+
+
+@pytest.mark.gpu
+def test_on_cuda(gpu, graphs):
+    def function(x, norm, weight):
+        return ops.silu_and_mul(functional.linear(ops.rms_norm(x, norm), weight))
+
+    gpu.compiled()
+    norm, weight = (torch.randn(s, device="cuda").bfloat16() for s in ((64,), (96, 64)))
+    fast = compiled(function, dynamic=True)
+    for tokens in (3, 40):
+        x = torch.randn(tokens, 64, device="cuda").bfloat16()
+        expected = ops.silu_and_mul(ops.linear(ops.rms_norm(x, norm), weight))
+        assert torch.equal(fast(x, norm, weight), expected)
+    assert len(graphs) == 1
