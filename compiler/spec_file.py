@@ -191,6 +191,8 @@ def _op_entry(
             shape = tuple(n if isinstance(plain(n), int) else str(n) for n in out.shape)
             args[key] = TensorType(out.dtype, shape)
     for key, scalar in op.scalars.items():  # Naming its type leaves a scalar its usual default.
-        if isinstance(args[key], ScalarParameter) and (scalar.default or not op.is_optional(key)):
-            args[key] = op.signature.parameters[key].default
+        default = op.signature.parameters[key].default
+        has_default = scalar.default or default not in (None, inspect.Parameter.empty)
+        if isinstance(args[key], ScalarParameter) and has_default:
+            args[key] = default
     return op_function(op, args, found.sizes, target, name, kernel)

@@ -90,7 +90,8 @@ def _type_of(op: Op, name: str, value: Any) -> Any:
     """All that the compiler is told of an argument."""
     if name in op.scalars:
         default = op.signature.parameters[name].default
-        if value is None or default is not None or op.scalars[name].default:
+        has_default = default is not inspect.Parameter.empty
+        if has_default and (value is None or default is not None or op.scalars[name].default):
             return default
         return ScalarParameter(name, op.scalars[name].type)
     if isinstance(value, Weight):
