@@ -1,30 +1,172 @@
 """Ops that treat each row by itself: norms, activations and rotary embedding."""
 
+from collections.abc import Callable, Iterable
+from functools import partial
+
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from kernmill.compiler.specs.spec import Inference, Scalar, op
-from kernmill.errors import ArgumentError
+from kernmill.errors import ArgumentError, _unknown
+
+_ROW, _REAL = "T[..., hidden]", Scalar("f32")
+
+
+def check_choice(call: Inference, name: str, choices: Iterable[str]) -> None:
+    if not isinstance(value := call.args[name], str) or value not in choices:
+        raise ArgumentError(_unknown(name, value, choices))
+
+
+def _rounding(dtype: torch.dtype, stepwise: bool) -> Callable[[Tensor], Tensor]:
+    """What happens to an intermediate result."""
+    return (lambda x: x.to(dtype).float()) if stepwise else (lambda x: x)
+
+
+def _added(x: Tensor, residual: Tensor | None) -> Tensor:
+    if residual is None:
+        return x.float()
+    total = x.float() + residual.float()
+    residual.copy_(total)
+    return total
+
+
+def _rms_rules(call: Inference) -> None:
+    if call.args["unit_offset"] and call.args["weight"] is None:
+        raise ArgumentError("unit_offset: expected False without a weight, got True")
 
 
 @op(
-    types={"x": "T[..., hidden]", "weight": "float[hidden]"},
-    results={"out": "T[..., hidden]"},
-    scalars={"eps": Scalar("f32")},
+    types={"x": _ROW, "weight": "float[hidden]", "residual": _ROW, "gate": _ROW},
+    results={"out": _ROW},
+    scalars={"eps": _REAL},
+    writes=("residual",),
     out_may_be="x",
+    rules=_rms_rules,
     generated=True,
 )
-def rms_norm(x: Tensor, weight: Tensor, *, eps: float = 1e-6) -> Tensor:
-    """Divide each row by its root mean square, then multiply it by `weight`."""
-    wide = x.float()
-    return (wide * torch.rsqrt((wide * wide).mean(-1, keepdim=True) + eps) * weight).to(x.dtype)
+def rms_norm(
+    x: Tensor,
+    weight: Tensor | None = None,
+    *,
+    eps: float = 1e-6,
+    residual: Tensor | None = None,
+    gate: Tensor | None = None,
+    unit_offset: bool = False,
+    stepwise: bool = False,
+) -> Tensor:
+    """Divide each row by its root mean square, then multiply it by `weight` and SiLU of `gate`.
+
+    With `residual`, x is first added to that in place, and the sum is normalized. `unit_offset`
+    multiplies by 1 + `weight`. `stepwise` rounds intermediate results to x's dtype.
+    """
+    step = _rounding(x.dtype, stepwise)
+    y = step(_added(x, residual))
+    y = y * torch.rsqrt((y * y).mean(-1, keepdim=True) + eps)
+    if weight is not None:
+        y = step(y) * (weight.float() + 1 if unit_offset else weight)
+    if gate is not None:
+        y = step(y) * functional.silu(gate.float())
+    return y.to(x.dtype)
+
+
+@op(
+    types={"x": _ROW, "weight": "float[hidden]", "bias": "float[hidden]", "residual": _ROW},
+    results={"out": _ROW},
+    scalars={"eps": _REAL},
+    writes=("residual",),
+    out_may_be="x",
+)
+def layer_norm(
+    x: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    eps: float = 1e-5,
+    residual: Tensor | None = None,
+) -> Tensor:
+    """Give each row a mean of 0 and a variance of 1, then multiply by `weight` and add `bias`.
+
+    With `residual`, x is first added to that in place, and the sum is normalized.
+    """
+    weight, bias = (t if t is None else t.float() for t in (weight, bias))
+    return functional.layer_norm(_added(x, residual), x.shape[-1:], weight, bias, eps).to(x.dtype)
+
+
+def _gelu_new(x: Tensor) -> Tensor:
+    return 0.5 * x * (1 + torch.tanh(0.79788456 * (x + 0.044715 * (x * x * x))))
+
+
+def _gelu_fast(x: Tensor) -> Tensor:
+    return 0.5 * x * (1 + torch.tanh(0.79788456 * x * (1 + 0.044715 * x * x)))
+
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": lambda x: functional.silu(x.float()),
+    "gelu": lambda x: functional.gelu(x.float()),
+    "gelu_tanh": lambda x: functional.gelu(x.float(), approximate="tanh"),
+    "gelu_quick": lambda x: x.float() * torch.sigmoid(1.702 * x.float()),
+    "gelu_new": _gelu_new,  # These two are gelu_tanh, computed in x's own dtype.
+    "gelu_fast": _gelu_fast,
+    "relu": torch.relu,
+}
+
+
+@op(
+    types={"x": _ROW},
+    results={"out": _ROW},
+    out_may_be="x",
+    rules=partial(check_choice, name="activation", choices=ACTIVATIONS),
+)
+def activation(x: Tensor, activation: str) -> Tensor:
+    """Apply silu, gelu, gelu_tanh, gelu_quick, gelu_new, gelu_fast or relu to each element."""
+    return ACTIVATIONS[activation](x).to(x.dtype)
+
+
+def _gated_rules(call: Inference) -> None:
+    check_choice(call, "activation", [*ACTIVATIONS, "swigluoai"])
+    check_choice(call, "gate", ["first", "second", "even"])
+
+
+@op(
+    types={"x": "T[..., 2*inner]"},
+    results={"out": "T[..., inner]"},
+    scalars=dict.fromkeys(("alpha", "limit", "threshold"), _REAL),
+    rules=_gated_rules,
+)
+def gated_activation(
+    x: Tensor,
+    activation: str = "silu",
+    *,
+    gate: str = "first",
+    alpha: float = 1.702,
+    limit: float = 7.0,
+    threshold: float = 0.0,
+    stepwise: bool = False,
+) -> Tensor:
+    """An activation of each row's gates, times its other half.
+
+    The gates are the "first" or "second" half, or the "even" columns. "relu" is zero up to
+    `threshold`. "swigluoai" gives g * sigmoid(alpha * g) * (u + 1), where the gate g is at most
+    `limit` and u is within it. `stepwise` rounds the activation to x's dtype before the product.
+    """
+    halves = x.unflatten(-1, (-1, 2)).unbind(-1) if gate == "even" else x.chunk(2, -1)
+    gates, up = halves[::-1] if gate == "second" else halves
+    if activation == "swigluoai":
+        gates, up = gates.float().clamp(max=limit), up.float().clamp(-limit, limit) + 1
+        gates = gates * torch.sigmoid(alpha * gates)
+    elif activation == "relu":
+        gates = functional.threshold(gates.float(), threshold, 0.0)
+    else:
+        gates = ACTIVATIONS[activation](gates).float()
+    return (_rounding(x.dtype, stepwise)(gates) * up).to(x.dtype)
 
 
 @op(types={"x": "T[..., 2*inner]"}, results={"out": "T[..., inner]"}, generated=True)
 def silu_and_mul(x: Tensor) -> Tensor:
     """SiLU of the first half of each row, times the second half."""
     gate, up = x.float().chunk(2, -1)
-    return (torch.nn.functional.silu(gate) * up).to(x.dtype)
+    return (functional.silu(gate) * up).to(x.dtype)
 
 
 def _rotary_rules(call: Inference) -> None:
@@ -33,6 +175,9 @@ def _rotary_rules(call: Inference) -> None:
         raise ArgumentError(
             f"cos_sin_cache: expected at most {head_size} columns, the head size, got {rotated}"
         )
+    q_weight, k_weight = call.args["q_weight"], call.args["k_weight"]
+    if k_weight != (due := q_weight if call.args["k"] else None):
+        raise ArgumentError(f"k_weight: expected {due}, to match q_weight and k, got {k_weight}")
 
 
 @op(
@@ -41,25 +186,45 @@ def _rotary_rules(call: Inference) -> None:
         "q": "T[tokens, heads, head_size]",
         "k": "T[tokens, kv_heads, head_size]",
         "cos_sin_cache": "float[max_positions, 2*pairs]",
+        "q_weight": "float[head_size]",
+        "k_weight": "float[head_size]",
     },
     dynamic=("tokens", "max_positions"),
+    scalars={"eps": _REAL},
     writes=("q", "k"),
     pinned=("cos_sin_cache",),
     rules=_rotary_rules,
 )
 def rotary_embedding(
-    positions: Tensor, q: Tensor, k: Tensor, cos_sin_cache: Tensor, *, neox: bool = True
+    positions: Tensor,
+    q: Tensor,
+    k: Tensor | None,
+    cos_sin_cache: Tensor,
+    *,
+    neox: bool = True,
+    q_weight: Tensor | None = None,
+    k_weight: Tensor | None = None,
+    eps: float = 1e-6,
+    stepwise: bool = False,
 ) -> None:
     """Rotate pairs of each head's leading columns, in place.
 
     A row of the cache holds a position's cosines, then its sines. Pair i is (i, i + pairs) if
-    `neox`, else (2i, 2i + 1). A token at position -1 is left as it is.
+    `neox`, else (2i, 2i + 1). With `q_weight` and `k_weight`, each head goes through `rms_norm`
+    first. `stepwise` rounds each product to q's dtype. A token at position -1 is left as it is.
     """
     cos, sin = cos_sin_cache[positions, None].float().chunk(2, -1)
     pairs, real = cos.shape[-1], (positions >= 0)[:, None, None]
     first = slice(0, pairs) if neox else slice(0, 2 * pairs, 2)
     second = slice(pairs, 2 * pairs) if neox else slice(1, 2 * pairs, 2)
-    for heads in (q, k):
-        x, y = heads[..., first].clone().float(), heads[..., second].clone().float()
-        heads[..., first] = torch.where(real, x * cos - y * sin, x)
-        heads[..., second] = torch.where(real, y * cos + x * sin, y)
+    step = _rounding(q.dtype, stepwise)
+    for heads, weight in ((q, q_weight), (k, k_weight)):
+        if heads is None:
+            continue
+        new = heads.to(torch.float32, copy=True)
+        if weight is not None:
+            new = step(step(rms_norm.definition(new, eps=eps)) * weight)
+        x, y = new[..., first].clone(), new[..., second].clone()
+        new[..., first] = step(x * cos) - step(y * sin)
+        new[..., second] = step(y * cos) + step(x * sin)
+        heads.copy_(torch.where(real, new, heads))

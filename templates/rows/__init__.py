@@ -1,60 +1,74 @@
 """Kernels that stream through rows. Each is one template for CPUs and GPUs alike."""
 
 from collections.abc import Iterator
+from functools import partial
+from typing import Any
 
 from kernmill.runtime.dtypes import DTYPES
 from kernmill.targets import Target
 from kernmill.templates.kernel import Call, Kernel, Launch, bad_index, team_for
-from kernmill.templates.operands import View
-from kernmill.templates.symbolic import ceil_div
+from kernmill.templates.operands import Real, View
+from kernmill.templates.rows import pipeline
+from kernmill.templates.rows.pipeline import Stages
+from kernmill.templates.symbolic import ceil_div, round_up
 
 _COPY_PIECE = 4096
+_ALPHA, _LIMIT = Real.of(1.702), Real.of(7)
 
 
-def _rms_norm(call: Call, target: Target) -> Iterator[Launch]:
-    width = call["x"].shape[-1]
-    yield Launch(
-        "rows/rms_norm.cc.j2",
-        units=call["x"].rows,
-        args=call.args,
-        writes=("out",),
-        constants={"width": width},
-        work=width,
-        team=team_for(width),
-    )
+def _tensors(call: Call) -> dict[str, Any]:
+    return {name: value for name, value in call.args.items() if isinstance(value, View | Real)}
 
 
-def gated_activation(x: View, out: View, activation: str, experts: View | None = None) -> Launch:
+def _norm(kind: str, call: Call, target: Target) -> Iterator[Launch]:
+    offset, stepwise = bool(call["unit_offset"]), bool(call["stepwise"])
+    stages = Stages(norm=kind, unit_offset=offset, stepwise=stepwise, round_sum=stepwise)
+    yield pipeline.launch(stages, _tensors(call), target)
+
+
+def _activation(call: Call, target: Target) -> Iterator[Launch]:
+    yield pipeline.launch(Stages(call["activation"]), _tensors(call) | {"threshold": Real.of(0)})
+
+
+def gated_activation(
+    x: View,
+    out: View,
+    activation: str,
+    experts: View | None = None,
+    *,
+    gate: str = "first",
+    alpha: Real = _ALPHA,
+    limit: Real = _LIMIT,
+) -> Launch:
     """With `experts`, a row whose entry there is negative is not read, and comes out zero."""
-    width = out.shape[-1]
-    return Launch(
-        "rows/gated_activation.cc.j2",
-        units=x.rows,
-        args={"x": x, "out": out, "experts": experts},
-        writes=("out",),
-        constants={"width": width, "activation": activation},
-        work=2 * width,
-        team=team_for(width),
-    )
+    args = {"x": x, "out": out, "experts": experts, "alpha": alpha, "limit": limit}
+    return pipeline.launch(Stages(activation, gate), args | {"threshold": Real.of(0)})
+
+
+def _gated_activation(call: Call, target: Target) -> Iterator[Launch]:
+    stages = Stages(call["activation"], call["gate"], stepwise=call["stepwise"])
+    yield pipeline.launch(stages, _tensors(call))
 
 
 def _silu_and_mul(call: Call, target: Target) -> Iterator[Launch]:
-    yield gated_activation(call["x"], call["out"], "silu")
+    yield pipeline.launch(Stages("silu", "first"), _tensors(call))
 
 
 def _rotary_embedding(call: Call, target: Target) -> Iterator[Launch]:
-    (tokens, heads, _), kv_heads = call["q"].shape, call["k"].shape[1]
-    pairs = call["cos_sin_cache"].shape[1] // 2
-    expected = "-1 or a row of cos_sin_cache"
+    (tokens, heads, head_size), pairs = call["q"].shape, call["cos_sin_cache"].shape[1] // 2
+    kv_heads = call["k"].shape[1] if call["k"] else 0
+    crew = min(32, pipeline.power_of_two_from(ceil_div(pairs, 8)))
+    threads = (heads + kv_heads) * crew
+    sizes = {"heads": heads, "kv_heads": kv_heads, "head_size": head_size, "pairs": pairs}
     yield Launch(
         "rows/rotary_embedding.cc.j2",
         units=tokens,
-        args={name: call[name] for name in ("positions", "q", "k", "cos_sin_cache")},
+        args=_tensors(call),
         writes=("q", "k"),
-        constants={"heads": heads, "kv_heads": kv_heads, "pairs": pairs, "neox": call["neox"]},
-        faults={"BAD_POSITION": bad_index(call.op, "positions", expected)},
+        constants=sizes | {"crew": crew, "neox": call["neox"], "stepwise": call["stepwise"]},
+        faults={"BAD_POSITION": bad_index(call.op, "positions", "-1 or a row of cos_sin_cache")},
         work=2 * (heads + kv_heads) * pairs,
-        team=team_for((heads + kv_heads) * pairs),
+        team=round_up(ceil_div(threads, ceil_div(threads, 512)), 32),
     )
 
 
@@ -89,7 +103,10 @@ def _copy(call: Call, target: Target) -> Iterator[Launch]:
 
 
 KERNELS = (
-    Kernel("rms_norm", "rows", "tuned", _rms_norm),
+    Kernel("rms_norm", "rows", "tuned", partial(_norm, "rms")),
+    Kernel("layer_norm", "rows", "tuned", partial(_norm, "layer")),
+    Kernel("activation", "rows", "tuned", _activation),
+    Kernel("gated_activation", "rows", "tuned", _gated_activation),
     Kernel("silu_and_mul", "rows", "tuned", _silu_and_mul),
     Kernel("rotary_embedding", "rows", "tuned", _rotary_embedding),
     Kernel("copy", "rows", "tuned", _copy),
