@@ -1,0 +1,50 @@
+"""What `kernmill.distributed` runs among the ranks of one host.
+
+A `link` names the ranks, and holds the addresses of their memory. It counts as written, so that no
+compiler drops or reorders these calls. The definitions take torch's default group for it.
+"""
+
+import torch
+from torch import Tensor
+
+from kernmill.compiler.specs.spec import Inference, op
+from kernmill.runtime.dtypes import DTYPES
+
+_LINK = "i64[ranks+1, 2]"
+
+
+def _same_dtype(call: Inference) -> None:
+    call.dtypes["same"] = call.args["x"].dtype
+
+
+@op(
+    types={"x": f"{'|'.join(DTYPES)}[rows, width]", "link": _LINK},
+    results={"out": "same[rows, ranks, width]"},
+    dynamic=("rows", "width"),
+    writes=("link",),
+    rules=_same_dtype,
+)
+def _all_gather(x: Tensor, link: Tensor) -> Tensor:
+    """Each row of every rank's x, side by side."""
+    parts = [x.new_empty(x.shape) for _ in link[1:]]
+    torch.distributed.all_gather(parts, x.contiguous())
+    return torch.stack(parts, 1)
+
+
+@op(
+    types={"x": "T[..., width]", "link": _LINK},
+    results={"out": "T[..., width]"},
+    dynamic=("width",),
+    writes=("link",),
+    out_may_be="x",
+)
+def _all_reduce(x: Tensor, link: Tensor) -> Tensor:
+    """The sum of every rank's x: in f32, in rank order, and rounded once."""
+    first, *others = _all_gather.definition(x.reshape(1, -1).float(), link)[0]
+    return sum(others, first).reshape(x.shape).to(x.dtype)
+
+
+@op(types={"x": "u8[count]", "link": _LINK}, dynamic=("count",), writes=("x", "link"))
+def _broadcast(x: Tensor, link: Tensor) -> None:
+    """Give every rank the first one's x."""
+    torch.distributed.broadcast(x, 0)
