@@ -1,18 +1,16 @@
 """The ops. A first call compiles for its dtypes and static sizes; later ones come from the cache.
 
 There is a function here for each spec in `kernmill.compiler.specs`. Importing this module also
-registers each as `torch.ops.kernmill.NAME`, and "kernmill" as a backend of `torch.compile`.
+registers each as `torch.ops.kernmill.NAME`.
 """
 
 import typing as _typing
 
-from kernmill._backend import register as _register_backend
 from kernmill._eager import publish as _publish
 from kernmill.compiler import specs as _specs
 
 globals().update({name: _publish(op) for name, op in _specs.OPS.items()})
 __all__ = list(_specs.public_ops())
-_register_backend()
 
 if _typing.TYPE_CHECKING:
 
