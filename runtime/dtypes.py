@@ -58,7 +58,7 @@ class Format(NamedTuple):
 
 
 FORMATS = {
-    **{name: Format(name) for name in ("int2", "int3", "int4", "int8", "fp8")},
+    **{name: Format(name) for name in ("int2", "int3", "int4", "int5", "int6", "int8", "fp8")},
     "nvfp4": Format("fp4", 16, "fp8"),
     "mxfp4": Format("fp4", 32, "bf16"),
     "mxfp8": Format("fp8", 32, "bf16"),

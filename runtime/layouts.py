@@ -71,9 +71,14 @@ def decode(weight: WeightType, layout: str, stored: dict[str, Any]) -> dict[str,
     return rows
 
 
+def height(layout: str) -> int:
+    """The rows that share an index of a buffer's second axis."""
+    return 1 if layout == PLAIN else PANEL
+
+
 def rows_of(buffer: Any, layout: str, expert: int, rows: slice) -> Any:
     """The part of a buffer that holds some rows, the first of which starts a panel."""
-    unit = 1 if layout == PLAIN else PANEL
+    unit = height(layout)
     return buffer[expert, rows.start // unit : -(-rows.stop // unit)]
 
 

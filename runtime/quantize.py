@@ -73,10 +73,10 @@ def _to_floats(groups: Any, weight: WeightType) -> dict[str, Any]:
 
 
 def _to_nvfp4(groups: Any, peak: Any) -> dict[str, Any]:
-    overall = np.maximum(peak / np.float32(FP8_MAX * LARGEST["fp4"]), np.finfo(np.float32).tiny)
+    overall = np.maximum(peak / np.float32(FP8_MAX * LARGEST["fp4"]), np.float32(2**-100))
     wanted = np.abs(groups).max(-1) / np.float32(LARGEST["fp4"]) / overall
-    scales = wanted.clip(2.0**-9, FP8_MAX).astype(ELEMENTS["fp8"])
-    codes = _codes(groups / (scales.astype(np.float32) * overall)[..., None], "fp4")
+    scales = wanted.clip(2**-6, FP8_MAX).astype(ELEMENTS["fp8"])
+    codes = _codes(groups * (1 / overall / scales.astype(np.float32))[..., None], "fp4")
     return {"codes": codes, "scales": scales, "row_scales": np.full((len(groups), 1), overall)}
 
 

@@ -6,6 +6,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple, cast
 
@@ -97,6 +98,29 @@ class Weight:
             return _restore_fp8, (self.descriptor, codes, _viewed(scales, "u8"), others)
         return restore, (self.descriptor, self.buffers)
 
+    def __getitem__(self, index: Any) -> "Weight":
+        """A copy of some rows of a matrix, or of some experts: by a slice, a list or a tensor.
+
+        One number picks an expert as a matrix.
+        """
+        try:
+            picks = np.arange(self.shape[0])[index.tolist() if hasattr(index, "tolist") else index]
+        except IndexError as why:
+            raise ArgumentError(
+                f"index: expected one for the first axis of {self}: {why}"
+            ) from None
+        kind = replace(self._type, shape=(*picks.shape, *self.shape[1:]))
+        read, extras, picks = self._rows(), self._extras(), picks.reshape(-1)
+        is_stack = len(self.shape) == 3
+
+        def source(expert: int, rows: slice) -> dict[str, Any]:
+            return read(picks[expert], rows) if is_stack else read(0, picks[rows])
+
+        extras = {name: array[picks] if is_stack else array for name, array in extras.items()}
+        return assemble(kind, self.layout, source, self._family, self.device, extras)
+
+    __iter__ = None  # Python would otherwise iterate with `__getitem__`.
+
     def to(self, device: object) -> "Weight":
         """The weight on `device`, packed for it. If it is there already, it is packed in place."""
         name = devices.canonical(device)
@@ -130,10 +154,14 @@ class Weight:
         with _PACKING:
             layout, host = self.layout, self._on_host(self._type.parts)
 
-        def source(expert: int, rows: slice) -> dict[str, Any]:
-            parts = {name: layouts.rows_of(a, layout, expert, rows) for name, a in host.items()}
-            decoded = layouts.decode(self._type, layout, parts)
-            return {name: a[: rows.stop - rows.start] for name, a in decoded.items()}
+        def source(expert: int, rows: Any) -> dict[str, Any]:
+            """`rows` is a slice or an array of indices."""
+            panels, within = np.divmod(np.arange(self.shape[-2])[rows], layouts.height(layout))
+            panels, order = np.unique(panels, return_inverse=True)
+            found = layouts.decode(
+                self._type, layout, {n: a[expert, panels] for n, a in host.items()}
+            )
+            return {name: a[order * layouts.height(layout) + within] for name, a in found.items()}
 
         return source
 

@@ -1,0 +1,37 @@
+"""What `load` gives."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from kernmill.errors import ArgumentError, UnsupportedError
+
+
+class Checkpoint(dict[str, Any]):
+    """Tensors and `Weight`s by name.
+
+    `config` is the folder's config.json, or a GGUF file's metadata. `act_quant` has, for each
+    weight whose activations the checkpoint quantizes, that option of `ops.linear`.
+    """
+
+    def __init__(self, config: dict[str, Any]) -> None:
+        super().__init__()
+        self.config = config
+        self.act_quant: dict[str, str] = {}
+
+
+class Item(NamedTuple):
+    """A tensor or a weight that is yet to be read."""
+
+    name: str
+    size: int  # On disk.
+    read: Callable[[], tuple[Any, str | None]]  # Also gives its `act_quant`.
+
+
+@contextmanager
+def blaming(what: object) -> Iterator[None]:
+    """Errors begin with the name of a file or a tensor."""
+    try:
+        yield
+    except (ArgumentError, UnsupportedError) as why:
+        raise type(why)(f"{what}: {why}") from None

@@ -1,0 +1,51 @@
+"""Reads a checkpoint from its files."""
+
+import os
+from pathlib import Path
+
+from kernmill.errors import ArgumentError, UnsupportedError
+from kernmill.formats._checkpoint import Checkpoint, blaming
+from kernmill.runtime import devices
+
+
+def load(
+    path: str | os.PathLike[str], *, device: object = None, progress: bool = True
+) -> Checkpoint:
+    """Read a GGUF file, or safetensors: a folder, or one file. Gives torch tensors and `Weight`s.
+
+    A quantized layer's tensors become one `Weight`, named "<layer>.weight". With `device`, each
+    goes there, packed for it, before the next is read. `progress` shows a bar on stderr.
+    """
+    from tqdm.auto import tqdm
+
+    from kernmill.formats import _gguf_file, _safetensors
+
+    if not isinstance(path, str | os.PathLike) or not (path := Path(path)).exists():
+        raise ArgumentError(f"path: expected a file or a folder that exists, got {str(path)!r}")
+    place = None if device is None else devices.canonical(device)
+    try:
+        with blaming(path):
+            config, items = (_gguf_file if _is_gguf(path) else _safetensors).contents(path)
+            checkpoint = Checkpoint(config)
+            total = sum(item.size for item in items)
+            with tqdm(
+                desc=path.name, total=total, unit="B", unit_scale=True, disable=not progress
+            ) as bar:
+                for item in items:
+                    value, act_quant = item.read()
+                    checkpoint[item.name] = value.to(place) if place else value
+                    if act_quant:
+                        checkpoint.act_quant[item.name] = act_quant
+                    bar.update(item.size)
+    except OSError as why:
+        raise ArgumentError(f"{path}: {why}") from None
+    return checkpoint
+
+
+def _is_gguf(path: Path) -> bool:
+    if path.is_dir() or path.suffix == ".safetensors":
+        return False
+    with path.open("rb") as file:
+        if path.suffix != ".gguf" and file.read(4) != b"GGUF":
+            raise UnsupportedError("expected a folder, a .safetensors file or a GGUF file")
+    return True

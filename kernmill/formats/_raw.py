@@ -1,0 +1,99 @@
+"""A format's raw tensors: checked, and brought to the host."""
+
+import math
+import numbers
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from kernmill.errors import ArgumentError
+from kernmill.runtime import arrays, layouts
+from kernmill.runtime.dtypes import DTYPES, FLOATS, WeightType
+from kernmill.runtime.weight import RowSource, Weight, assemble
+
+_BYTES = ("float8_e8m0fnu", "float4_e2m1fn_x2")  # Taken as the u8 that files hold them in.
+
+
+class Raw:
+    """The first tensor, a matrix or a stack of them, sets the device and the count of experts.
+
+    Every array that this gives has an axis of experts in front.
+    """
+
+    def __init__(self, name: str, first: Any, *dtypes: str) -> None:
+        self._name = name
+        self._family, facts = arrays.describe(name, first)
+        if len(facts.shape) not in (2, 3) or 0 in facts.shape:
+            raise ArgumentError(
+                f"{name}: expected a matrix or a stack of them, got shape {list(facts.shape)}"
+            )
+        self.device, self.leading = facts.device, facts.shape[:-2]
+        self.experts, (self.rows, self.columns) = math.prod(self.leading), facts.shape[-2:]
+        self.first = self.array(name, first, dtypes, self.rows, self.columns)
+
+    def host(self, name: str, tensor: Any, dtypes: Sequence[str]) -> Any:
+        """In its own shape."""
+        if isinstance(tensor, numbers.Real):
+            tensor = np.array(tensor, np.int32 if "i32" in dtypes else np.float32)
+        family, facts = arrays.describe(name, tensor)
+        if facts.dtype in _BYTES:
+            byte = np.uint8 if family is arrays.NUMPY else sys.modules["torch"].uint8
+            return self.host(name, tensor.view(byte), dtypes)
+        if facts.dtype not in dtypes:
+            raise ArgumentError(f"{name}: expected dtype {' or '.join(dtypes)}, got {facts.dtype}")
+        if facts.device != "meta":
+            return family.to_numpy(tensor)
+        if self.device != "meta":
+            raise ArgumentError(f"{name}: expected values, as {self._name} has, got a meta tensor")
+        return np.broadcast_to(np.ones((), DTYPES[facts.dtype].long_name), facts.shape)
+
+    def array(self, name: str, tensor: Any, dtypes: Sequence[str], *sizes: int | None) -> Any:
+        """None stands for any size above zero."""
+        array, due = self.host(name, tensor, dtypes), (*self.leading, *sizes)
+        fits = (has == size if size else has for has, size in zip(array.shape, due, strict=True))
+        if array.ndim != len(due) or not all(fits):
+            shown = ", ".join(str(size or "any") for size in due)
+            raise ArgumentError(
+                f"{name}: expected shape [{shown}], to suit {self._name}, got {list(array.shape)}"
+            )
+        return array if self.leading else array[None]
+
+    def each(self, name: str, tensor: Any, dtypes: Sequence[str] = FLOATS) -> Any:
+        """One number for each expert, from that many or from one."""
+        array = self.host(name, tensor, dtypes)
+        if array.size not in (1, self.experts):
+            wanted = f"one number{' or one for each expert' * (self.experts > 1)}"
+            raise ArgumentError(f"{name}: expected {wanted}, got shape {list(array.shape)}")
+        return np.broadcast_to(array.reshape(-1), self.experts)
+
+    def positive(self, name: str, tensor: Any) -> Any:
+        values = self.each(name, tensor).astype(np.float32)
+        if wrong := [value for value in values if not 0 < value < math.inf]:
+            raise ArgumentError(f"{name}: expected a positive number, got {wrong[0]}")
+        return values
+
+    def type(self, format: str, n: int, k: int, **fields: Any) -> WeightType:
+        return WeightType(format, (*self.leading, n, k), **fields)
+
+    def weight(self, kind: WeightType, source: RowSource, **extras: Any) -> Weight:
+        extras = {name: extras[name] for name in kind.extras}
+        return assemble(kind, layouts.PLAIN, source, self._family, self.device, extras)
+
+
+def group_of(name: str, k: int, groups: int, group: int | None) -> int | None:
+    """The columns that share a scale, or None for all, where `name` has so many scales a row."""
+    if group is None and k % groups:
+        raise ArgumentError(
+            f"{name}: expected a count of groups that divides K = {k}, got {groups};"
+            " if the last group is partial, pass its full size"
+        )
+    size = k // groups if group is None else k if group == -1 else group
+    if type(size) is not int or size < 1:
+        raise ArgumentError(f"group: expected a positive integer, -1 or None, got {group!r}")
+    if groups != -(-k // size):
+        raise ArgumentError(
+            f"{name}: expected {-(-k // size)} groups of {size} for K = {k}, got {groups}"
+        )
+    return size if groups > 1 else None

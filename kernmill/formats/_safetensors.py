@@ -1,0 +1,137 @@
+"""safetensors files, and the JSON beside them."""
+
+import json
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from safetensors import SafetensorError, safe_open
+
+from kernmill.errors import ArgumentError, UnsupportedError
+from kernmill.formats._checkpoint import Item, blaming
+from kernmill.formats._methods import quantized_layers
+from kernmill.formats._recipe import Recipe, Settings
+from kernmill.runtime.weight import Weight
+
+_INDEX = "model.safetensors.index.json"
+# Where quantizers write their settings, if not into config.json, and the method that it implies.
+_OWN_FILES = {
+    "hf_quant_config.json": "modelopt",
+    "quantize_config.json": "gptq",
+    "quant_config.json": "awq",
+}
+_NEVER_ALONE = (
+    *("qweight", "qzeros", "g_idx", "weight_packed", "weight_scale", "weight_scale_inv"),
+    *("weight_zero_point", "weight_g_idx", "weight_global_scale", "weight_scale_2", "bitmask"),
+)
+
+
+class _Stored(NamedTuple):
+    file: Path
+    size: int
+    dtype: str
+
+
+def contents(path: Path) -> tuple[dict[str, Any], list[Item]]:
+    folder = path if path.is_dir() else path.parent
+    config = _json(folder / "config.json")
+    stored = _listing(path)
+    items, settings = [], _settings(folder, config)
+    for name, recipe in quantized_layers(settings, stored) if settings else ():
+        if missing := [part for part in recipe.tensors.values() if part not in stored]:
+            raise ArgumentError(f"{missing[0]}: expected this tensor for {name}, but it is missing")
+        files = {part: stored.pop(part) for part in recipe.tensors.values()}
+        size = sum(each.size for each in files.values())
+        items.append(Item(name, size, partial(_weight, name, recipe, files)))
+    for name, each in stored.items():
+        last = name.rpartition(".")[2]
+        if last in _NEVER_ALONE or (last == "weight" and each.dtype in ("I8", "U8", "F8_E4M3")):
+            why = "it is part of no whole layer" if settings else "there is no quantization config"
+            raise ArgumentError(f"{name}: it belongs to a quantized weight, but {why}")
+        items.append(Item(name, each.size, partial(_dense, name, each.file)))
+    return config, items
+
+
+def _json(file: Path) -> dict[str, Any]:
+    """Empty, if there is no such file."""
+    try:
+        found = json.loads(file.read_bytes()) if file.exists() else {}
+    except ValueError as why:
+        raise ArgumentError(f"{file.name}: it is truncated or is not JSON ({why})") from None
+    if not isinstance(found, dict):
+        raise ArgumentError(f"{file.name}: expected a JSON object, got {type(found).__name__}")
+    return found
+
+
+def _settings(folder: Path, config: dict[str, Any]) -> Settings | None:
+    for holder in (config, config.get("text_config") or {}):
+        for key in ("quantization_config", "compression_config"):
+            if holder.get(key):
+                return Settings(key, holder[key])
+    for name, method in _OWN_FILES.items():
+        if found := _json(folder / name):
+            return Settings(name, {"quant_method": method, **found.get("quantization", found)})
+    return None
+
+
+def _listing(path: Path) -> dict[str, _Stored]:
+    index = _json(path / _INDEX).get("weight_map", {}) if path.is_dir() else {}
+    for name, file in index.items():
+        if not (path / file).is_file():
+            raise ArgumentError(f"{name}: expected it in {file}, which is missing")
+    files = {path / file for file in index.values()} or {*path.glob("*.safetensors")}
+    if path.is_dir() and not files:
+        raise UnsupportedError(
+            "expected .safetensors files in this folder; a GGUF file needs naming"
+        )
+    stored: dict[str, _Stored] = {}
+    for file in sorted(files) or [path]:
+        with blaming(file.name):
+            for name, each in _header(file).items():
+                if stored.setdefault(name, each) is not each:
+                    raise ArgumentError(f"{name}: it is in {stored[name].file.name} too")
+    if absent := [name for name in index if name not in stored]:
+        raise ArgumentError(f"{absent[0]}: expected it in {index[absent[0]]}, which lacks it")
+    return stored
+
+
+def _header(file: Path) -> dict[str, _Stored]:
+    """The library gives no sizes, and does not say which tensor a file cuts short."""
+    length = file.stat().st_size
+    with file.open("rb") as stream:
+        start = 8 + int.from_bytes(stream.read(8), "little")
+        if start > length:
+            raise ArgumentError("it is truncated within its header, or is not a safetensors file")
+        try:
+            listed = json.loads(stream.read(start - 8))
+            listed.pop("__metadata__", None)
+            spans = sorted((*each["data_offsets"], name) for name, each in listed.items())
+            if cut := [(name, start + end) for _, end, name in spans if start + end > length]:
+                raise ArgumentError(
+                    f"{cut[0][0]}: the file is truncated: it has {length} bytes, and this tensor"
+                    f" ends at {cut[0][1]}"
+                )
+            safe_open(file, "pt")
+        except (ValueError, KeyError, TypeError, AttributeError, SafetensorError) as why:
+            raise ArgumentError(f"its header is damaged ({why})") from None
+    return {name: _Stored(file, end - at, listed[name]["dtype"]) for at, end, name in spans}
+
+
+def _mapped(name: str, file: Path) -> Any:
+    """The file is opened for each tensor, so that its pages leave memory with that tensor."""
+    with safe_open(file, "pt") as opened:
+        return opened.get_tensor(name)
+
+
+def _dense(name: str, file: Path) -> tuple[Any, None]:
+    return _mapped(name, file).clone(), None
+
+
+def _weight(name: str, recipe: Recipe, stored: dict[str, _Stored]) -> tuple[Weight, str | None]:
+    tensors = {key: _mapped(part, stored[part].file) for key, part in recipe.tensors.items()}
+    try:
+        return recipe.build(**tensors), recipe.act_quant
+    except (ArgumentError, UnsupportedError) as why:
+        key, _, cause = str(why).partition(": ")
+        known = key in recipe.tensors
+        raise type(why)(f"{recipe.tensors[key]}: {cause}" if known else f"{name}: {why}") from None

@@ -1,0 +1,158 @@
+"""Weights with a byte or more for each number: int8, fp8, and 2:4."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from kernmill.errors import ArgumentError
+from kernmill.formats._raw import Raw, group_of
+from kernmill.runtime.dtypes import FLOATS, short_name
+from kernmill.runtime.weight import Weight
+
+
+def from_int8(
+    weight: Any,
+    weight_scale: Any,
+    *,
+    weight_zero_point: Any = None,
+    group: int | None = None,
+    input_scale: Any = None,
+    input_zero_point: Any = None,
+    input_symmetric: bool = True,
+    input_per_tensor: bool = False,
+) -> Weight:
+    """int8 [N, K], with one scale, one for each row, or [N, groups]. Zero points are int8, alike.
+
+    The `input_*` say how `act_quant="int8"` treats x: with this static scale and zero point, or
+    with ones that it finds, for each token or for the whole tensor.
+    """
+    raw = Raw("weight", weight, "i8")
+    scales = _per_row(raw, "weight_scale", weight_scale, FLOATS)
+    count, per_group = scales.shape[2], {"scales": scales}
+    if weight_zero_point is not None:
+        zeros = _per_row(raw, "weight_zero_point", weight_zero_point, ("i8",), count)
+        per_group["zeros"] = _unsigned(zeros)
+
+    def source(expert: int, rows: slice) -> dict[str, Any]:
+        found = {name: array[expert, rows] for name, array in per_group.items()}
+        return found | {"codes": _unsigned(raw.first[expert, rows])}
+
+    options = input_scale, input_zero_point, input_symmetric, input_per_tensor
+    scheme, extras = input_scheme(raw, *options)
+    kind = raw.type(
+        "int8",
+        raw.rows,
+        raw.columns,
+        group=group_of("weight_scale", raw.columns, count, group),
+        symmetric=weight_zero_point is None,
+        scale=short_name(scales.dtype),
+        inputs=scheme,
+    )
+    return raw.weight(kind, source, **extras)
+
+
+def from_fp8(
+    weight: Any,
+    weight_scale: Any,
+    *,
+    block: Sequence[int] | None = None,
+    input_scale: Any = None,
+    input_per_tensor: bool = False,
+) -> Weight:
+    """e4m3 [N, K], with one scale, one for each row, or one for each `block` of (rows, columns).
+
+    Blocks at the edges may be partial. The `input_*` are as for `from_int8`.
+    """
+    raw = Raw("weight", weight, "fp8")
+    n, k = raw.rows, raw.columns
+    if block is None:
+        height, width, scales = 1, k, _per_row(raw, "weight_scale", weight_scale, FLOATS, 1)
+    elif np.shape(block) == (2,) and all(type(size) is int and size > 0 for size in block):
+        height, width = block
+        scales = raw.array("weight_scale", weight_scale, FLOATS, -(-n // height), -(-k // width))
+    else:
+        raise ArgumentError(f"block: expected two positive sizes, got {block!r}")
+
+    def source(expert: int, rows: slice) -> dict[str, Any]:
+        own = scales[expert, np.arange(rows.start, rows.stop) // height]
+        return {"codes": raw.first[expert, rows].view(np.uint8), "scales": own}
+
+    scheme, extras = input_scheme(raw, input_scale, input_per_tensor=input_per_tensor)
+    fields = {"group": width if width < k else None, "scale": short_name(scales.dtype)}
+    return raw.weight(raw.type("fp8", n, k, inputs=scheme, **fields), source, **extras)
+
+
+def _kept_positions(mask: int) -> int:
+    """Two columns of four that include those of `mask`, as first | second << 2."""
+    first, second = sorted(sorted(range(4), key=lambda column: not mask >> column & 1)[:2])
+    return first | second << 2
+
+
+_POSITIONS = np.array([_kept_positions(mask) for mask in range(16)], np.uint8)
+
+
+def from_sparse(weight: Any, weight_scale: Any = None, **inputs: Any) -> Weight:
+    """Compress [N, K] of f16, bf16, int8 or e4m3, of which every four in a row have two zeros.
+
+    There may be one scale, or one for each row. The other options are `from_int8`'s `input_*`.
+    """
+    raw = Raw("weight", weight, "f16", "bf16", "i8", "fp8")
+    scales = _per_row(raw, "weight_scale", 1.0 if weight_scale is None else weight_scale, FLOATS, 1)
+    element = short_name(raw.first.dtype).replace("i8", "int8")
+
+    def source(expert: int, rows: slice) -> dict[str, Any]:
+        bits = raw.first[expert, rows].view(f"u{raw.first.itemsize}")
+        fours = np.pad(bits, ((0, 0), (0, -raw.columns % 4))).reshape(len(bits), -1, 4)
+        used = (fours if element == "int8" else fours << 1) != 0  # The sign alone is still zero.
+        masks = np.packbits(used, axis=-1, bitorder="little")[..., 0]
+        if len(crowded := np.argwhere(np.bitwise_count(masks) > 2)):
+            row, four = crowded[0]
+            raise ArgumentError(
+                "weight: expected at most two numbers other than zero in every four columns, got"
+                f" {used[row, four].sum()} in row {rows.start + row}, from column {4 * four}"
+            )
+        positions = _POSITIONS[masks]
+        kept = np.take_along_axis(fours, np.stack((positions & 3, positions >> 2), -1), -1)
+        codes = (_unsigned(kept) if element == "int8" else kept).reshape(len(bits), -1)
+        return {"codes": codes, "positions": positions, "scales": scales[expert, rows]}
+
+    scheme, extras = input_scheme(raw, **inputs)
+    kind = raw.type(element, raw.rows, raw.columns, scale="f32", sparse=True, inputs=scheme)
+    return raw.weight(kind, source, **extras)
+
+
+def input_scheme(
+    raw: Raw,
+    input_scale: Any = None,
+    input_zero_point: Any = None,
+    input_symmetric: bool = True,
+    input_per_tensor: bool = False,
+) -> tuple[str | None, dict[str, Any]]:
+    """A `WeightType`'s `inputs`, and the buffers that it calls for."""
+    if input_scale is None:
+        if input_zero_point is not None:
+            raise ArgumentError("input_zero_point: expected None, since there is no input_scale")
+        words = ["tensor"] * input_per_tensor + ["asymmetric"] * (not input_symmetric)
+        return "_".join(words) or None, {}
+    extras = {"input_scale": raw.positive("input_scale", input_scale)}
+    if input_zero_point is None:
+        if not input_symmetric:
+            raise ArgumentError("input_zero_point: expected one for a static, asymmetric input")
+        return "static", extras
+    zeros = raw.each("input_zero_point", input_zero_point, ("i8", "i32", "i64"))
+    return "static_asymmetric", extras | {"input_zero": zeros}
+
+
+def _per_row(raw: Raw, name: str, tensor: Any, dtypes: Sequence[str], count: int = 0) -> Any:
+    """[experts, N, groups], from that, from one number for each row, or for each matrix."""
+    array, shape = raw.host(name, tensor, dtypes), (raw.experts, raw.rows, max(count, 1))
+    if array.size == 1 or array.shape[:1] == (array.size,) == (raw.experts,):
+        return np.broadcast_to(array.reshape(-1, 1, 1), shape)
+    if array.ndim < len(raw.leading) + 2:
+        return np.broadcast_to(raw.array(name, array, dtypes, raw.rows)[..., None], shape)
+    return raw.array(name, array, dtypes, raw.rows, count)
+
+
+def _unsigned(codes: Any) -> Any:
+    return codes.view(np.uint8) ^ 0x80
