@@ -10,9 +10,16 @@ _BY_BITS = {
     2: Tiling(n=(16,), k=(2, 4, 4), order=(1, 0, 3, 2)),
     4: Tiling(n=(16,), k=(4, 2, 4), order=(1, 0, 3, 2)),
     8: Tiling(n=(16,), k=(8, 4), order=(1, 0, 2)),
-    16: Tiling(n=(16,), k=(8, 2), order=(1, 0, 2)),
+}
+# Those of a sparse weight also cover 32 columns.
+_SPARSE = {
+    ("codes", 8): Tiling(n=(16,), k=(4, 4), order=(1, 0, 2)),
+    ("codes", 16): Tiling(n=(16,), k=(8, 2), order=(1, 0, 2)),
+    ("positions", 4): Tiling(n=(16,), k=(8,), order=(0, 1)),
 }
 
 
 def tiling(weight: WeightType, part: Part) -> Tiling:
-    return _BY_BITS[part.bits] if part.name in ("codes", "high", "positions") else SIDE_BY_SIDE
+    if weight.sparse:
+        return _SPARSE.get((part.name, part.bits), SIDE_BY_SIDE)
+    return _BY_BITS[part.bits] if part.name in ("codes", "high") else SIDE_BY_SIDE

@@ -1,19 +1,20 @@
 """Launches the CPU's vector kernel."""
 
 import itertools
-from collections.abc import Iterator
+import math
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from kernmill.runtime.layouts import PANEL
 from kernmill.targets import Target
 from kernmill.templates import tuning
+from kernmill.templates.gemm import cpu_decoder
+from kernmill.templates.gemm.cpu_decoder import BLOCK, Decoder
 from kernmill.templates.gemm.product import Method, Product
 from kernmill.templates.kernel import Launch
 from kernmill.templates.operands import Packed, temporary
 from kernmill.templates.symbolic import Size, at_most, ceil_div, least, most, round_up, symbol
 
-_BLOCK = 32  # Columns of K in a block of the weight's layout. Activations are padded to it.
-_LONGEST_SPAN = 1024
 _EXPERT_ROWS, _LOWEST_TILE = 96, 16
 _PIECE_KIB = 24
 
@@ -39,66 +40,72 @@ def _height(rows: Size, limit: int, strips: int) -> Size:
     return most(ceil_div(rows, most(tiles, 1)), 1)
 
 
-def _span(product: Product) -> int:
-    """The columns that are summed before a scale is applied. The last span may have fewer."""
-    weight, blocks = product.weight, ceil_div(product.k, _BLOCK)
-    if isinstance(weight, Packed) and weight.type.groups > 1:
-        group = weight.type.group_size
-        return max(n for n in range(_BLOCK, _LONGEST_SPAN + 1, _BLOCK) if group % n == 0)
-    return _BLOCK * ceil_div(blocks, ceil_div(product.k, _LONGEST_SPAN))
-
-
 def _operand_dtype(product: Product, target: Target) -> str:
     """What the activations are when they are multiplied."""
     if product.act_quant == "int8":
-        return "i8" if product.bits == 4 or "i8" in target.dot_products else "i16"
+        return "i8" if product.bits < 8 or "i8" in target.dot_products else "i16"
     dtype, weight = product.x.dtype, product.weight
     native = not isinstance(weight, Packed) and weight.dtype == dtype in target.dot_products
     return dtype if native else "f32"
 
 
 def _prepare(product: Product, dtype: str, constants: dict[str, Any]) -> Launch:
-    rows, padded = product.x.rows, constants["padded"]
+    rows, length = product.x.rows, constants["padded"]
+    if constants["integers"]:  # With room for cpu_terms.h.j2.
+        length += ceil_div(length, constants["span"]) * (12 if constants["has_minimum"] else 8)
     # The extra columns keep rows out of each other's cache sets.
-    values = temporary(dtype, rows, round_up(padded, 128) + 64)
-    terms = temporary("f32", rows, ceil_div(padded, constants["span"]), 2)
+    values = temporary(dtype, rows, round_up(length, 128) + 64)
     return Launch(
         "gemm/cpu_prepare.cc.j2",
         units=rows,
-        args={"x": product.x, "values": values, "terms": terms if constants["integers"] else None},
-        writes=("values", "terms"),
+        args={"x": product.x, "values": values, **product.quantizer_args()},
+        writes=("values",),
         constants=constants,
         work=product.k,
     )
 
 
+def _few_rows(decoder: Decoder | None, target: Target) -> int:
+    """Up to so many rows, the weight is multiplied as it lies."""
+    if decoder is None:
+        return target.vector_registers // 2
+    if decoder.integers:
+        return 16 if decoder.weight.element == "int4" and decoder.span >= 64 else 4
+    return target.vector_registers // 4
+
+
 def _launches(product: Product, target: Target) -> Iterator[Launch]:
     weight, n, k = product.weight, product.n, product.k
-    packed, dtype = isinstance(weight, Packed), _operand_dtype(product, target)
+    dtype, integers = _operand_dtype(product, target), product.act_quant == "int8"
+    decoder = Decoder(weight.type, target, integers) if isinstance(weight, Packed) else None
+    span = decoder.span if decoder else BLOCK
     constants = {
-        **product.constants(_span(product)),
-        "padded": round_up(k, _BLOCK),
-        "symmetric": not isinstance(weight, Packed) or weight.type.symmetric,
-        "integers": product.act_quant == "int8",
+        **product.constants(span),
+        **(decoder.constants() if decoder else {}),
+        "padded": (padded := round_up(k, math.gcd(span, BLOCK))),
+        "integers": integers,
     }
-    activations: dict[str, Any] = {"x": product.x}
-    if product.act_quant or dtype != product.x.dtype or k % _BLOCK:
+    x = product.x
+    if product.act_quant or dtype != product.x.dtype or k != padded:
         yield (preparation := _prepare(product, dtype, constants))
-        activations = {"x": preparation.args["values"], "terms": preparation.args["terms"]}
+        x = preparation.args["values"]
 
     # A strip is as wide as four vectors with 32 registers, and two with 16.
     strip = min(max(target.lanes * target.vector_registers // 8, PANEL), round_up(n, PANEL))
-    few_rows = target.vector_registers // (4 if packed else 2)
-    tile, columns, height = _tile(product), strip, None
-    if not packed and not product.groups:  # Dot products along K can take a narrower strip.
+    tile, few_rows, columns, height = _tile(product), _few_rows(decoder, target), strip, None
+    if not decoder and not product.groups:  # Dot products along K can take a narrower strip.
         columns = strip - (strip - PANEL) * at_most(product.out.rows, few_rows)
     if not product.groups:
         height = _height(product.out.rows, tile.rows, strips=ceil_div(n, strip))
-    decoded_lanes = (tile.kib << 10) // (4 * strip * _BLOCK) * _BLOCK
+    if decoder and integers:
+        decoded, decoded_bytes = decoder.decoded_spans(strip, tile.kib << 10)
+    else:
+        decoded = (tile.kib << 10) // (4 * strip * BLOCK) * BLOCK
+        decoded_bytes = 4 * strip * decoded
     yield Launch(
         "gemm/cpu.cc.j2",
         units=product.tiles(tile.rows if height is None else height) * ceil_div(n, columns),
-        args=activations | product.args() | {"columns": columns, "height": height},
+        args={"x": x, **product.args(), "columns": columns, "height": height},
         writes=("out",),
         constants={
             **constants,
@@ -106,12 +113,17 @@ def _launches(product: Product, target: Target) -> Iterator[Launch]:
             "few_rows": few_rows,
             "strip": strip,
             "piece": (tile.kib << 13) // (strip * product.bits),
-            "decoded_lanes": decoded_lanes,
+            "decoded_spans" if integers else "decoded_lanes": decoded,
+            "is_corrected": product.is_corrected,
         },
         work=PANEL * k,
-        scratch=4 * strip * (tile.rows + decoded_lanes),
-        form="integer dot products" if constants["integers"] else "GEMV for a few rows, else GEMM",
+        scratch=4 * strip * tile.rows + decoded_bytes,
+        form="integer dot products" if integers else "GEMV for a few rows, else GEMM",
     )
 
 
-METHOD = Method(_launches, lambda rows, experts: _EXPERT_ROWS)
+def _unmet(product: Product, target: Target) -> Iterable[str]:
+    return cpu_decoder.unmet(product.weight.type) if isinstance(product.weight, Packed) else ()
+
+
+METHOD = Method(_launches, lambda rows, experts: _EXPERT_ROWS, _unmet)

@@ -24,7 +24,10 @@ _TYPES: dict[object, int] = {
     torch.bfloat16: 30,
     "Q4_0": 2,
     "Q8_0": 8,
+    "Q3_K": 11,
     "Q4_K": 12,
+    "Q5_K": 13,
+    "Q6_K": 14,
 }
 
 
@@ -153,11 +156,15 @@ class Graph:
         return tensor
 
     def weight(self, grid: Grid, kind: str, repack: bool) -> int:
+        blocks = grid.converted(kind, lambda: self.lib.quantize(grid.dense, kind))
+        return self.upload(blocks, kind, grid.shape, repack)
+
+    def upload(self, blocks: Tensor, kind: str, shape: Sequence[int], repack: bool) -> int:
+        """A weight from its bytes, as a GGUF file has them."""
         lib = self.lib
         place = lib.repack_buffer_type() if repack else lib.backend_cpu_buffer_type()
-        blocks = grid.converted(kind, lambda: lib.quantize(grid.dense, kind))
         context = self._new_context()
-        tensor = self._new_tensor(context, kind, grid.shape)
+        tensor = self._new_tensor(context, kind, shape)
         self._own(lib.backend_alloc_ctx_tensors_from_buft(context, place))
         lib.backend_tensor_set(tensor, blocks.data_ptr(), 0, blocks.nbytes)
         self.weight_bytes += blocks.nbytes

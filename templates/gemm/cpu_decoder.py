@@ -1,0 +1,88 @@
+"""How the CPU's kernel walks a packed weight: the constants of cpu_packed.h.j2."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from kernmill.runtime.dtypes import WeightType
+from kernmill.targets import Target
+from kernmill.templates.symbolic import ceil_div
+
+BLOCK = 32  # Columns of K in a block of the weight's layout.
+_SHORTEST_SPAN = BLOCK // 2
+_FP4_ZERO = 12  # Twice an e2m1 number, plus this, is a byte.
+
+
+def unmet(weight: WeightType) -> Iterator[str]:
+    if weight.groups > 1 and weight.group_size % _SHORTEST_SPAN:
+        yield f"needs a group size that is a multiple of {_SHORTEST_SPAN}, not {weight.group_size}"
+
+
+@dataclass(frozen=True)
+class Decoder:
+    weight: WeightType
+    target: Target
+    integers: bool  # The activations are int8.
+
+    @property
+    def width(self) -> int:
+        """The bits that the part "codes" has for each column."""
+        return self.weight.low_bits // (2 if self.weight.sparse else 1)
+
+    @property
+    def has_second_plane(self) -> bool:
+        return self.weight.sparse or self.weight.bits > self.weight.low_bits
+
+    @property
+    def has_minimum(self) -> bool:
+        """A zero point counts as one."""
+        return not self.weight.symmetric
+
+    @property
+    def unpacks_to_bytes(self) -> bool:
+        """Whether many rows of integers share a decoded copy of each piece."""
+        return self.integers and self.width < 8
+
+    @property
+    def span(self) -> int:
+        """The columns that are summed before a scale is applied. The last span may have fewer."""
+        weight, longest = self.weight, 256 if self.unpacks_to_bytes else 1024
+        if weight.groups == 1:
+            k = weight.shape[-1]
+            return int(BLOCK * ceil_div(ceil_div(k, BLOCK), ceil_div(k, longest)))
+        step = _SHORTEST_SPAN if weight.group_size % BLOCK else BLOCK
+        return max(n for n in range(step, longest + 1, step) if weight.group_size % n == 0)
+
+    @property
+    def step(self) -> int:
+        """The columns of an unrolled stretch of code: at least a word of codes."""
+        if self.integers:
+            return _SHORTEST_SPAN if self.span % BLOCK or self.width == 8 else BLOCK
+        return _SHORTEST_SPAN if self.has_second_plane else 32 // self.width
+
+    @property
+    def _is_biased(self) -> bool:
+        """Whether dot products and scales are small enough for the BIAS of cpu_terms.h.j2."""
+        short = self.span <= 64 and self.weight.scale not in ("f32", "bf16")
+        return self.integers and short and self.target.isa != "generic"  # It takes a fused product.
+
+    def decoded_spans(self, strip: int, room: int) -> tuple[int, int]:
+        """How many spans of a strip are unpacked together, and their bytes."""
+        size = strip * (self.span + (8 if self.has_minimum else 4))
+        count = max(room // size, 1) if self.unpacks_to_bytes else 0
+        return count, count * size
+
+    def constants(self) -> dict[str, Any]:
+        weight = self.weight
+        zero = _FP4_ZERO if weight.element == "fp4" else weight.zero
+        largest = 2 * zero if weight.element == "fp4" else (1 << weight.bits) - 1
+        return {
+            "width": self.width,
+            "step": self.step,
+            "zero": zero,
+            "has_minimum": self.has_minimum,
+            "biased": self._is_biased,
+            # A vector can be the table of all elements.
+            "tabled": not self.integers and weight.bits <= 4 and self.target.lanes == 16,
+            "unsettled": max(n for n in (1, 2, 4, 8) if n == 1 or 2 * n * largest * 128 < 1 << 15),
+        }
