@@ -13,7 +13,7 @@ from kernmill.errors import CompileError
 from kernmill.targets import Target
 from kernmill.templates.kernel import Launch
 from kernmill.templates.operands import Real, Storage, View, temporary
-from kernmill.templates.symbolic import Size, ceil_div, least, most, plain, round_up, symbol
+from kernmill.templates.symbolic import Size, ceil_div, div, least, most, plain, round_up, symbol
 
 MAX_WORDS = 64  # IREE's limit on a dispatch's 32-bit constants.
 _NAME = "KERNEL_NAME"
@@ -55,6 +55,7 @@ class Site:
 
     launch: Launch
     device: str
+    compact: bool = False  # Strides have 48 bits, and two share a word for their high parts.
     name: str = ""
     source: str = ""
     workers: Size = 1  # CPU threads that get work.
@@ -62,6 +63,7 @@ class Site:
     written: set[Storage] = field(default_factory=set)
     words: list[Word] = field(default_factory=list)
     _passed: dict[Size, str] = field(default_factory=dict)
+    _half_used: int | None = None
 
     def narrow(self, name: str, value: Size, moves: bool = False) -> str:
         """A C++ expression for a value that fits 32 bits."""
@@ -81,6 +83,19 @@ class Site:
         )
         return f"join({name}_low, {name}_high)"
 
+    def stride(self, name: str, value: Size) -> str:
+        if not self.compact or isinstance(plain(value), int):
+            return self.wide(name, value)
+        self.words.append(Word(f"{name}_low", value))
+        high, at = div(value, 1 << 32), self._half_used
+        if at is None:
+            self._half_used = len(self.words)
+            self.words.append(Word(f"{name}_high", high))
+            return f"join({name}_low, {name}_high & 0xffff)"
+        shared, self._half_used = self.words[at], None
+        self.words[at] = shared._replace(value=shared.value + 0x10000 * high)
+        return f"join({name}_low, {shared.name} >> 16)"
+
     def tensor(self, name: str, view: View, written: bool) -> Field:
         storage = view.storage
         if storage.name is None:
@@ -95,7 +110,7 @@ class Site:
         if view.offset != 0:
             pointer += f" + {self.wide(f'{name}_offset', view.offset)}"
         sizes = (self.narrow(f"{name}_size{i}", n) for i, n in enumerate(view.shape))
-        strides = (self.wide(f"{name}_stride{i}", s) for i, s in enumerate(view.strides))
+        strides = (self.stride(f"{name}_stride{i}", s) for i, s in enumerate(view.strides))
         value = f"{{{pointer}, {{{', '.join(sizes)}}}, {{{', '.join(strides)}}}}}"
         return Field(name, f"Tensor<{element}, {len(view.shape)}>", value)
 
@@ -117,8 +132,8 @@ def fault_messages(sites: Iterable[Site]) -> dict[str, str]:
     return {str(fault_code(text)): text for site in sites for text in site.launch.faults.values()}
 
 
-def render(launch: Launch, target: Target) -> Site:
-    site, units = Site(launch, target.device), plain(launch.units * launch.when)
+def render(launch: Launch, target: Target, compact: bool = False) -> Site:
+    site, units = Site(launch, target.device, compact), plain(launch.units * launch.when)
     site.words.append(Word("units", units))
     args = {name: value for name, value in launch.args.items() if value is not None}
     scratch = round_up(launch.scratch, 64)
@@ -130,6 +145,8 @@ def render(launch: Launch, target: Target) -> Site:
     if target.device == "cpu" and scratch:
         fields.append(site.tensor("scratch", temporary("u8", site.workers * scratch), True))
     if len(site.words) > MAX_WORDS:
+        if not compact:
+            return render(launch, target, compact=True)
         raise CompileError(
             f"{launch.template} would need {len(site.words)} words of sizes, strides and addresses,"
             f" and a launch has room for {MAX_WORDS}: pass tensors with fewer axes"
