@@ -1,7 +1,7 @@
 """kernmill: a kernel generator for LLM serving.
 
-The public interface is the names below and `kernmill.ops`. Each loads at its first use, so that a
-machine with only the runtime never imports torch or a compiler.
+The public interface is the names below, `compat` and `integrations`. Each loads at its first use,
+so that a machine with only the runtime never imports torch or a compiler.
 """
 
 import importlib
@@ -18,7 +18,7 @@ from kernmill.errors import (
 )
 
 if TYPE_CHECKING:
-    from kernmill import ops
+    from kernmill import distributed, formats, ops
     from kernmill._build import compile
     from kernmill._cache import precompile
     from kernmill._jit import jit
@@ -41,6 +41,8 @@ __all__ = [
     "Weight",
     "check_errors",
     "compile",
+    "distributed",
+    "formats",
     "get_num_threads",
     "jit",
     "load",
