@@ -17,6 +17,7 @@ from kernmill.runtime.manifest import FORMAT
 from kernmill.targets import Target, host, toolchain
 
 PRECOMPILING: ContextVar[tuple[Target, ...]] = ContextVar("targets to precompile for", default=())
+PLUGINS: dict[str, list[str]] = {}  # By op: what plug-ins have added to it, with their digests.
 
 
 @contextmanager
@@ -44,8 +45,10 @@ def tuned(target: Target) -> AbstractContextManager[object]:
 
 def fetch(name: str, description: str, target: Target, build: Callable[[], Artifact]) -> Artifact:
     """The artifact for a description of a function, built now if the cache has no sound one."""
-    choices = sorted(_tuning_file.read(folder(), target).items())
-    key = hashlib.sha256(f"{_generator_digest()} {target} {choices} {description}".encode())
+    choices = _tuning_file.read(folder(), target)  # Once: a tune may end at any time.
+    plugins = [PLUGINS[op] for op in sorted(PLUGINS) if op == name or f" {op}\n" in description]
+    facts = _generator_digest(), target, sorted(choices.items()), plugins, description
+    key = hashlib.sha256(" ".join(map(str, facts)).encode())
     path = folder() / target.name / f"{name}-{key.hexdigest()[:32]}.vmfb"
     if artifact := _read(path):
         return artifact
@@ -57,12 +60,14 @@ def fetch(name: str, description: str, target: Target, build: Callable[[], Artif
     toolchain.require(target)
     from filelock import FileLock
 
+    from kernmill.templates import tuning
+
     try:
         folder().mkdir(mode=0o700, parents=True, exist_ok=True)
         path.parent.mkdir(exist_ok=True)
         with FileLock(path.with_suffix(".lock")):  # Of racing processes, one builds.
             if not (artifact := _read(path)):
-                with tuned(target):
+                with tuning.using(choices):
                     artifact = build()
                 artifact.write(path)
     except OSError as why:

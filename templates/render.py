@@ -1,6 +1,7 @@
 """Turns a launch into one self-contained C++ source file, and says how to call it."""
 
 import hashlib
+import re
 import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -16,13 +17,22 @@ from kernmill.templates.operands import Real, Storage, View, temporary
 from kernmill.templates.symbolic import Size, ceil_div, div, least, most, plain, round_up, symbol
 
 MAX_WORDS = 64  # IREE's limit on a dispatch's 32-bit constants.
+PLUGIN_TEMPLATES: dict[str, str] = {}  # Their text, by "module:file".
 _NAME = "KERNEL_NAME"
+
+
+class _Environment(jinja2.Environment):
+    def join_path(self, template: str, parent: str) -> str:
+        """A plug-in's template includes its own neighbours before ours."""
+        neighbour = f"{parent.partition(':')[0]}:{template}"
+        return neighbour if neighbour in PLUGIN_TEMPLATES else template
 
 
 @cache
 def environment() -> jinja2.Environment:
-    found = jinja2.Environment(
-        loader=jinja2.PackageLoader("kernmill.templates", ""),
+    own = jinja2.PackageLoader("kernmill.templates", "")
+    found = _Environment(
+        loader=jinja2.ChoiceLoader([jinja2.DictLoader(PLUGIN_TEMPLATES), own]),
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
@@ -177,7 +187,10 @@ def _source(target: Target, items: tuple[tuple[str, Any], ...]) -> tuple[str, st
     variables = dict(items)
     variables["dtypes"] = dict(variables["dtypes"])
     template = environment().get_template(f"{target.device}.cc.j2")
-    text = template.render(variables, target=target, name=_NAME)
-    stem = variables["body"].removesuffix(".cc.j2").replace("/", "_")
+    try:
+        text = template.render(variables, target=target, name=_NAME)
+    except jinja2.TemplateError as why:
+        raise CompileError(f"{variables['body']}: {type(why).__name__}: {why}") from why
+    stem = re.sub(r"\W", "_", variables["body"].removesuffix(".cc.j2"), flags=re.ASCII)
     name = f"{stem}_{hashlib.sha256(text.encode()).hexdigest()[:10]}"
     return name, text.replace(_NAME, name)
