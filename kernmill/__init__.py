@@ -18,7 +18,7 @@ from kernmill.errors import (
 )
 
 if TYPE_CHECKING:
-    from kernmill import distributed, formats, ops
+    from kernmill import distributed, extend, formats, ops
     from kernmill._build import compile
     from kernmill._cache import precompile
     from kernmill._jit import jit
@@ -42,6 +42,7 @@ __all__ = [
     "check_errors",
     "compile",
     "distributed",
+    "extend",
     "formats",
     "get_num_threads",
     "jit",
