@@ -1,6 +1,5 @@
-"""Mixtures of experts: routing, and the experts' layer."""
+"""The experts' layer."""
 
-import math
 from collections.abc import Callable
 from functools import partial
 
@@ -9,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from kernmill.compiler.specs.gemm import check_act_quant
-from kernmill.compiler.specs.spec import Inference, op
+from kernmill.compiler.specs.spec import Inference, Scalar, op
 from kernmill.errors import ArgumentError, _unknown
 
 MAX_EXPERTS = 4096
@@ -20,37 +19,13 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-def _check_expert_count(call: Inference, name: str) -> None:
+def check_expert_count(call: Inference, name: str) -> None:
     if (experts := call.sizes["experts"]) > MAX_EXPERTS:
         raise ArgumentError(f"{name}: expected at most {MAX_EXPERTS} experts, got {experts}")
 
 
-def _topk_rules(call: Inference) -> None:
-    _check_expert_count(call, "logits")
-    k, experts = call.args["k"], call.sizes["experts"]
-    if type(k) is not int or not 1 <= k <= experts:
-        raise ArgumentError(f"k: expected an integer from 1 to {experts}, got {k!r}")
-    call.sizes["k"] = k
-
-
-@op(
-    types={"logits": "T[..., experts]"},
-    results={"weights": "f32[..., k]", "ids": "i32[..., k]"},
-    rules=_topk_rules,
-)
-def topk_softmax(logits: Tensor, k: int, *, renormalize: bool = True) -> tuple[Tensor, Tensor]:
-    """The k largest probabilities of each row, in falling order, and their experts.
-
-    The lower id wins a tie, and NaN ranks last. `renormalize` makes the k weights sum to one.
-    """
-    ranked = logits.float().masked_fill(logits.isnan(), -math.inf)
-    ids = ranked.argsort(dim=-1, descending=True, stable=True)[..., :k]
-    weights = logits.float().softmax(-1).gather(-1, ids)
-    return weights / weights.sum(-1, keepdim=True) if renormalize else weights, ids.int()
-
-
 def _experts_rules(call: Inference) -> None:
-    _check_expert_count(call, "w13")
+    check_expert_count(call, "w13")
     check_act_quant(call, "w13", "w2")
     if not isinstance(name := call.args["activation"], str) or name not in _ACTIVATIONS:
         raise ArgumentError(_unknown("activation", name, _ACTIVATIONS))
@@ -103,3 +78,26 @@ def fused_experts(
         second = second if w2_bias is None else second + w2_bias[expert]
         out.index_add_(0, tokens, second * topk_weights[tokens, ranks, None])
     return out.to(x.dtype)
+
+
+@op(
+    types={"x": "T[tokens, k, hidden]", "weights": "float[tokens, k]"},
+    results={"out": "T[tokens, hidden]"},
+    dynamic=("tokens",),
+)
+def sum_experts(x: Tensor, weights: Tensor | None = None) -> Tensor:
+    """The sum of each token's k rows, each times its weight."""
+    rows = x.float() if weights is None else x.float() * weights[..., None]
+    return rows.sum(1).to(x.dtype)
+
+
+@op(
+    types={"x": "T[tokens, hidden]", "other": "T[tokens, hidden]"},
+    results={"out": "T[tokens, hidden]"},
+    dynamic=("tokens",),
+    scalars={"scale": Scalar("f32")},
+    out_may_be="other",
+)
+def _add_scaled(x: Tensor, other: Tensor, scale: float) -> Tensor:
+    """x + scale * other, which joins a shared expert to the routed ones."""
+    return (x.float() + scale * other.float()).to(x.dtype)

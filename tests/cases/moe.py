@@ -26,7 +26,38 @@ def fused_experts(dtype, hidden, inner, kind=None, extras=False, tokens=(1, 9, 7
         yield {"x": randn(dtype, count, hidden), **args, **routing, **options}
 
 
+def batched_linear(dtype, n, k):
+    args = {"weight": weight(dtype, (3, n, k), None), "bias": randn(dtype, 3, n)}
+    for rows in (1, 17, 140, 0):
+        yield {"x": randn(dtype, 3, rows, k), **args}
+
+
+def grouped_linear(dtype, n, k, kind=None, **options):
+    args = {"weight": weight(dtype, (4, n, k), kind), "bias": randn(F32, 4, n), **options}
+    for tokens in (3, 20, 70, 130, 0):
+        ids = torch.randint(-1, 4, (tokens, 2), dtype=torch.int32)
+        yield {"x": randn(dtype, tokens, k), "ids": ids, **args}
+
+
+def sum_experts(dtype, k, hidden, weighted=False):
+    for tokens in (1, 9, 0):
+        weights = randn(F32, tokens, k) if weighted else None
+        yield {"x": randn(dtype, tokens, k, hidden), "weights": weights}
+
+
+def _add_scaled(dtype, hidden):
+    for tokens in (3, 0):
+        x, other = randn(dtype, 2, tokens, hidden)
+        yield {"x": x, "other": other, "scale": 2.5}
+
+
 CASES = [
+    case(batched_linear, BF16, 40, 64, strided=True),
+    case(grouped_linear, F16, 40, 64, strided=True),
+    case(grouped_linear, BF16, 48, 128, INT8, act_quant="int8"),
+    case(sum_experts, BF16, 3, 1096),
+    case(sum_experts, F32, 2, 21, weighted=True, strided=True),
+    case(_add_scaled, BF16, 100),
     case(
         fused_experts,
         F32,

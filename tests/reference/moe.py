@@ -17,3 +17,23 @@ def fused_experts(
             row = w2[e] @ activate(hidden, activation) + (0 if w2_bias is None else w2_bias[e])
             out[token] += topk_weights[token, rank] * row
     return out
+
+
+def batched_linear(x, weight, bias=None, act_quant=None):
+    return np.einsum("brk,bnk->brn", x, weight) + (0 if bias is None else bias[:, None])
+
+
+def grouped_linear(x, weight, ids, bias=None, act_quant=None):
+    out = np.zeros((*ids.shape, weight.shape[1]))
+    for (token, rank), e in np.ndenumerate(ids):
+        if e >= 0:
+            out[token, rank] = weight[e] @ x[token] + (0 if bias is None else bias[e])
+    return out
+
+
+def sum_experts(x, weights=None):
+    return x.sum(1) if weights is None else np.einsum("tkh,tk->th", x, weights)
+
+
+def _add_scaled(x, other, scale):
+    return x + scale * other

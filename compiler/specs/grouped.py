@@ -1,0 +1,61 @@
+"""Products with a stack of weights."""
+
+import torch
+from torch import Tensor
+
+from kernmill.compiler.specs.gemm import check_act_quant
+from kernmill.compiler.specs.moe import check_expert_count
+from kernmill.compiler.specs.spec import Inference, op
+
+
+@op(
+    types={"x": "T[batch, rows, k]", "weight": "T[batch, n, k]", "bias": "float[batch, n]"},
+    results={"out": "T[batch, rows, n]"},
+    dynamic=("rows",),
+    pinned=("weight",),
+    quantizable=("weight",),
+    rules=lambda call: check_act_quant(call, "weight"),
+    heavy=True,
+)
+def batched_linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, *, act_quant: str | None = None
+) -> Tensor:
+    """`linear` of x[b], weight[b] and bias[b], for each b."""
+    product = x.float() @ weight.float().mT
+    return (product if bias is None else product + bias[:, None]).to(x.dtype)
+
+
+def _grouped_rules(call: Inference) -> None:
+    check_expert_count(call, "weight")
+    check_act_quant(call, "weight")
+
+
+@op(
+    types={
+        "x": "T[tokens, k]",
+        "weight": "T[experts, n, k]",
+        "ids": "index[tokens, choices]",
+        "bias": "float[experts, n]",
+    },
+    results={"out": "T[tokens, choices, n]"},
+    dynamic=("tokens",),
+    pinned=("weight",),
+    quantizable=("weight",),
+    rules=_grouped_rules,
+    heavy=True,
+)
+def grouped_linear(
+    x: Tensor,
+    weight: Tensor,
+    ids: Tensor,
+    bias: Tensor | None = None,
+    *,
+    act_quant: str | None = None,
+) -> Tensor:
+    """`linear` of each token with each of the experts that `ids` names. An id of -1 gives zeros."""
+    out = x.new_zeros(*ids.shape, weight.shape[1])
+    for expert in range(len(weight)):
+        tokens, choices = torch.where(ids == expert)
+        product = x[tokens].float() @ weight[expert].float().T
+        out[tokens, choices] = (product if bias is None else product + bias[expert]).to(x.dtype)
+    return out

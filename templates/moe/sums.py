@@ -1,0 +1,50 @@
+"""Sums of experts' results."""
+
+from collections.abc import Iterator
+
+from kernmill.targets import Target
+from kernmill.templates.kernel import Call, Kernel, Launch, team_for
+from kernmill.templates.operands import View
+from kernmill.templates.symbolic import ceil_div
+
+_GPU_SPAN = 1024
+
+
+def combine(
+    rows: View, out: View, target: Target, shares: View | None, experts: View | None = None
+) -> Launch:
+    """With `experts`, a row whose entry there is negative adds nothing."""
+    tokens, k, hidden = rows.shape
+    span = hidden if target.device == "cpu" else min(hidden, _GPU_SPAN)
+    return Launch(
+        "moe/combine.cc.j2",
+        units=tokens * ceil_div(hidden, span),
+        args={"rows": rows, "experts": experts, "shares": shares, "out": out},
+        writes=("out",),
+        constants={"k": k, "hidden": hidden, "span": span},
+        work=k * span,
+        team=team_for(span),
+    )
+
+
+def _sum_experts(call: Call, target: Target) -> Iterator[Launch]:
+    yield combine(call["x"], call["out"], target, call["weights"])
+
+
+def _add_scaled(call: Call, target: Target) -> Iterator[Launch]:
+    tokens, hidden = call["x"].shape
+    yield Launch(
+        "moe/add_scaled.cc.j2",
+        units=tokens,
+        args=call.args,
+        writes=("out",),
+        constants={"hidden": hidden},
+        work=2 * hidden,
+        team=team_for(hidden),
+    )
+
+
+KERNELS = (
+    Kernel("sum_experts", "rows", "tuned", _sum_experts),
+    Kernel("_add_scaled", "rows", "tuned", _add_scaled),
+)
