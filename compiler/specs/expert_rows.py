@@ -26,10 +26,10 @@ _SIZE = Scalar("i32", positive=True)
 def _align_blocks(
     ids: Tensor,
     experts: int,
-    block_size: int,
     sorted_rows: Tensor,
     block_experts: Tensor,
     total: Tensor,
+    block_size: int = 1,
     expert_map: Tensor | None = None,
 ) -> None:
     """Lists the rows by expert, padded to whole blocks with the count of all rows."""
@@ -72,8 +72,8 @@ def _expert_problems(
     second_sizes: Tensor,
     sources: Tensor,
     positions: Tensor,
-    inner: int,
-    hidden: int,
+    inner: int = 1,
+    hidden: int = 1,
     scale_offsets: Tensor | None = None,
 ) -> None:
     """Sorts the rows by expert, and gives (m, n, k) of each expert's two products."""

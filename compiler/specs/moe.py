@@ -98,6 +98,6 @@ def sum_experts(x: Tensor, weights: Tensor | None = None) -> Tensor:
     scalars={"scale": Scalar("f32")},
     out_may_be="other",
 )
-def _add_scaled(x: Tensor, other: Tensor, scale: float) -> Tensor:
+def _add_scaled(x: Tensor, other: Tensor, *, scale: float = 1.0) -> Tensor:
     """x + scale * other, which joins a shared expert to the routed ones."""
     return (x.float() + scale * other.float()).to(x.dtype)

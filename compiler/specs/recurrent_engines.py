@@ -1,0 +1,138 @@
+"""What engines need around the recurrent ops."""
+
+import itertools
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from kernmill.compiler.specs.recurrent import DYNAMIC, SCAN, scan_rules, selective_scan
+from kernmill.compiler.specs.spec import Inference, Scalar, op
+from kernmill.errors import ArgumentError
+
+_COLUMNS = ("initial_column", "first_column", "last_column")
+
+
+def _scan_rules(call: Inference) -> None:
+    scan_rules(call)
+    if len({call.args[name] is None for name in ("slot_table", *_COLUMNS)}) > 1:
+        raise ArgumentError(f"expected slot_table, {', '.join(_COLUMNS)} together, or none")
+
+
+@op(
+    types=SCAN | {"slot_table": "index[seqs, columns]"} | dict.fromkeys(_COLUMNS, "index[seqs]"),
+    dynamic=(*DYNAMIC, "columns"),
+    scalars={"block_size": Scalar("i32", positive=True)},
+    writes=("delta", "z", "states"),
+    pinned=("states",),
+    rules=_scan_rules,
+)
+def _scan_in_place(
+    u: Tensor,
+    delta: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    states: Tensor,
+    *,
+    D: Tensor | None = None,
+    z: Tensor | None = None,
+    delta_bias: Tensor | None = None,
+    softplus: bool = False,
+    query_start: Tensor | None = None,
+    slots: Tensor | None = None,
+    has_state: Tensor | None = None,
+    slot_table: Tensor | None = None,
+    initial_column: Tensor | None = None,
+    first_column: Tensor | None = None,
+    last_column: Tensor | None = None,
+    block_size: int | None = None,
+) -> None:
+    """`selective_scan` into delta, and with the gate into z. A slot of -1 leaves both as they are.
+
+    With `slot_table`, a sequence starts from the slot in its initial column and ends in that of its
+    last. After each earlier block, it leaves a state in the columns from its first on.
+    """
+    spans = [(row, 0, u.shape[2]) for row in range(len(u))]
+    if query_start is not None:
+        spans = [(0, *ends) for ends in itertools.pairwise(query_start.tolist())]
+    for s, (row, first, end) in enumerate(spans):
+        source = s if slots is None else int(slots[s])
+        starts, targets = [first], [source]
+        if slot_table is not None:
+            assert initial_column is not None and first_column is not None
+            assert last_column is not None and block_size
+            starts, table = [*range(first, end, block_size)], slot_table[s].tolist()
+            targets = [*table[first_column[s] :][: len(starts) - 1], table[last_column[s]]]
+            source = table[initial_column[s]]
+        if first == end or targets[-1] < 0:
+            continue
+        resumes = source >= 0 and (has_state is None or has_state[s])
+        h = states[source, None].float().clone() if resumes else torch.zeros(1, *A.shape)
+        for span, target in zip(map(slice, starts, [*starts[1:], end]), targets, strict=True):
+            x, d, b, c = (t[row, None, ..., span].float() for t in (u, delta, B, C))
+            options = {"D": D, "delta_bias": delta_bias, "softplus": softplus}
+            delta[row, :, span] = y = selective_scan.definition(x, d, A, b, c, h, **options)[0]
+            if z is not None:
+                z[row, :, span] = y * functional.silu(z[row, :, span].float())
+            if target >= 0:
+                states[target] = h[0]
+
+
+@op(
+    types={
+        "a": "T[tokens, heads]",
+        "b": "T[tokens, heads]",
+        "A_log": "float[heads]",
+        "dt_bias": "float[heads]",
+        "g": "f32[tokens, heads]",
+        "beta": "float[tokens, heads]",
+    },
+    dynamic=("tokens",),
+    scalars={"sharpness": Scalar("f32", positive=True), "threshold": Scalar("f32")},
+    writes=("g", "beta"),
+)
+def _delta_gates(
+    a: Tensor,
+    b: Tensor,
+    A_log: Tensor,
+    dt_bias: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    *,
+    sharpness: float = 1.0,
+    threshold: float = 20.0,
+) -> None:
+    """The delta rule's g = -exp(A_log) softplus(a + dt_bias) and beta = sigmoid(b)."""
+    g[:] = -A_log.float().exp() * functional.softplus(a.float() + dt_bias, sharpness, threshold)
+    beta[:] = b.float().sigmoid()
+
+
+def _split_rules(call: Inference) -> None:
+    sizes, key_size, per_key = call.sizes, call.args["key_size"], call.sizes["per_key"]
+    values = sizes["width"] - 2 * key_size
+    if key_size < 1 or values < 1 or values % (2 * per_key):
+        raise ArgumentError(f"qkvz: expected q, k and {per_key} heads each of v and z a key head")
+    sizes["heads"], sizes["value_size"] = sizes["key_heads"] * per_key, values // (2 * per_key)
+    sizes["joined"] = sizes["key_heads"] * (2 * key_size + values // 2)
+
+
+@op(
+    types={"qkvz": "T[tokens, key_heads, width]", "ba": "T[tokens, key_heads, 2*per_key]"},
+    results={
+        "qkv": "T[tokens, joined]",
+        "z": "T[tokens, heads, value_size]",
+        "b": "T[tokens, heads]",
+        "a": "T[tokens, heads]",
+    },
+    dynamic=("tokens",),
+    rules=_split_rules,
+)
+def _split_projections(
+    qkvz: Tensor, ba: Tensor, key_size: int
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Regroups Qwen3-Next's projections, which come by key head, into all q, all k and so on."""
+    values = qkvz.shape[2] // 2 - key_size
+    parts = *qkvz.split([key_size, key_size, values, values], 2), *ba.chunk(2, 2)
+    q, k, v, z, b, a = (part.flatten(1) for part in parts)
+    return torch.cat([q, k, v], 1), z.unflatten(1, (b.shape[1], -1)), b, a

@@ -1,0 +1,28 @@
+"""What the launches over sequences share: see sequence.h.j2."""
+
+from typing import Any
+
+from kernmill.templates.kernel import Call, Launch, bad_index
+from kernmill.templates.operands import Real, View
+from kernmill.templates.symbolic import Size, least
+
+
+def count(call: Call, batch: Size, tokens: Size) -> Size:
+    """Of the sequences, or 0 if there are no tokens."""
+    seqs = call["query_start"].shape[0] - 1 if call["query_start"] else batch
+    return seqs * least(tokens, 1)
+
+
+def launch(template: str, call: Call, tokens: Size, **fields: Any) -> Launch:
+    args = {name: value for name, value in call.args.items() if isinstance(value, View | Real)}
+    return Launch(
+        template,
+        args=args | {"tokens": tokens, "block_size": call["block_size"]},
+        writes=call.writes,
+        faults={
+            "BAD_START": bad_index(call.op, "query_start", "rising positions among the tokens"),
+            "BAD_SLOT": bad_index(call.op, "slots", "-1 or an index of states"),
+            "BAD_COLUMN": bad_index(call.op, "columns", "-1 or a column of slot_table"),
+        },
+        **fields,
+    )
