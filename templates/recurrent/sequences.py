@@ -6,6 +6,8 @@ from kernmill.templates.kernel import Call, Launch, bad_index
 from kernmill.templates.operands import Real, View
 from kernmill.templates.symbolic import Size, least
 
+_BATCHED = ("x", "u", "delta", "B", "C", "z", "q", "k", "v", "g", "beta", "out")
+
 
 def count(call: Call, batch: Size, tokens: Size) -> Size:
     """Of the sequences, or 0 if there are no tokens."""
@@ -14,7 +16,9 @@ def count(call: Call, batch: Size, tokens: Size) -> Size:
 
 
 def launch(template: str, call: Call, tokens: Size, **fields: Any) -> Launch:
-    args = {name: value for name, value in call.args.items() if isinstance(value, View | Real)}
+    args: dict[str, Any] = {n: v for n, v in call.args.items() if isinstance(v, View | Real)}
+    if call["query_start"]:  # One row needs no stride, and a launch has room for few.
+        args |= {n: args[n].drop_axes(0, 1).insert_axes(0, [1]) for n in _BATCHED if n in args}
     return Launch(
         template,
         args=args | {"tokens": tokens, "block_size": call["block_size"]},

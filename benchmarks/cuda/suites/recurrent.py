@@ -1,0 +1,17 @@
+"""The recurrent ops and the sum of experts."""
+
+from collections.abc import Callable
+from functools import partial
+
+from benchmarks.cuda.timing import Row
+from benchmarks.recurrent import WORKS, Work
+
+
+def _row(make: Callable[[str], Work], device: str) -> Row:
+    work = make(device)
+    functions = {"kernmill": work.ours} | {f"torch {n}": peer for n, peer in work.peers.items()}
+    contenders = {name: partial(work.bound, function) for name, function in functions.items()}
+    return Row(work.reference, {**contenders}, work.nbytes, work.operations)
+
+
+ROWS = {name: partial(_row, make) for name, make in WORKS.items()}

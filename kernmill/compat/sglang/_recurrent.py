@@ -1,0 +1,153 @@
+"""Causal convolution and the gated delta rule."""
+
+import torch
+from torch import Tensor
+
+from kernmill import ops
+from kernmill.compat._engine import sglang
+from kernmill.compat._recurrent import check_padding, resuming
+from kernmill.errors import ArgumentError, UnsupportedError
+
+_PADDING = "pad_slot_id must be -1. A padding sequence gives zeros, and touches no state"
+
+
+@sglang(note="The kernel reads the weight as it lies, so this is a copy")
+def causal_conv1d_weight_pack(weight: Tensor) -> Tensor:
+    return weight.clone(memory_format=torch.contiguous_format)
+
+
+@sglang("causal_conv1d", writes="conv_states", note=_PADDING)
+def causal_conv1d_fwd_cpu(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    conv_states: Tensor | None,
+    query_start_loc: Tensor | None,
+    cache_indices: Tensor | None,
+    has_initial_state: Tensor | None,
+    silu_activation: bool,
+    pad_slot_id: int,
+    is_vnni: bool,
+) -> Tensor:
+    check_padding("causal_conv1d_fwd_cpu", pad_slot_id)
+    rows = x.mT if query_start_loc is None else x.mT[None]
+    if conv_states is not None:
+        has_initial_state = resuming(has_initial_state, rows, query_start_loc)
+    y = ops.causal_conv1d(
+        *(rows, weight, bias, conv_states),
+        activation="silu" if silu_activation else None,
+        query_start=query_start_loc,
+        slots=cache_indices,
+        has_state=has_initial_state,
+    )
+    return y.mT if query_start_loc is None else y[0].mT
+
+
+@sglang("causal_conv1d", writes="conv_states", note=f"{_PADDING}. cache_seqlens must be None")
+def causal_conv1d_update_cpu(
+    x: Tensor,
+    conv_states: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    silu_activation: bool,
+    cache_seqlens: Tensor | None,
+    conv_state_indices: Tensor | None,
+    pad_slot_id: int,
+    is_vnni: bool,
+) -> Tensor:
+    check_padding("causal_conv1d_update_cpu", pad_slot_id)
+    if cache_seqlens is not None:
+        raise UnsupportedError("causal_conv1d_update_cpu: cache_seqlens: expected None")
+    return ops.causal_conv1d(
+        *(x[:, None], weight, bias, conv_states),
+        activation="silu" if silu_activation else None,
+        slots=conv_state_indices,
+    )[:, 0]
+
+
+@sglang("gated_delta_rule", note="The final state is always returned, as a new tensor")
+def chunk_gated_delta_rule_cpu(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    initial_state: Tensor,
+    output_final_state: bool,
+    cu_seqlens: Tensor,
+    head_first: bool,
+    use_qk_l2norm_in_kernel: bool,
+    eps: float = 1e-5,
+) -> tuple[Tensor, Tensor]:
+    if head_first:
+        raise UnsupportedError("chunk_gated_delta_rule_cpu: head_first: expected False")
+    states = initial_state.clone(memory_format=torch.contiguous_format)
+    out = ops.gated_delta_rule(
+        *(query, key, value, g, beta, states),
+        normalize=use_qk_l2norm_in_kernel,
+        eps=eps,
+        query_start=cu_seqlens,
+    )
+    return out, states
+
+
+@sglang("_delta_gates", note="g is f32, and beta has b's dtype")
+def fused_gdn_gating_cpu(
+    A_log: Tensor, a: Tensor, b: Tensor, dt_bias: Tensor
+) -> tuple[Tensor, Tensor]:
+    g, beta = a.new_empty(1, *a.shape, dtype=torch.float32), b.new_empty(1, *b.shape)
+    ops._delta_gates(a, b, A_log, dt_bias, g[0], beta[0])
+    return g, beta
+
+
+@sglang(
+    "gated_delta_rule",
+    writes="initial_state_source",
+    note="The result is [1, batch, heads, D], like v. cu_seqlens may give a sequence more tokens",
+)
+def fused_sigmoid_gating_delta_rule_update_cpu(
+    A_log: Tensor,
+    dt_bias: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    a: Tensor,
+    b: Tensor,
+    initial_state_source: Tensor,
+    initial_state_indices: Tensor,
+    cu_seqlens: Tensor,
+    use_qk_l2norm_in_kernel: bool,
+    softplus_beta: float = 1.0,
+    softplus_threshold: float = 20.0,
+) -> Tensor:
+    g, beta = (a.new_empty(1, *a.shape, dtype=torch.float32) for _ in range(2))
+    ops._delta_gates(
+        a, b, A_log, dt_bias, g[0], beta[0], sharpness=softplus_beta, threshold=softplus_threshold
+    )
+    return ops.gated_delta_rule(
+        *(q, k, v, g, beta, initial_state_source),
+        normalize=use_qk_l2norm_in_kernel,
+        eps=1e-5,
+        query_start=cu_seqlens,
+        slots=initial_state_indices,
+    )
+
+
+@sglang("_split_projections")
+def fused_qkvzba_split_reshape_cat_cpu(
+    mixed_qkvz: Tensor,
+    mixed_ba: Tensor,
+    num_heads_qk: int,
+    num_heads_v: int,
+    head_qk: int,
+    head_v: int,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    due = 2 * (num_heads_qk * head_qk + num_heads_v * head_v), 2 * num_heads_v
+    found = *mixed_qkvz.shape[1:], *mixed_ba.shape[1:]
+    if found != due or num_heads_qk < 1 or num_heads_v % num_heads_qk:
+        raise ArgumentError(
+            f"fused_qkvzba_split_reshape_cat_cpu: expected rows of {due} elements, and value heads"
+            f" that are a multiple of {num_heads_qk}, got {found} and {num_heads_v}"
+        )
+    by_head = (t.unflatten(1, (num_heads_qk, -1)) for t in (mixed_qkvz, mixed_ba))
+    return ops._split_projections(*by_head, head_qk)
