@@ -27,7 +27,9 @@ class Work(NamedTuple):
         return sum(t.nbytes for t in self.inputs) + self.result_bytes
 
     def reference(self) -> Tensor:
-        return next(iter(self.peers.values()))(*(t.to(torch.float32, copy=True) for t in self.inputs))
+        return next(iter(self.peers.values()))(
+            *(t.to(torch.float32, copy=True) for t in self.inputs)
+        )
 
     def bound(self, function: Function) -> Callable[[], Tensor]:
         return partial(function, *(t.clone() for t in self.inputs))

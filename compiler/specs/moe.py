@@ -1,22 +1,14 @@
 """The experts' layer."""
 
-from collections.abc import Callable
-from functools import partial
-
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from kernmill.compiler.specs.gemm import check_act_quant
+from kernmill.compiler.specs.rows import gated_activation
 from kernmill.compiler.specs.spec import Inference, Scalar, op
-from kernmill.errors import ArgumentError, _unknown
+from kernmill.errors import ArgumentError
 
 MAX_EXPERTS = 4096
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "silu": functional.silu,
-    "gelu": functional.gelu,
-    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
-}
 
 
 def check_expert_count(call: Inference, name: str) -> None:
@@ -27,8 +19,8 @@ def check_expert_count(call: Inference, name: str) -> None:
 def _experts_rules(call: Inference) -> None:
     check_expert_count(call, "w13")
     check_act_quant(call, "w13", "w2")
-    if not isinstance(name := call.args["activation"], str) or name not in _ACTIVATIONS:
-        raise ArgumentError(_unknown("activation", name, _ACTIVATIONS))
+    assert gated_activation.rules
+    gated_activation.rules(call)
 
 
 @op(
@@ -62,19 +54,20 @@ def fused_experts(
     w13_bias: Tensor | None = None,
     w2_bias: Tensor | None = None,
     expert_map: Tensor | None = None,
+    gate: str = "first",
 ) -> Tensor:
     """The weighted sum of each token's experts, each a gated MLP with w13 = [gate; up].
 
     `expert_map` turns an id into an index of w13 and w2. An id or index of -1 adds nothing.
-    `activation` is "silu", "gelu" or "gelu_tanh".
+    `activation` and `gate`, which may give w13's rows another order, are `gated_activation`'s.
     """
     local = topk_ids if expert_map is None else expert_map[topk_ids].masked_fill(topk_ids < 0, -1)
     out = torch.zeros_like(x, dtype=torch.float32)
     for expert in range(len(w13)):
         tokens, ranks = torch.where(local == expert)
         first = x[tokens].float() @ w13[expert].float().T
-        gate, up = (first if w13_bias is None else first + w13_bias[expert]).chunk(2, -1)
-        second = (_ACTIVATIONS[activation](gate) * up) @ w2[expert].float().T
+        first = first if w13_bias is None else first + w13_bias[expert]
+        second = gated_activation.definition(first, activation, gate=gate) @ w2[expert].float().T
         second = second if w2_bias is None else second + w2_bias[expert]
         out.index_add_(0, tokens, second * topk_weights[tokens, ranks, None])
     return out.to(x.dtype)
@@ -98,6 +91,6 @@ def sum_experts(x: Tensor, weights: Tensor | None = None) -> Tensor:
     scalars={"scale": Scalar("f32")},
     out_may_be="other",
 )
-def _add_scaled(x: Tensor, other: Tensor, *, scale: float = 1.0) -> Tensor:
+def _add_scaled(x: Tensor, other: Tensor, scale: float) -> Tensor:
     """x + scale * other, which joins a shared expert to the routed ones."""
     return (x.float() + scale * other.float()).to(x.dtype)

@@ -11,7 +11,7 @@ from kernmill.templates.kernel import Call, Launch, bad_index
 from kernmill.templates.moe.sums import combine
 from kernmill.templates.operands import View, temporary
 from kernmill.templates.rows import gated_activation
-from kernmill.templates.symbolic import ceil_div, div, least
+from kernmill.templates.symbolic import Size, ceil_div, div, least
 
 
 class Sort(NamedTuple):
@@ -23,12 +23,16 @@ class Sort(NamedTuple):
     tiles: View
 
 
+def _tiles(rows: Size, tile_rows: Size, experts: int) -> View:
+    return temporary("i32", least(rows, div(rows, tile_rows) + experts), 3)
+
+
 def _sort(method: Method, call: Call, ids: str, weight: str) -> Sort:
     (tokens, k), count = call[ids].shape, call[weight].shape[0]
     rows = tokens * k  # One for each choice of an expert by a token.
     tile_rows = method.tile_rows(rows, count)
     experts, order = temporary("i32", rows), temporary("i32", rows)
-    tiles = temporary("i32", least(rows, div(rows, tile_rows) + count), 3)
+    tiles = _tiles(rows, tile_rows, count)
     launch = Launch(
         "moe/sort.cc.j2",
         units=least(rows, 1),
@@ -86,6 +90,25 @@ def _grouped_linear(method: Method, call: Call, target: Target) -> Iterator[Laun
     yield from method.launches(_product(call, groups), target)
 
 
+def _ranged_linear(method: Method, call: Call, target: Target) -> Iterator[Launch]:
+    rows, (count, n, k), scale = call["x"].rows, call["weight"].shape, call["x_scale"]
+    tile_rows = method.tile_rows(rows, count)
+    order, tiles = temporary("i32", rows), _tiles(rows, tile_rows, count)
+    yield Launch(
+        "moe/ranges.cc.j2",
+        units=least(rows, 1),
+        args={name: call[name] for name in ("starts", "sizes")}
+        | {"order": order, "tiles": tiles, "tile_rows": tile_rows},
+        writes=("order", "tiles"),
+        constants={"experts": count, "n": n, "k": k},
+        faults={"BAD_RANGE": bad_index(call.op, "sizes", "ranges of rows by the weight's shape")},
+        team=1024,
+    )
+    groups, mode = Groups(order, tiles, 1, first=True), "fp8" if scale else None
+    product = Product(call["x"], call["weight"], None, call["y"], mode, groups, x_scale=scale)
+    yield from method.launches(product, target)
+
+
 def _fused_experts(method: Method, call: Call, target: Target) -> Iterator[Launch]:
     x, (tokens, k), (_, hidden, inner) = call["x"], call["topk_ids"].shape, call["w2"].shape
     sort = _sort(method, call, "topk_ids", "w13")
@@ -97,14 +120,15 @@ def _fused_experts(method: Method, call: Call, target: Target) -> Iterator[Launc
     second = Product(activated, call["w2"], call["w2_bias"], down, mode, groups(first=False))
     yield sort.launch
     yield from method.launches(first, target)
-    yield gated_activation(gate_up, activated, call["activation"], sort.order)
+    yield gated_activation(gate_up, activated, call["activation"], sort.order, gate=call["gate"])
     yield from method.launches(second, target)
     by_token = View(down.storage, (tokens, k, hidden), (k * hidden, hidden, 1))
     yield combine(by_token, call["out"], target, call["topk_weights"], sort.experts)
 
 
 KERNELS = (
-    *gemm.kernels("batched_linear", _batched_linear, "weight"),
-    *gemm.kernels("grouped_linear", _grouped_linear, "weight"),
-    *gemm.kernels("fused_experts", _fused_experts, "w13", "w2"),
+    *gemm.kernels("batched_linear", _batched_linear),
+    *gemm.kernels("grouped_linear", _grouped_linear),
+    *gemm.kernels("_ranged_linear", _ranged_linear),
+    *gemm.kernels("fused_experts", _fused_experts),
 )

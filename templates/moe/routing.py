@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from kernmill.targets import Target
-from kernmill.templates.kernel import Call, Kernel, Launch, bad_index
+from kernmill.templates.kernel import Call, Kernel, Launch, bad_index, team_for
 from kernmill.templates.symbolic import ceil_div, round_up
 
 _SORTERS = 64  # GPU blocks in a sort.
@@ -60,8 +60,29 @@ def _stable_sort(template: str, call: Call, target: Target) -> Iterator[Launch]:
     )
 
 
+def _ids_of_blocks(call: Call, target: Target) -> Iterator[Launch]:
+    faults = {"BAD_ROW": bad_index(call.op, "sorted_rows", "rows in blocks that have experts")}
+    yield Launch("moe/unalign.cc.j2", 1, call.args, call.writes, faults=faults, team=1024)
+
+
+def _widen_fp4(call: Call, target: Target) -> Iterator[Launch]:
+    (rows, k), experts = call["x"].shape, call["starts"].shape[0]
+    yield Launch(
+        "moe/widen_fp4.cc.j2",
+        units=rows,
+        args=call.args,
+        writes=call.writes,
+        constants={"experts": experts, "k": k},
+        faults={"BAD_ROW": bad_index(call.op, "scale_starts", "rows of scales")},
+        work=k,
+        team=team_for(k),
+    )
+
+
 KERNELS = (
     *(Kernel(op, "rows", "tuned", _select) for op in ("topk_softmax", "select_experts", "_route")),
     Kernel("_align_blocks", "sort", "tuned", partial(_stable_sort, "moe/align.cc.j2")),
     Kernel("_expert_problems", "sort", "tuned", partial(_stable_sort, "moe/problems.cc.j2")),
+    Kernel("_ids_of_blocks", "sort", "tuned", _ids_of_blocks),
+    Kernel("_widen_fp4", "rows", "tuned", _widen_fp4),
 )

@@ -2,7 +2,7 @@
 
 import torch
 
-from cases.common import BF16, F16, F32, FP8, INT8, case, randn, weight
+from cases.common import BF16, E4M3, F16, F32, FP8, INT8, case, identical, randn, weight
 
 
 def fused_experts(dtype, hidden, inner, kind=None, extras=False, tokens=(1, 9, 75, 0), **options):
@@ -51,7 +51,45 @@ def _add_scaled(dtype, hidden):
         yield {"x": x, "other": other, "scale": 2.5}
 
 
+def _ranges(n, k):
+    """Some rows are no expert's."""
+    for counts in ([2, 0, 1], [140, 30, 0], [0, 0, 0]):
+        starts = torch.tensor([0, *counts]).cumsum(0) + torch.tensor([0, 1, 1, 1]) * any(counts)
+        sizes = torch.tensor([[m, n, k] for m in counts], dtype=torch.int32)
+        yield int(starts[-1]), {"starts": starts[:-1], "sizes": sizes}
+
+
+def _ranged_linear(dtype, n, k):
+    for rows, ranges in _ranges(n, k):
+        x = {"x": randn(E4M3, rows, k), "x_scale": torch.rand(rows, 1)}
+        yield x | ranges | {"weight": weight(dtype, (3, n, k), FP8), "y": randn(dtype, rows, n)}
+
+
+def _widen_fp4(dtype, k):
+    for rows, ranges in _ranges(8, k):
+        yield ranges | {
+            "codes": torch.randint(256, (rows, k // 2), dtype=torch.uint8),
+            "scales": randn(E4M3, 512, -(-k // 64) * 4),
+            "scale_starts": torch.tensor([0, 256, 384]),
+            "x": randn(dtype, rows, k),
+        }
+
+
+def _ids_of_blocks(dtype):
+    for rows, listed in ((4, [1, 4, 0, 2, 4, 4, 3, 3]), (0, [])):
+        yield {
+            "sorted_rows": torch.tensor(listed, dtype=torch.int32),
+            "block_experts": torch.tensor([5, 1, 2, 0][:rows], dtype=torch.int32),
+            "total": torch.tensor([6 * bool(rows)], dtype=torch.int32),
+            "ids": torch.full((rows,), 9, dtype=torch.int32),
+            "block_size": 2,
+        }
+
+
 CASES = [
+    case(_ranged_linear, BF16, 48, 128),
+    case(_widen_fp4, BF16, 80, compare=identical),
+    case(_ids_of_blocks, F32),
     case(batched_linear, BF16, 40, 64, strided=True),
     case(grouped_linear, F16, 40, 64, strided=True),
     case(grouped_linear, BF16, 48, 128, INT8, act_quant="int8"),
@@ -72,7 +110,7 @@ CASES = [
     case(fused_experts, F16, 50, 21, extras=True, activation="gelu_tanh", strided=True),
     case(fused_experts, F32, 96, 32, ("int8", 32, False), activation="gelu_tanh"),
     case(fused_experts, BF16, 128, 96, ("int4", 64, True), portable=True),
-    case(fused_experts, F16, 64, 64, INT8, extras=True),
+    case(fused_experts, F16, 64, 64, INT8, extras=True, activation="swigluoai", gate="even"),
     case(fused_experts, BF16, 128, 64, ("int4", 32, False), act_quant="int8"),
     case(fused_experts, F16, 128, 64, INT8, act_quant="int8"),
     case(fused_experts, BF16, 72, 44, FP8, tokens=(3, 140)),

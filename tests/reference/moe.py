@@ -2,19 +2,20 @@
 
 import numpy as np
 
-from reference.rows import activate
+from reference.rows import gated_activation
 
 
 def fused_experts(
     x, w13, w2, topk_weights, topk_ids, activation="silu", act_quant=None, w13_bias=None,
-    w2_bias=None, expert_map=None,
+    w2_bias=None, expert_map=None, gate="first",
 ):  # fmt: skip
     out = np.zeros_like(x)
     for (token, rank), chosen in np.ndenumerate(topk_ids):
         e = chosen if chosen < 0 or expert_map is None else expert_map[chosen]
         if e >= 0:
             hidden = w13[e] @ x[token] + (0 if w13_bias is None else w13_bias[e])
-            row = w2[e] @ activate(hidden, activation) + (0 if w2_bias is None else w2_bias[e])
+            hidden = gated_activation(hidden, activation, gate)
+            row = w2[e] @ hidden + (0 if w2_bias is None else w2_bias[e])
             out[token] += topk_weights[token, rank] * row
     return out
 
@@ -37,3 +38,28 @@ def sum_experts(x, weights=None):
 
 def _add_scaled(x, other, scale):
     return x + scale * other
+
+
+def _ranges(starts, sizes):
+    return [slice(start, start + m) for start, (m, _, _) in zip(starts, sizes, strict=True)]
+
+
+def _ranged_linear(x, weight, starts, sizes, y, x_scale):
+    for e, rows in enumerate(_ranges(starts, sizes)):
+        y[rows] = (x[rows] * x_scale[rows]) @ weight[e].T
+
+
+def _widen_fp4(codes, scales, starts, sizes, scale_starts, x):
+    numbers = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    values = np.append(numbers, -numbers)[np.stack([codes % 16, codes // 16], -1)]
+    tiles = scales.reshape(-1, scales.shape[1] // 4, 32, 4, 4).transpose(0, 3, 2, 1, 4)
+    plain = tiles.reshape(scales.shape).repeat(16, 1)[:, : x.shape[1]]
+    for first, rows in zip(scale_starts, _ranges(starts, sizes), strict=True):
+        x[rows] = values.reshape(x.shape)[rows] * plain[first:][: rows.stop - rows.start]
+
+
+def _ids_of_blocks(sorted_rows, block_experts, total, ids, block_size):
+    ids[:] = -1
+    for position, row in enumerate(sorted_rows[: total[0]]):
+        if row < len(ids):
+            ids[row] = block_experts[position // block_size]
