@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from kernmill import _cache
 from kernmill.errors import ArgumentError, ArtifactError
@@ -59,6 +59,24 @@ def compile(
         raise ArtifactError(f"cannot write the library or its stages: {why}") from why
     _warn_of_strays(Path(out), artifacts)
     return list(artifacts)
+
+
+def compile_model(source: str, targets: str, out: Path, **options: Any) -> int:
+    """Make `out` a JIT cache of all that a model needs. Returns the number of its artifacts."""
+    chosen = resolve_targets(targets)
+    for target in chosen:
+        toolchain.require(target)
+    from kernmill.integrations.transformers._build import build
+
+    settings = {"KERNMILL_CACHE": str(out), "KERNMILL_JIT": "1"}
+    before = {name: os.environ[name] for name in settings if name in os.environ}
+    os.environ.update(settings)
+    try:
+        return build(source, chosen, **options)
+    finally:
+        for name in settings:
+            del os.environ[name]
+        os.environ.update(before)
 
 
 def _save_stage(folder: Path | None, name: str, text: str) -> None:

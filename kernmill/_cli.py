@@ -5,9 +5,10 @@ import json
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import kernmill
-from kernmill import _build, _reports
+from kernmill import _build, _plugins, _reports
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -28,7 +29,11 @@ def _parser() -> argparse.ArgumentParser:
     for name, summary in summaries.items():
         command = commands.add_parser(name, help=summary, description=summary)
         if name in ("compile", "explain", "tune"):
-            command.add_argument("spec", type=Path, help="a .toml or .py spec file")
+            source: Any = command
+            if name == "compile":
+                source = command.add_mutually_exclusive_group(required=True)
+            count = "?" if name == "compile" else None
+            source.add_argument("spec", type=Path, nargs=count, help="a .toml or .py spec file")
             command.add_argument(
                 "--target", action="append", help="names, separated by commas (default: host)"
             )
@@ -37,16 +42,44 @@ def _parser() -> argparse.ArgumentParser:
         if name == "compile":
             command.add_argument("--out", type=Path, default="dist", help="default: dist")
             command.add_argument("--emit", type=Path, metavar="DIR", help="save every stage here")
+            _add_model_options(source, command)
         else:
             command.add_argument("--json", action="store_true", help="print JSON")
     return parser
 
 
+def _add_model_options(source: Any, command: argparse.ArgumentParser) -> None:
+    source.add_argument(
+        "--model", metavar="ID_OR_FOLDER", help="build a JIT cache for this Hugging Face model"
+    )
+    options = command.add_argument_group("with --model, as it will be loaded and accelerated")
+    options.add_argument("--dtype", choices=("f32", "f16", "bf16"), help="default: the config's")
+    options.add_argument("--quantize", metavar="FORMAT", help="such as int4, int8 or fp8")
+    options.add_argument("--group", type=int, metavar="COLUMNS", help="that share a scale")
+    options.add_argument("--act-quant", metavar="FORMAT", help="such as int8 or fp8")
+
+
+def _compile(args: argparse.Namespace, targets: str) -> None:
+    options = {name: getattr(args, name) for name in ("dtype", "quantize", "group", "act_quant")}
+    if args.model is None:
+        if given := [name for name, value in options.items() if value is not None]:
+            raise kernmill.ArgumentError(f"--{given[0].replace('_', '-')} needs --model")
+        for path in _build.compile(args.spec, targets=targets, out=args.out, emit=args.emit):
+            print(f"{path}  {path.stat().st_size:,} bytes")
+    elif args.emit:
+        raise kernmill.ArgumentError("--emit needs a spec, not --model")
+    else:
+        count = _build.compile_model(args.model, targets, args.out, **options)
+        print(f"{args.out} holds the model's {count} artifacts. To serve from it, set")
+        print(f"KERNMILL_CACHE={args.out.resolve()} KERNMILL_JIT=0")
+
+
 def _run(args: argparse.Namespace) -> int:
+    if args.command in ("compile", "explain", "tune", "ops"):
+        _plugins.import_installed()
     names = ",".join(getattr(args, "target", None) or ["host"])
     if args.command == "compile":
-        for path in _build.compile(args.spec, targets=names, out=args.out, emit=args.emit):
-            print(f"{path}  {path.stat().st_size:,} bytes")
+        _compile(args, names)
         return 0
     if args.command in ("explain", "tune"):
         report = getattr(_reports, args.command)(args.spec, _build.resolve_targets(names))

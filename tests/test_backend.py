@@ -9,7 +9,7 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 import kernmill as km
-from kernmill import _backend, ops
+from kernmill import _backend, _jit, ops
 
 pytestmark = pytest.mark.filterwarnings("error::kernmill.SlowPathWarning")
 
@@ -17,8 +17,6 @@ pytestmark = pytest.mark.filterwarnings("error::kernmill.SlowPathWarning")
 @pytest.fixture
 def graphs(monkeypatch):
     """The graphs that go down kernmill's route, as text."""
-    from kernmill import _jit
-
     torch.compiler.reset()
     seen, fetch = [], _jit.artifact_of
     monkeypatch.setattr(_jit, "artifact_of", lambda g, t: seen.append(str(g)) or fetch(g, t))
@@ -29,15 +27,9 @@ def compiled(function, **options):
     return torch.compile(function, backend="kernmill", fullgraph=True, **options)
 
 
-@pytest.mark.parametrize("first", ["kernmill.ops", "torch._dynamo"])
-def test_importing_the_ops_names_the_backend(first):
-    program = f"""
-        import sys, {first}, kernmill.ops
-        print("torch._dynamo" in sys.modules)
-        import torch._dynamo
-        print(torch._dynamo.lookup_backend("kernmill").__module__)
-    """
-    assert processes.python(program).split() == [str(first != "kernmill.ops"), _backend.__name__]
+def test_torch_finds_the_backend_by_its_name_alone():
+    program = "import torch._dynamo as dynamo; print(dynamo.lookup_backend('kernmill').__module__)"
+    assert processes.python(program).split() == [_backend.__name__]
 
 
 def test_one_artifact_serves_all_dynamic_sizes(graphs):
@@ -109,7 +101,7 @@ def test_on_cuda(gpu, graphs):
 
     gpu.compiled()
     norm, weight = (torch.randn(s, device="cuda").bfloat16() for s in ((64,), (96, 64)))
-    fast = compiled(function, dynamic=True)
+    fast = torch.compile(function, backend=_backend.compile_graph, fullgraph=True, dynamic=True)
     for tokens in (3, 40):
         x = torch.randn(tokens, 64, device="cuda").bfloat16()
         expected = ops.silu_and_mul(ops.linear(ops.rms_norm(x, norm), weight))

@@ -1,0 +1,80 @@
+"""`km.jit` for kernmill's own functions, whose artifacts are found without a trace.
+
+A sealed function uses nothing but its arguments, the ops, and the code of its own file. So that
+file's text can stand in the key for the trace, which takes seconds to make.
+"""
+
+import hashlib
+import inspect
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cached_property, partial
+from operator import itemgetter
+from typing import Any
+
+from kernmill import _cache, _jit
+from kernmill.runtime import memo
+from kernmill.runtime.artifact import Artifact
+from kernmill.targets import Target
+
+Jobs = dict[Hashable, Callable[[], object]]
+_DEFERRED: ContextVar[Jobs | None] = ContextVar("builds put off", default=None)
+
+
+@contextmanager
+def deferred() -> Iterator[Jobs]:
+    """Inside, `km.precompile` only lists what it would build of sealed functions."""
+    token = _DEFERRED.set(jobs := Jobs())
+    try:
+        yield jobs
+    finally:
+        _DEFERRED.reset(token)
+
+
+class Sealed(_jit._Compiled):
+    def __init__(self, name: str, function: Callable[..., Any], dynamic: _jit.Dynamic) -> None:
+        super().__init__(function, dynamic)
+        self._name = name
+        self._bound: dict[Hashable, memo.Caller] = {}
+
+    def bind(self, first: Any) -> Callable[..., Any]:
+        """The function with its first argument given. The others may not be containers.
+
+        That argument is taken apart only now, and not at every call.
+        """
+        leaves: list[Any] = []
+        structure = _jit._split(first, leaves)
+        if structure not in self._bound:
+            check = partial(self._check_bound, structure, len(leaves))
+            self._bound[structure] = memo.memoized(check)
+        caller = self._bound[structure]
+        return lambda *rest: caller((*leaves, *rest))
+
+    def _check_bound(self, structure: Any, count: int, values: Sequence[Any]) -> memo.Caller:
+        leaves: list[Any] = []
+        args = _jit._join(structure, iter(values)), *values[count:]
+        caller = self._check(_jit._split((args, {}), leaves), leaves)
+        moving = itemgetter(*(n for n, v in enumerate(values) if _jit._split(v, []) is _jit._LEAF))
+        return lambda values: caller(moving(values))
+
+    @cached_property
+    def _digest(self) -> str:
+        module: Any = inspect.getmodule(self._function)
+        return hashlib.sha256(inspect.getsource(module).encode()).hexdigest()
+
+    def _artifact(
+        self, structure: Any, types: dict[str, Any], target: Target, device: str
+    ) -> tuple[Artifact, list[Any]]:
+        def build() -> Artifact:
+            return _jit.build(self._graph(structure, types, target, device), target)
+
+        shown = ", ".join(f"{name}: {kind}" for name, kind in types.items())
+        return _cache.fetch(self._name, f"({shown}) {structure} {self._digest}", target, build), []
+
+    def _precompile(self, structure: Any, types: dict[str, Any], target: Target) -> None:
+        job = partial(self._artifact, structure, types, target, "cpu")
+        if (jobs := _DEFERRED.get()) is None:
+            job()
+        else:
+            jobs[self._name, structure, tuple(types.values()), target] = job

@@ -1,0 +1,1 @@
+"""kernmill inside other libraries. Each module needs the library that it is named for."""

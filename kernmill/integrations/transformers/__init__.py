@@ -1,0 +1,6 @@
+"""Hugging Face's transformers on kernmill."""
+
+from kernmill.integrations.transformers._accelerate import accelerate
+from kernmill.integrations.transformers._report import Report
+
+__all__ = ["Report", "accelerate"]

@@ -1,0 +1,73 @@
+"""`kernmill compile --model`: runs the model without weights, and builds what it calls."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from typing import Any
+
+import torch
+import transformers
+from tqdm import tqdm
+
+from kernmill import _cache, _sealed
+from kernmill.compiler.opaque import torch_dtype
+from kernmill.errors import ArgumentError, UnsupportedError
+from kernmill.integrations.transformers import _describe
+from kernmill.integrations.transformers._accelerate import accelerate
+from kernmill.targets import Target, host
+
+
+def build(source: str, targets: Sequence[Target], dtype: str | None, **options: Any) -> int:
+    """Fill the cache, and return how many artifacts the model needs. `options` are accelerate's."""
+    model = _skeleton(source, dtype)
+    accelerate(model, **options)
+    with _cache.precompile(*(target.name for target in targets)), _sealed.deferred() as jobs:
+        _exercise(model)
+    pool = ThreadPoolExecutor(host.usable_cores())
+    try:
+        running = as_completed([pool.submit(job) for job in jobs.values()])
+        for done in tqdm(running, total=len(jobs), desc="Building", unit="artifact"):
+            done.result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return len(jobs)
+
+
+def _skeleton(source: str, dtype: str | None) -> Any:
+    """The model on the meta device."""
+    try:
+        name = transformers.PreTrainedConfig.get_config_dict(source)[0]["model_type"]
+        known = str(name).removesuffix("_text") in _describe.ARCHITECTURES
+        config: Any = known and transformers.AutoConfig.from_pretrained(source)
+    except Exception as why:  # The hub, JSON and each config's own checks share no base class.
+        raise ArgumentError(
+            f"--model: expected an id or a folder with a config.json that has a model_type, but"
+            f" reading {source} gave {type(why).__name__}: {why}"
+        ) from why
+    if not known:
+        raise UnsupportedError(
+            f"--model knows the architectures {', '.join(_describe.ARCHITECTURES)}, but {source} is"
+            f" {name!r}. Write its spec by hand, with an entry for each op and shape, such as\n\n"
+            '    [kernels.down]\n    op = "linear"\n    x = "bf16[tokens, 14336]"\n'
+            '    weight = { format = "int4", shape = [4096, 14336], group = 128 }\n\n'
+            "and build that with `kernmill compile SPEC.toml`. `kernmill ops` lists the arguments,"
+            " and docs/specs.md has the rest"
+        )
+    chosen = torch_dtype(dtype) if dtype else config.dtype or torch.float32
+    with torch.device("meta"):
+        return transformers.AutoModelForCausalLM.from_config(config.get_text_config(), dtype=chosen)
+
+
+def _exercise(model: Any) -> None:
+    """A prompt and a step, then the same with layers, and then MLPs, taken apart.
+
+    Those run apart with a static cache or a hook.
+    """
+    for module in model.modules():  # Some kinds of rotary embedding look at the positions.
+        if kinds := getattr(module, "rope_type", None):
+            module.rope_type = dict.fromkeys(kinds, "default") if type(kinds) is dict else "default"
+    for composite in (_describe.layer, _describe.mlp, None):
+        for tokens in (2, 1):
+            model(torch.zeros(1, tokens, dtype=torch.long, device="meta"), use_cache=True)
+        for module in model.modules():
+            if _describe.describer(module) is composite:
+                vars(module).pop("forward", None)

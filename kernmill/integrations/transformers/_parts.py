@@ -1,0 +1,175 @@
+"""The parts of a model, as weights and the ops that use them. Tokens lie along the first axis.
+
+Each part compiles to one artifact, of microkernels alone. This file's text is in their keys, so
+they must use no code of ours from outside it but the ops.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from kernmill import ops
+from kernmill._sealed import Sealed
+from kernmill.runtime.weight import Weight
+
+
+class Linear(NamedTuple):
+    weight: Tensor | Weight
+    bias: Tensor | None
+    act_quant: str | None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.into(None, x)
+
+    def into(self, out: Tensor | None, x: Tensor) -> Tensor:
+        return ops.linear(x, self.weight, self.bias, act_quant=self.act_quant, out=out)
+
+
+class RmsNorm(NamedTuple):
+    weight: Tensor
+    eps: float
+    unit_offset: bool
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return ops.rms_norm(x, self.weight, eps=self.eps, unit_offset=self.unit_offset)
+
+
+class LayerNorm(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+    eps: float
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return ops.layer_norm(x, self.weight, self.bias, eps=self.eps)
+
+
+class Mlp(NamedTuple):
+    gate: Linear
+    up: Linear
+    down: Linear
+    activation: str
+
+    def __call__(self, x: Tensor) -> Tensor:
+        inner = self.gate.weight.shape[0]
+        both = x.new_empty(x.shape[0], 2 * inner)
+        self.gate.into(both[:, :inner], x)
+        self.up.into(both[:, inner:], x)
+        return self.down(ops.gated_activation(both, self.activation))
+
+
+class Experts(NamedTuple):
+    w13: Tensor | Weight
+    w2: Tensor | Weight
+    activation: str
+    act_quant: str | None
+
+    def __call__(self, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
+        return ops.fused_experts(
+            x, self.w13, self.w2, weights, ids, activation=self.activation, act_quant=self.act_quant
+        )
+
+
+class Mixture(NamedTuple):
+    router: Linear
+    k: int
+    renormalize: bool
+    experts: Experts
+    shared: Mlp | None
+    shared_gate: Linear | None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        routing = ops.topk_softmax(self.router(x), self.k, renormalize=self.renormalize)
+        routed = self.experts(x, *routing)
+        if self.shared is None:
+            return routed
+        return ops._add_branch(routed, self.shared(x), _apply(self.shared_gate, x, None))
+
+
+class Attention(NamedTuple):
+    """Over caches of one token a block, so that any token can be padding."""
+
+    scale: float
+    softcap: float | None
+    sinks: Tensor | None
+
+    def __call__(
+        self,
+        q: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        table: Tensor,
+        lengths: Tensor,
+        starts: Tensor | None,
+        causal: bool,
+        window: int | None,
+    ) -> Tensor:
+        options = {"causal": causal, "window": window, **self._asdict()}
+        return ops.paged_attention(q, keys, values, table, lengths, starts, **options)
+
+
+class Branch(NamedTuple):
+    """What surrounds attention, or the MLP, in a layer."""
+
+    before: RmsNorm
+    after: RmsNorm | None
+    scale: float
+
+    def add(self, x: Tensor, result: Tensor) -> Tensor:
+        return ops._add_branch(x, _apply(self.after, result, result), scale=self.scale)
+
+
+class Layer(NamedTuple):
+    first: Branch
+    q: Linear
+    k: Linear
+    v: Linear
+    q_norm: RmsNorm | None
+    k_norm: RmsNorm | None
+    attention: Attention
+    output: Linear
+    second: Branch
+    mlp: Mlp | Mixture
+
+    def __call__(
+        self,
+        x: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        rotations: Tensor,
+        rows: Tensor,
+        slots: Tensor,
+        table: Tensor,
+        lengths: Tensor,
+        starts: Tensor | None,
+        window: int | None,
+    ) -> Tensor:
+        normed = self.first.before(x)
+        q, k, v = (p(normed).unflatten(1, (-1, keys.shape[3])) for p in (self.q, self.k, self.v))
+        q, k = _apply(self.q_norm, q, q), _apply(self.k_norm, k, k)
+        ops.rotary_embedding(rows, q, k, rotations)
+        ops.write_kv(k, v, keys, values, slots)
+        mixed = self.attention(q, keys, values, table, lengths, starts, True, window)
+        x = self.first.add(x, self.output(mixed.flatten(1)))
+        return self.second.add(x, self.mlp(self.second.before(x)))
+
+
+def _apply(part: Callable[[Tensor], Tensor] | None, x: Tensor, otherwise: Any) -> Any:
+    return otherwise if part is None else part(x)
+
+
+def _seal(part: Any) -> Sealed:
+    dynamic = {
+        **{name: {0: "tokens"} for name in ("x", "q", "weights", "ids", "rotations", "rows")},
+        "slots": {0: "tokens"},
+        "keys": {0: "blocks"},
+        "values": {0: "blocks"},
+        "table": {0: "seqs", 1: "pages"},
+        "lengths": {0: "seqs"},
+        "starts": {0: "seqs+1"},
+    }
+    own = {name: axes for name, axes in dynamic.items() if name in part.__call__.__annotations__}
+    return Sealed(part.__name__, part.__call__, own)
+
+
+COMPILED = {p: _seal(p) for p in (Linear, RmsNorm, LayerNorm, Mlp, Experts, Attention, Layer)}

@@ -1,0 +1,254 @@
+"""`accelerate`, against transformers' own eager code."""
+
+import copy
+import pickle
+
+import pytest
+import tiny_models as tiny
+import torch
+import transformers
+from tiny_models import generate, prompts
+from torch.testing import assert_close
+
+import kernmill as km
+from kernmill.integrations.transformers import accelerate
+from kernmill.integrations.transformers._build import _exercise
+
+pytestmark = pytest.mark.filterwarnings("error::kernmill.SlowPathWarning")
+FUSED = "one call for the whole layer"
+
+
+@pytest.fixture(autouse=True)
+def _inference():
+    with torch.no_grad():
+        yield
+
+
+def pair(name, *args, **options):
+    """A stock model, its accelerated twin, and the report."""
+    stock = tiny.model(name)
+    fast = copy.deepcopy(stock)
+    return stock, fast, accelerate(fast, *args, **options)
+
+
+def same(actual, expected):
+    assert_close(actual, expected, rtol=2e-4, atol=2e-4)
+
+
+def count_calls(monkeypatch, module_class):
+    """How often transformers' own code for a module runs from now on."""
+    calls, forward = [], module_class.forward
+    monkeypatch.setattr(
+        module_class, "forward", lambda *args, **kwargs: calls.append(1) or forward(*args, **kwargs)
+    )
+    return calls
+
+
+@pytest.mark.parametrize("name", tiny.CONFIGS)
+def test_a_padded_batch_generates_as_before(name, monkeypatch):
+    stock, fast, report = pair(name)
+    inputs = prompts(9, 4, 1)
+    expected = generate(stock, inputs)
+    calls = count_calls(monkeypatch, type(stock.model.layers[1]))
+    same(generate(fast, inputs), expected)
+    assert (report.replaced.get("model.layers.1") == FUSED) == (not calls) == ("seek" not in name)
+    unfused = {"model.layers.0", "model.layers.1", "model.layers.1.mlp.gate"} if calls else set()
+    assert set(report.left) == {"model.embed_tokens", "model.rotary_emb", *unfused}
+
+
+def test_the_tests_cover_every_known_architecture():
+    from kernmill.integrations.transformers._describe import ARCHITECTURES
+
+    assert {name.removesuffix("_text") for name in tiny.CONFIGS} == set(ARCHITECTURES)
+
+
+@pytest.mark.parametrize("name", ["qwen2", "mistral"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"num_beams": 3},
+        {"cache_implementation": "static"},
+        {"use_cache": False},
+        {"tokens": 140},  # Beyond the cache's first room.
+    ],
+    ids=lambda options: next(iter(options)),
+)
+def test_other_ways_to_generate(name, options):
+    stock, fast, _ = pair(name)
+    inputs = prompts(9, 4)
+    same(generate(fast, inputs, **options), generate(stock, inputs, **options))
+
+
+def test_guessed_tokens_are_taken_back_from_the_cache():
+    stock, fast, _ = pair("qwen2")
+    inputs = {"input_ids": torch.tensor([[5, 6, 7, 8] * 3])}
+    same(generate(fast, inputs, 12, prompt_lookup_num_tokens=3), generate(stock, inputs, 12))
+
+
+@pytest.mark.filterwarnings("ignore:`past_key_values`")  # Older releases have no other name.
+def test_padding_may_lie_anywhere_and_copies_of_a_cache_stay_apart():
+    stock, fast, _ = pair("qwen2")
+    ids, mask = torch.randint(96, (2, 12)), torch.rand(2, 12) < 0.7
+    mask[:, 0] = True
+
+    def run(model, cache, start, stop, ids=ids):
+        return model(ids[:, start:stop], mask[:, :stop], past_key_values=cache).logits
+
+    def branches(model):
+        cache = transformers.DynamicCache()
+        logits = [run(model, cache, 0, 5)]
+        deep, shallow = copy.deepcopy(cache), copy.copy(cache)
+        shallow.layers = [copy.copy(layer) for layer in cache.layers]
+        for start, stop in ((5, 9), (9, 10)):
+            for number, each in enumerate((cache, deep, shallow)):
+                logits.append(run(model, each, start, stop, (ids + number) % 96))
+        return logits, [(layer.keys, layer.values) for layer in cache.layers]
+
+    same(branches(fast), branches(stock))
+
+
+def test_hidden_states_and_router_logits_are_still_recorded(monkeypatch):
+    stock, fast, _ = pair("mixtral")
+    ids = torch.randint(96, (2, 5))
+    for name in ("hidden_states", "router_logits"):
+        actual, expected = (m(ids, **{f"output_{name}": True})[name] for m in (fast, stock))
+        assert len(actual) >= 2
+        same(actual, expected)
+    calls = count_calls(monkeypatch, type(stock.model.layers[0]))
+    fast(ids)
+    assert not calls
+
+
+def test_later_hooks_weights_and_submodules_take_effect():
+    stock, fast, _ = pair("qwen2")
+    ids, weight, other = torch.randint(96, (2, 5)), torch.randn(64, 96) / 9, torch.nn.Linear(64, 64)
+    changes = [
+        lambda layer: None,
+        lambda layer: layer.mlp.up_proj.weight.mul_(2),
+        lambda layer: setattr(layer.mlp.down_proj, "weight", torch.nn.Parameter(weight)),
+        lambda layer: layer.mlp.gate_proj.register_forward_hook(lambda _, args, out: -out),
+        lambda layer: setattr(layer.self_attn, "o_proj", torch.nn.Sequential(other)),
+    ]
+    for change in changes:
+        change(stock.model.layers[0]), change(fast.model.layers[0])
+        same(fast(ids).logits, stock(ids).logits)
+
+
+def test_the_model_can_be_copied_saved_and_compiled():
+    stock, fast, _ = pair("qwen2")
+    ids = torch.randint(96, (2, 5))
+    expected = fast(ids).logits
+    assert_close(fast.state_dict(), stock.state_dict(), rtol=0, atol=0)
+    twins = copy.deepcopy(fast), pickle.loads(pickle.dumps(fast))
+    same(torch.compile(fast, backend="eager")(ids).logits, expected)
+    fast.lm_head.weight.zero_()
+    assert all(torch.equal(twin(ids).logits, expected) for twin in twins)
+
+
+def dequantized(stock, fast):
+    for name, module in fast.named_modules():
+        if isinstance(weight := getattr(module, "value", None), km.Weight):
+            stock.get_parameter(name).copy_(weight.dequantize())
+    return stock
+
+
+def test_a_quantized_model_equals_the_stock_one_with_rounded_weights():
+    stock, fast, report = pair("qwen2_moe", "int4")
+    inputs = prompts(9, 4)
+    same(generate(fast, inputs), generate(dequantized(stock, fast), inputs))
+    assert report.replaced["model.layers.0.mlp.experts"] == "fused_experts, int4 in groups of 32"
+    assert report.replaced["model.layers.0.mlp.shared_expert_gate"] == "linear"
+    assert report.replaced["lm_head"] == "linear, int8"
+    assert "    2 model.layers.*.self_attn.q_proj " in str(report)
+    assert fast.to("meta").lm_head.weight.value.device == "meta"
+    with pytest.raises(km.UnsupportedError, match=r"q_proj\.weight is quantized"):
+        fast.state_dict()
+
+
+def test_an_unknown_architecture_has_its_linears_norms_and_attention_replaced():
+    stock, fast, report = pair("starcoder2")
+    inputs = prompts(9, 4)
+    same(generate(fast, inputs), generate(stock, inputs))
+    assert set(report.replaced.values()) == {"linear", "layer_norm", "paged_attention"}
+    assert "not known" in report.left["model.layers.0"] and "model.layers.0.mlp.act" in report.left
+
+
+def test_an_encoder_attends_both_ways():
+    stock = transformers.BertModel(tiny.config("bert", num_hidden_layers=1)).eval()
+    fast, inputs = copy.deepcopy(stock), prompts(9, 4)
+    assert "paged_attention" in accelerate(fast).replaced.values()
+    same(fast(**inputs).last_hidden_state, stock(**inputs).last_hidden_state)
+
+
+def test_modules_that_only_look_familiar_are_left_with_the_reason():
+    class Doubled(torch.nn.Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    class OuterEpsNorm(torch.nn.RMSNorm):
+        def forward(self, x):
+            return self.weight * x / (x.square().mean(-1, keepdim=True).sqrt() + self.eps)
+
+    stock = tiny.model("qwen2", hidden_act="relu")
+    stock.lm_head, stock.model.norm = Doubled(64, 96), OuterEpsNorm(64, eps=1e-6)
+    fast, ids = copy.deepcopy(stock), torch.randint(96, (2, 5))
+    left = accelerate(fast).left
+    assert "Doubled is not plain" in left["lm_head"] and "neither" in left["model.norm"]
+    assert "activation" in left["model.layers.0.mlp"] and "activation" in left["model.layers.0"]
+    same(fast(ids).logits, stock(ids).logits)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"attention_mask": torch.zeros(1, 1, 4, 4)}, "four axes"),
+        ({"position_ids": torch.tensor([[0, 1, 0, 1]]), "use_cache": False}, "packed sequences"),
+        ({"output_attentions": True}, "output_attentions"),
+        ({"cu_seq_lens_q": torch.tensor([0, 2, 4])}, "cu_seq_lens_q"),
+    ],
+)
+def test_what_attention_cannot_honour_is_an_error(options, message):
+    with pytest.raises(km.UnsupportedError, match=message):
+        pair("qwen2")[1](torch.ones(1, 4, dtype=torch.long), **options)
+
+
+def test_dropout_is_an_error():
+    model = tiny.model("qwen2", attention_dropout=0.1)
+    accelerate(model)
+    with pytest.raises(km.UnsupportedError, match="dropout"):
+        model.train()(torch.ones(1, 4, dtype=torch.long))
+
+
+def test_bad_arguments_leave_the_model_as_it_was():
+    model = tiny.model("qwen2")
+    for args, options in [(["int5"], {}), ([], {"group": 32}), (["int4"], {"act_quant": "fp8"})]:
+        with pytest.raises(km.Error, match=r"int5|group|act_quant"):
+            accelerate(model, *args, **options)
+    assert model.config._attn_implementation == "eager" and accelerate(model).replaced
+    with pytest.raises(km.ArgumentError, match="not accelerated yet"):
+        accelerate(model)
+    with pytest.raises(km.ArgumentError, match="a model of transformers, got Linear"):
+        accelerate(model.lm_head)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("name", "quantize"),
+    [("qwen3", None), ("gemma2", None), ("granitemoe", "int4"), ("deepseek_v3", None)],
+)
+def test_on_cuda(gpu, name, quantize):
+    """Each step of the stock model in f32, on the tokens that the accelerated one chose in f16."""
+    stock = tiny.model(name, torch.float16)
+    fast = copy.deepcopy(stock).to(gpu.device)
+    accelerate(fast, quantize)
+    if gpu.device == "meta":
+        _exercise(fast)
+    gpu.compiled()
+    stock, inputs = dequantized(stock.float().cuda(), fast), prompts(40, 9, 1, device="cuda")
+    for options in ({}, {"cache_implementation": "static", "disable_compile": True}):
+        tokens, logits = generate(fast, inputs, **options)
+        km.check_errors()
+        mask = torch.nn.functional.pad(inputs["attention_mask"], (0, 6), value=1)
+        expected = stock(tokens, mask, (mask.cumsum(1) - 1).clamp(0)).logits[:, -7:-1]
+        errors = (logits.transpose(0, 1) - expected).norm(dim=-1) / expected.norm(dim=-1)
+        assert errors.quantile(0.8) < 1e-2  # A near tie may send a token to another expert.
