@@ -7,23 +7,13 @@ from typing import Literal
 from kernmill.targets import Target
 from kernmill.templates.gemm import cpu, inputs, mma, plain, wgmma
 from kernmill.templates.gemm.product import Method, Product
-from kernmill.templates.kernel import Call, Kernel, Launch, hopper, tensor_core_dtype, vector_isa
+from kernmill.templates.kernel import Call, Kernel, Launch, vector_isa
 
 _Needs = Callable[[Product, Target], Iterable[str]]
 
 
 def _for_vector(product: Product, target: Target) -> Iterator[str]:
     return vector_isa(target)
-
-
-def _for_mma(product: Product, target: Target) -> Iterator[str]:
-    return tensor_core_dtype(product.out if inputs.is_quantized(product.x) else product.x)
-
-
-def _for_wgmma(product: Product, target: Target) -> Iterator[str]:
-    yield from hopper(target)
-    yield from _for_mma(product, target)
-    yield from wgmma.unmet(product.weight, product.act_quant)
 
 
 def kernels(
@@ -52,8 +42,8 @@ def kernels(
 
     return (
         kernel("vector", "tuned", cpu.METHOD, "cpu", _for_vector),
-        kernel("wgmma", "tuned", wgmma.METHOD, "cuda", _for_wgmma),
-        kernel("mma", "tuned", mma.METHOD, "cuda", _for_mma),
+        kernel("wgmma", "tuned", wgmma.METHOD, "cuda"),
+        kernel("mma", "tuned", mma.METHOD, "cuda"),
         kernel("simd", "portable", cpu.METHOD, "cpu"),
         kernel("plain", "portable", plain.METHOD, None),
     )

@@ -1,14 +1,19 @@
 """What the GPU's products share. Every form is in the plan, and the count of rows picks one."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, TypeGuard
+from typing import Any, NamedTuple
 
+from kernmill.runtime.mma16 import PER_BLOCK
+from kernmill.runtime.tiling import PANEL
+from kernmill.targets import Target
+from kernmill.templates.gemm.inputs import is_quantized
 from kernmill.templates.gemm.product import Product
-from kernmill.templates.kernel import Launch, team_for
+from kernmill.templates.kernel import Launch, team_for, tensor_core_dtype
 from kernmill.templates.operands import Packed, View, temporary
-from kernmill.templates.symbolic import Size, at_most, round_up
+from kernmill.templates.symbolic import Size, at_most, ceil_div, round_up
 
 STEP = 64  # Columns of K in a block of the weight's layout.
+MOST_SPLITS = 4  # Of K, among blocks. Each may end with a step of padding.
 _LONGEST_EXACT_K = 1 << 16  # For a whole row's products of bytes, summed in 32 bits.
 
 
@@ -69,10 +74,69 @@ def forms(product: Product, ranges: Sequence[Range]) -> Iterator[Form]:
     return (form for each in ranges if (form := Form(product, each)).when != 0)
 
 
-def has_one_scale(weight: View | Packed, act_quant: str | None) -> TypeGuard[Packed]:
-    """Whether both operands are quantized with one scale a row, so that all of K is one sum."""
-    whole = isinstance(weight, Packed) and weight.type.groups == 1
-    return bool(act_quant) and whole and weight.shape[-1] <= _LONGEST_EXACT_K
+def unmet(product: Product, target: Target) -> Iterator[str]:
+    yield from tensor_core_dtype(_floats(product))
+    if not isinstance(product.weight, Packed):
+        return
+    weight, dtype = product.weight.type, _floats(product).dtype
+    if weight.groups > 1 and weight.group_size % 16:
+        yield f"needs a group size that is a multiple of 16, not {weight.group_size}"
+    if weight.bits == 16 and weight.element != dtype:
+        yield f"needs {weight.element} activations for such a weight, not {dtype}"
+
+
+def _floats(product: Product) -> View:
+    return product.out if is_quantized(product.x) else product.x
+
+
+def byte_mode(product: Product) -> str | None:
+    """`act_quant`, if the tensor cores multiply the codes of both operands as they lie.
+
+    Otherwise quantized activations go on as the 16-bit values that their codes stand for.
+    """
+    if not isinstance(product.weight, Packed) or product.bits != 8:
+        return None
+    weight = product.weight.type
+    if product.act_quant == "fp8":
+        return "fp8" if weight.groups == 1 or weight.group_size % (2 * STEP) == 0 else None
+    return product.act_quant if weight.groups == 1 and product.k <= _LONGEST_EXACT_K else None
+
+
+class Array(NamedTuple):
+    """One of a weight's, as a panel needs it for a block."""
+
+    name: str
+    bytes: int
+    columns: int  # That an entry stands for.
+    in_block: int  # The most entries of a row.
+
+
+def per_block(product: Product) -> tuple[Array, ...]:
+    return tuple(array for array in _arrays(product) if array.name in PER_BLOCK)
+
+
+def per_group(product: Product) -> tuple[Array, ...]:
+    """Those that are not left to the end."""
+    left_out = {*PER_BLOCK, "row_scales", "row_sums"}
+    left_out |= {"scales"} if _is_row_scaled(product) else set()
+    left_out |= {"zeros"} if byte_mode(product) else set()
+    return tuple(array for array in _arrays(product) if array.name not in left_out)
+
+
+def _arrays(product: Product) -> Iterator[Array]:
+    for part in product.weight.type.parts.values() if isinstance(product.weight, Packed) else ():
+        is_whole = part.name not in PER_BLOCK and part.step >= product.k
+        entries = 1 if is_whole or part.step % STEP == 0 else max(2, ceil_div(STEP, part.step))
+        yield Array(part.name, PANEL * entries * part.bits // 8, part.step, entries)
+
+
+def _is_row_scaled(product: Product) -> bool:
+    weight = product.weight
+    return isinstance(weight, Packed) and weight.type.groups == 1 and not _has_supers(weight)
+
+
+def _has_supers(weight: View | Packed) -> bool:
+    return isinstance(weight, Packed) and "super_scales" in weight.parts
 
 
 class Activations(NamedTuple):
@@ -85,31 +149,44 @@ class Activations(NamedTuple):
 
 def activations(product: Product) -> Activations:
     span = product.span(STEP, longest=STEP)
-    constants = product.constants(span) | {"element": product.x.dtype, "one_scale": False}
-    if has_one_scale(product.weight, product.act_quant):
-        launch, args = gather(product, when=1)
-        return Activations((launch,), args, constants | {"one_scale": True, "fanout": 0})
-    if product.act_quant:
-        launch, args = product.prepare(STEP, span)
-        return Activations((launch,), args, constants)
-    return Activations((), {"x": product.x}, constants)
+    constants = product.constants(span) | {
+        "element": _floats(product).dtype,
+        "act_quant": byte_mode(product),
+        "is_gathered": bool(product.act_quant),
+        "per_block": per_block(product),
+        "per_group": per_group(product),
+        "row_scaled": _is_row_scaled(product),
+        "is_fine": span < 32 or _has_supers(product.weight),
+    }
+    if constants["sparse"] and byte_mode(product):
+        constants["zero"] = 0  # The codes are made signed.
+    if not product.act_quant:
+        return Activations((), {"x": product.x}, constants)
+    launch, args = gather(product, when=1)
+    return Activations((launch,), args, constants)
 
 
 def gather(product: Product, when: Size) -> tuple[Launch, dict[str, Any]]:
     """Copy or quantize x to aligned rows, in the order of the tiles. Also gives the operands."""
     rows, padded, groups = product.out.rows, round_up(product.k, STEP), product.groups
-    dtype = product.quantized_dtype if product.act_quant else product.x.dtype
-    values = temporary(dtype, rows * when, padded)
-    terms = temporary("f32", rows, 2) if product.act_quant else None
-    fanout = groups.fanout if groups else 0
-    order = groups.order if groups and fanout else None
+    known = product.constants(STEP)
+    constants = {name: known[name] for name in ("k", "fanout", "act_quant", "act_group")}
+    dtype = product.quantized_dtype if byte_mode(product) else _floats(product).dtype
+    values, scales = temporary(dtype, rows * when, padded), {}
+    if byte_mode(product) and _is_row_scaled(product):
+        scales["terms"] = temporary("f32", rows, 2)
+    elif byte_mode(product):
+        shape = ceil_div(product.k, 2 * STEP) + MOST_SPLITS - 1, round_up(rows, 4)
+        scales = {name: temporary("f32", *shape) for name in ("act_scales", "ratios")}
+    order = groups.order if groups and groups.fanout else None
     launch = Launch(
         "gemm/gather.cc.j2",
         units=rows,
-        args={"x": product.x, "order": order, "values": values, "terms": terms},
-        writes=("values", "terms"),
-        constants={"k": product.k, "padded": padded, "fanout": fanout, "mode": product.act_quant},
+        args={"x": product.x, "order": order, "values": values} | scales | product.quantizer_args(),
+        writes=("values", *scales),
+        constants=constants | {"padded": padded},
         team=team_for(padded // 4),
+        scratch=padded // 2 if product.act_quant and known["act_group"] < product.k else 0,
         when=when,
     )
-    return launch, {"x": values, "terms": terms}
+    return launch, {"x": values, **scales}

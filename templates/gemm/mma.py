@@ -108,4 +108,6 @@ def _launches(product: Product, target: Target) -> Iterator[Launch]:
     yield from (_gemm(form, x) for form in gpu.forms(product, [more]))
 
 
-METHOD = Method(_launches, partial(gpu.tile_rows, (*FEW_ROWS_AN_EXPERT, _MORE_ROWS_AN_EXPERT)))
+METHOD = Method(
+    _launches, partial(gpu.tile_rows, (*FEW_ROWS_AN_EXPERT, _MORE_ROWS_AN_EXPERT)), gpu.unmet
+)

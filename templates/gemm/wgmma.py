@@ -10,11 +10,11 @@ from typing import Any
 
 from kernmill.targets import Target
 from kernmill.templates.gemm import gpu, mma, wgmma_tiles
-from kernmill.templates.gemm.gpu import STEP, Activations, Form, Range
+from kernmill.templates.gemm.gpu import Activations, Form, Range
 from kernmill.templates.gemm.product import Method, Product
-from kernmill.templates.gemm.wgmma_tiles import Tile, is_decoded
-from kernmill.templates.kernel import Launch
-from kernmill.templates.operands import Packed, View, temporary
+from kernmill.templates.gemm.wgmma_tiles import Tile
+from kernmill.templates.kernel import Launch, hopper
+from kernmill.templates.operands import View, temporary
 from kernmill.templates.symbolic import Size, at_most, ceil_div, least, mod, round_up
 
 _FEW_ROWS = (Range(0, 8, 8), Range(8, 16, 16))
@@ -24,23 +24,30 @@ _MORE_ROWS_AN_EXPERT = (Range(16, 48, 64), Range(48, None, 128))
 _MOST_STAGES = 12
 
 
-def unmet(weight: View | Packed, act_quant: str | None) -> Iterator[str]:
-    k = weight.shape[-1]
-    if isinstance(weight, View) and k % 8:
-        yield f"needs a dense weight's K to be a multiple of 8, not {k}"
-    if act_quant and not (gpu.has_one_scale(weight, act_quant) and weight.type.bits == 8):
-        yield "needs an 8-bit weight without groups, and K of at most 65536, for act_quant"
+def _unmet(product: Product, target: Target) -> Iterator[str]:
+    yield from hopper(target)
+    yield from gpu.unmet(product, target)
+    if isinstance(product.weight, View) and product.k % 8:
+        yield f"needs a dense weight's K to be a multiple of 8, not {product.k}"
 
 
-def _shared_memory(product: Product, tile: Tile, target: Target) -> tuple[int, int]:
+def _maps(product: Product, x: Activations) -> int:
+    """How many tensors the copy engine reads."""
+    arrays = len(gpu.per_block(product) + gpu.per_group(product))
+    return 1 + max(arrays, 1) + ("ratios" in x.args)
+
+
+def _shared_memory(product: Product, tile: Tile, x: Activations, target: Target) -> tuple[int, int]:
     """The stages that fit, and the bytes of `Shared` with them."""
-    stage = 128 * (tile.rows + tile.columns)
-    if is_decoded(product):
-        per_group = tile.columns * STEP // product.span(STEP, STEP)
-        weight = 8 * product.bits * tile.columns + 2 * per_group + round_up(per_group, 128)
-        stage = round_up(128 * tile.rows + weight, 1024)
+    panels, blocks = tile.columns // 16, 2 if gpu.byte_mode(product) else 1
+    sizes = [blocks * panels * array.bytes for array in gpu.per_block(product)]
+    sizes = sizes or [128 * tile.columns]
+    sizes += [panels * array.bytes for array in gpu.per_group(product)]
+    sizes += [128 * tile.rows, (4 * tile.rows + 16) * ("ratios" in x.args)]
+    stage = round_up(sum(round_up(size, 128) for size in sizes), 1024)
     results = 2 * tile.rows * tile.columns if tile.splits == 1 else 0
-    rest = round_up(results + 16 * tile.rows + 1024, 1024)
+    terms = (16 * bool(gpu.byte_mode(product)) + 8 * bool(product.x_zero)) * tile.rows
+    rest = round_up(results + terms + 128 * _maps(product, x) + 256, 1024)
     stages = min(_MOST_STAGES, (target.shared_bytes - rest) // stage)
     return stages, stages * stage + rest
 
@@ -55,9 +62,9 @@ def _merged(forms: list[Form], target: Target) -> Iterator[tuple[Form, Tile]]:
 
 def _gemm(form: Form, tile: Tile, x: Activations, target: Target) -> Iterator[Launch]:
     product, rows = form.product, form.product.out.rows
-    stages, scratch = _shared_memory(product, tile, target)
+    stages, scratch = _shared_memory(product, tile, x, target)
     blocks = least(product.tiles(tile.rows) * tile.across(product.n), target.processors // 2 * 2)
-    maps = temporary("u8", (4 * blocks + 1) * 128 * form.when)
+    maps = temporary("u8", (_maps(product, x) * blocks + 1) * 128 * form.when)
     parts = temporary("f32", rows * form.when, tile.splits, round_up(product.n, 8))
     args = x.args | product.args() | {"maps": maps, "blocks": blocks}
     constants = {
@@ -65,7 +72,8 @@ def _gemm(form: Form, tile: Tile, x: Activations, target: Target) -> Iterator[La
         "bands": tile.bands,
         "splits": tile.splits,
         "stages": stages,
-        "spare_registers": 40 if product.act_quant == "fp8" else 56,
+        "maps": _maps(product, x),
+        "spare_registers": 40 if gpu.byte_mode(product) == "fp8" else 56,
         "resident": 1,
         "looks_ahead": True,
     }
@@ -96,7 +104,7 @@ def _gemm(form: Form, tile: Tile, x: Activations, target: Target) -> Iterator[La
 
 def _as_matrix(product: Product, x: Activations, when: Size) -> Activations:
     """x with its rows in the order of the tiles, and evenly spaced as the copy engine needs."""
-    view, constants = product.x, x.constants | {"fanout": 0}
+    view, constants = product.x, x.constants
     pitch, sizes, strides = view.strides[-2], view.shape, view.strides
     pairs = [(strides[i], sizes[i + 1] * strides[i + 1]) for i in range(len(sizes) - 2)]
     even = math.prod(at_most(has, due) * at_most(due, has) for has, due in pairs)
@@ -122,4 +130,6 @@ def _launches(product: Product, target: Target) -> Iterator[Launch]:
         yield from _gemm(form, tile, x, target)
 
 
-METHOD = Method(_launches, partial(gpu.tile_rows, mma.FEW_ROWS_AN_EXPERT + _MORE_ROWS_AN_EXPERT))
+METHOD = Method(
+    _launches, partial(gpu.tile_rows, mma.FEW_ROWS_AN_EXPERT + _MORE_ROWS_AN_EXPERT), _unmet
+)

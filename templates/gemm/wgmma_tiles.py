@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from kernmill.targets import Target
 from kernmill.templates import tuning
-from kernmill.templates.gemm.gpu import STEP, Form
+from kernmill.templates.gemm.gpu import MOST_SPLITS, STEP, Form, byte_mode
 from kernmill.templates.gemm.product import Product
 from kernmill.templates.operands import Packed
 from kernmill.templates.symbolic import ceil_div, round_up
@@ -34,8 +34,8 @@ class Tile(NamedTuple):
         return round_up(ceil_div(n, self.columns), self.cluster) * self.splits
 
 
-def is_decoded(product: Product) -> bool:
-    return isinstance(product.weight, Packed) and not product.act_quant
+def _is_decoded(product: Product) -> bool:
+    return isinstance(product.weight, Packed) and not byte_mode(product)
 
 
 def choose(forms: Sequence[Form], target: Target) -> list[Tile]:
@@ -57,13 +57,13 @@ def _candidates(form: Form, target: Target) -> list[Tile]:
     """Those that fit a thread's registers: fp8 has a second set of sums, and decoding operands."""
     product, typical = form.product, form.range.typical
     heights = [form.range.tile_rows] if product.groups else [64, 128, 192, 256]
-    tallest = min(128 if product.act_quant == "fp8" else 256, 2 * typical)
+    tallest = min(128 if byte_mode(product) == "fp8" else 256, 2 * typical)
     tiles = (
         Tile(rows, multipliers, bands, cluster, splits)
         for rows in heights
         for multipliers, bands in ((1, 1), (2, 1), (2, 2))
-        for cluster, splits in ((2, 1), (1, 1), (1, 2), (1, 3), (1, 4))
-        if rows <= tallest and rows * bands <= (128 if is_decoded(product) and bands > 1 else 256)
+        for cluster, splits in ((2, 1), *((1, 1 + more) for more in range(MOST_SPLITS)))
+        if rows <= tallest and rows * bands <= (128 if _is_decoded(product) and bands > 1 else 256)
     )
 
     def may_split(tile: Tile) -> bool:
@@ -80,7 +80,7 @@ def _suits(form: Form, tile: Tile) -> bool:
     if product.groups or form.range.typical > _FEW_ROWS:
         return tile.cluster == 2 or tile.splits > 1
     # A larger tile leaves too few stages to hide DRAM, unless its steps are slow anyway.
-    is_slow = is_decoded(product) or product.act_quant == "fp8"
+    is_slow = _is_decoded(product) or byte_mode(product) == "fp8"
     return tile.cluster == 1 and (is_slow or tile.rows * tile.columns <= 128**2)
 
 
@@ -89,13 +89,13 @@ def _cycles(form: Form, target: Target, tile: Tile) -> float:
     product, rows = form.product, form.range.typical
     if form.range.high is None and not product.groups:
         rows *= 16  # So many that the last wave does not count.
-    decoded, area = is_decoded(product), tile.rows * tile.columns
+    decoded, area = _is_decoded(product), tile.rows * tile.columns
     loading = 3 * (tile.rows / tile.cluster + tile.columns * (product.bits / 16 if decoded else 1))
     decoding = (150 + 2.4 * tile.columns + 0.7 * tile.rows) * decoded
     reading = (64 + tile.rows) * tile.columns / 64  # Of shared memory.
     step = max(area / 32, loading, decoding) + 0.1 * (loading + reading) + 50
 
-    steps = ceil_div(product.k, STEP * (2 if product.act_quant else 1) * tile.splits)
+    steps = ceil_div(product.k, STEP * (2 if byte_mode(product) else 1) * tile.splits)
     tiles = form.experts * ceil_div(rows, tile.rows) * tile.across(product.n)
     total = ceil_div(tiles, target.processors) * (steps * step + area / 32 + _TO_START_A_TILE)
     total = math.hypot(total, product.n * product.k * product.bits / 8 / _DRAM_BYTES)

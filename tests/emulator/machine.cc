@@ -43,11 +43,6 @@ unsigned char* shared;
 Entry entry;
 const uint64_t* arguments;
 
-[[noreturn]] void fail(const char* message) {
-  fprintf(stderr, "emulator: %s, in block %u\n", message, current_block);
-  _Exit(1);
-}
-
 void pause(State state) {
   fibers[current].state = state;
   switch_fiber(&fibers[current].stack_pointer, scheduler);
@@ -98,6 +93,11 @@ uint64_t next(FILE* script) {
 }
 
 }  // namespace
+
+void fail(const char* message) {
+  fprintf(stderr, "emulator: %s, in block %u\n", message, current_block);
+  _Exit(1);
+}
 
 int thread() { return current; }
 unsigned block() { return current_block; }

@@ -1,0 +1,87 @@
+"""The GPU's tuned products, for each way of decoding and at counts of rows that take every form."""
+
+import warnings
+
+import backends
+import emulator
+import pytest
+import reference
+import torch
+from cases import BF16, F16, randn
+from random_weights import random_weight
+
+import kernmill as km
+from kernmill.runtime.program import Program
+
+# Each has partial tiles, and all but the K-quants' a partial step or group.
+PRODUCTS = [
+    (BF16, 448, "int2", {}, None),
+    (F16, 200, "int3", {}, None),
+    (BF16, 330, "awq", {}, None),
+    (F16, 200, "awq", {"group": 16, "scale": "f32"}, None),
+    (BF16, 400, "gptq8", {"group": 48}, None),
+    (F16, 330, "block_fp8", {}, None),
+    (BF16, 208, "nvfp4", {}, None),
+    (F16, 224, "mxfp4", {}, None),
+    (BF16, 512, "q3_k", {}, None),
+    (BF16, 512, "q4_k", {}, None),
+    (F16, 768, "q5_k", {}, None),
+    (BF16, 512, "q6_k", {}, "int8"),
+    (BF16, 330, "block_fp8", {}, "fp8"),
+    (F16, 330, "w8", {"inputs": "asymmetric"}, "int8"),
+    (BF16, 200, "awq", {"inputs": "static_asymmetric"}, "int8"),
+    (BF16, 200, "sparse_bf16", {}, None),
+    (F16, 330, "sparse_int8", {}, None),
+    (BF16, 330, "sparse_int8", {}, "int8"),
+    (F16, 200, "sparse_fp8", {}, "fp8"),
+]
+EXPERTS = [(BF16, "q4_k", None), (BF16, "block_fp8", "fp8"), (F16, "sparse_fp8", "fp8")]
+
+pytestmark = pytest.mark.parametrize(
+    "where", ["emulated", pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+
+
+def name(value):
+    return "-".join(map(str, value.values())) if isinstance(value, dict) else str(value)
+
+
+def run(where, op, args, kernel):
+    if where == "cuda":
+        args = {key: backends.move(value, "cuda") for key, value in args.items()}
+    artifact, values = backends.artifact_for(op, args, "cuda-sm90", kernel)
+    if where == "emulated":
+        return emulator.run(artifact, op, values)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", km.SlowPathWarning)
+        return Program(artifact, "cuda").check(op, values)(values).cpu()
+
+
+def check(where, op, args, factor=1):
+    """Rounded activations are compared with those of the portable kernel, which rounds alike."""
+    if args["act_quant"]:
+        expected = reference.exact(run(where, op, args, "plain"))
+    else:
+        expected = getattr(reference, op)(**{n: reference.exact(v) for n, v in args.items()})
+    for kernel in ("mma", "wgmma") if where == "cuda" else ("mma",):
+        error = reference.error(run(where, op, args, kernel), expected)
+        assert error < factor * reference.TOLERANCE[args["x"].dtype], (kernel, len(args["x"]))
+
+
+@pytest.mark.parametrize(("dtype", "k", "encoding", "changes", "mode"), PRODUCTS, ids=name)
+def test_linear(where, dtype, k, encoding, changes, mode):
+    n, counts = (150, (1, 13, 30, 100, 300, 2100)) if where == "cuda" else (40, (1, 13, 35))
+    args = {"weight": random_weight((n, k), encoding, **changes), "bias": randn(dtype, n)}
+    for rows in counts:
+        check(where, "linear", args | {"x": randn(dtype, rows, k), "act_quant": mode})
+
+
+@pytest.mark.parametrize(("dtype", "encoding", "mode"), EXPERTS, ids=name)
+def test_experts(where, dtype, encoding, mode):
+    weights = {"w13": random_weight((3, 512, 256), encoding)}
+    weights["w2"] = random_weight((3, 256, 256), encoding)
+    for tokens in (2, 19, 50, 301) if where == "cuda" else (2,):
+        shares, ids = torch.rand(tokens, 3).topk(2)
+        routing = {"topk_weights": shares, "topk_ids": ids.int(), "act_quant": mode}
+        # The second product's codes may differ by a step.
+        check(where, "fused_experts", {"x": randn(dtype, tokens, 256)} | weights | routing, 5)
