@@ -1,0 +1,335 @@
+"""`km.formats.load`, on files that other libraries wrote."""
+
+import copy
+import json
+
+import gguf
+import packers
+import pytest
+import reference
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+import kernmill as km
+from kernmill import formats, ops
+
+compressors = pytest.importorskip("compressed_tensors.compressors")
+quantization = pytest.importorskip("compressed_tensors.quantization")
+calibration = pytest.importorskip("compressed_tensors.quantization.utils")
+mx = pytest.importorskip("torchao.prototype.mx_formats.mx_tensor")
+nv = pytest.importorskip("torchao.prototype.mx_formats.nvfp4_tensor")
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+E4M3 = torch.float8_e4m3fn
+
+
+@pytest.fixture(scope="module")
+def _smollm():
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    return load(MODEL, dtype=torch.float32, num_hidden_layers=3).requires_grad_(False)
+
+
+@pytest.fixture
+def model(_smollm):
+    """SmolLM2's first layers."""
+    return copy.deepcopy(_smollm)
+
+
+def projections(model):
+    return {name: module for name, module in model.named_modules() if name.endswith("_proj")}
+
+
+def assert_same_logits(model, weights, decoded):
+    """The model on kernmill's weights, against itself on their makers' values."""
+    tokens = torch.tensor([[504, 6376, 314, 4461, 975, 260, 1512, 10513, 1420, 30]])
+    unquantized = model(tokens).logits
+    for name, module in projections(model).items():
+        module.weight.copy_(decoded[name])
+    expected = model(tokens).logits
+    for name, module in projections(model).items():
+        assert isinstance(weights[name], km.Weight)
+        assert torch.equal(weights[name].dequantize(), decoded[name]), name
+        module.forward = lambda x, weight=weights[name]: ops.linear(x, weight)
+    assert reference.error(model(tokens).logits, expected) < 1e-4
+    assert 1e-3 < reference.error(expected, unquantized) < 0.5
+
+
+def save(folder, tensors, settings=None, file="config.json"):
+    save_file({n: t.contiguous() for n, t in tensors.items()}, folder / "model.safetensors")
+    if settings:
+        config = {"quantization_config": settings} if file == "config.json" else settings
+        (folder / file).write_text(json.dumps(config))
+    return folder
+
+
+def compress(model, folder, schemes):
+    """Rounds to nearest with compressed-tensors, and saves. Gives the values that it rounded to."""
+    config = quantization.QuantizationConfig(config_groups=schemes, ignore=["lm_head"])
+    quantization.apply_quantization_config(model, config)
+    decoded = {}
+    for name, module in model.named_modules():
+        if not (scheme := getattr(module, "quantization_scheme", None)):
+            continue
+        args, weight, overall = scheme.weights, module.weight.data, None
+        if args.strategy == "tensor_group":
+            overall = calibration.generate_gparam(weight.min(), weight.max())
+            module.weight_global_scale.data = overall
+        (n, k), shape = weight.shape, module.weight_scale.shape
+        height, width = args.block_structure or (n // shape[0], k // shape[-1])
+        padded = torch.nn.functional.pad(weight, (0, -k % width, 0, -n % height))
+        blocks = padded.unflatten(1, (-1, width)).unflatten(0, (-1, height))
+        ends = blocks.amin((1, 3)).view(shape), blocks.amax((1, 3)).view(shape)
+        scale, zero = calibration.calculate_qparams(*ends, args, overall)
+        module.weight_scale.data, module.weight_zero_point.data = scale, zero
+        for key, value in (
+            ("input_scale", 0.25),
+            ("input_zero_point", -3),
+            ("input_global_scale", 8),
+        ):
+            if hasattr(module, key):
+                getattr(module, key).data = torch.tensor([value]).to(getattr(module, key).dtype)
+        decoded[name] = quantization.fake_quantize(weight, scale, zero, args, global_scale=overall)
+    compressor = compressors.ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    if isinstance(model, transformers.PreTrainedModel):
+        model.save_pretrained(folder, max_shard_size="4MB")
+    else:
+        save(folder, model.state_dict())
+    compressor.update_config(folder)
+    return decoded
+
+
+def scheme(preset, targets=("Linear",), inputs=None, **weights):
+    found = quantization.preset_name_to_scheme(preset, list(targets))
+    found.weights = quantization.QuantizationArgs(**found.weights.model_dump() | weights)
+    if inputs:
+        own = found.input_activations.model_dump() | {"observer": None} | inputs
+        found.input_activations = quantization.QuantizationArgs(**own)
+    return found
+
+
+def test_smollm2_from_compressed_tensors(model, tmp_path, capsys):
+    schemes = {
+        "a": scheme("W4A16_ASYM", [r"re:.*[qo]_proj"], group_size=64),
+        "b": scheme("W8A8", ["Linear"]),
+        "c": scheme("NVFP4A16", [r"re:.*(gate|up)_proj"]),
+        "d": scheme("FP8_BLOCK", [r"re:.*down_proj"]),
+    }
+    decoded = compress(copy.deepcopy(model), tmp_path, schemes)
+    assert len(list(tmp_path.glob("*.safetensors"))) > 2
+    capsys.readouterr()
+    checkpoint = formats.load(tmp_path)
+    assert "100%" in capsys.readouterr().err
+    assert checkpoint.keys() == model.state_dict().keys() - {"lm_head.weight"}
+    assert checkpoint.config["hidden_size"] == 576
+    assert torch.equal(checkpoint["model.norm.weight"], model.model.norm.weight)
+    modes = {name.split(".")[-2]: mode for name, mode in checkpoint.act_quant.items()}
+    assert modes == {"k_proj": "int8", "v_proj": "int8", "down_proj": "fp8"}
+    assert_same_logits(model, {name: checkpoint[f"{name}.weight"] for name in decoded}, decoded)
+
+
+def test_smollm2_from_torchao(model, tmp_path):
+    """Saved under ModelOpt's names, whose scale multiplies as torchao's does."""
+    tensors, decoded = {}, {}
+    for name, module in projections(model).items():
+        overall = nv.per_tensor_amax_to_scale(module.weight.abs().max())
+        made = nv.NVFP4Tensor.to_nvfp4(module.weight.data, per_tensor_scale=overall)
+        parts = {"weight": made.qdata, "weight_scale": made.scale, "weight_scale_2": overall}
+        tensors |= {f"{name}.{part}": tensor for part, tensor in parts.items()}
+        decoded[name] = made.dequantize(torch.float32)
+    settings = {"quantization": {"quant_algo": "NVFP4", "group_size": 16}}
+    checkpoint = formats.load(save(tmp_path, tensors, settings, "hf_quant_config.json"))
+    assert_same_logits(model, {name: checkpoint[f"{name}.weight"] for name in decoded}, decoded)
+
+
+def write_gguf(path, tensors, **options):
+    writer = gguf.GGUFWriter(path, "llama", **options)
+    writer.add_block_count(3)
+    writer.add_token_list(["a", "b"])
+    for name, (data, kind) in tensors.items():
+        writer.add_tensor(name, data, raw_dtype=gguf.GGMLQuantizationType[kind])
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def test_smollm2_from_gguf(model, tmp_path):
+    names, tensors, decoded = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 3), {}, {}
+    for name, module in projections(model).items():
+        kind = gguf.GGMLQuantizationType["Q8_0" if "attn" in name else "Q4_0"]
+        data = gguf.quants.quantize(module.weight.numpy(), kind)
+        tensors[names.get_name(name) + ".weight"] = data, kind.name
+        decoded[name] = torch.from_numpy(gguf.quants.dequantize(data, kind))
+    checkpoint = formats.load(write_gguf(tmp_path / "smollm2.gguf", tensors))
+    weights = {name: checkpoint[names.get_name(name) + ".weight"] for name in decoded}
+    assert_same_logits(model, weights, decoded)
+
+
+def test_every_gguf_type_from_a_split_file(tmp_path, capsys):
+    made = {name: packers.ggml(name, 2, 5, 256) for name in packers.GGUF_TYPES}
+    tensors = {name: (data.numpy(), name) for name, (data, _) in made.items()}
+    dense = {
+        "F32": torch.randn(7),
+        "F16": torch.randn(2, 7).half(),
+        "BF16": torch.randn(7).bfloat16(),
+    }
+    tensors |= {name: (tensor.view(torch.uint8).numpy(), name) for name, tensor in dense.items()}
+    write_gguf(tmp_path / "m.gguf", tensors, split_max_tensors=6)
+    capsys.readouterr()
+    checkpoint = formats.load(tmp_path / "m-00001-of-00002.gguf", device="cpu", progress=False)
+    assert not capsys.readouterr().err
+    assert checkpoint.config["llama.block_count"] == 3
+    assert checkpoint.config["tokenizer.ggml.tokens"] == ["a", "b"]
+    assert all(torch.equal(checkpoint[name], tensor) for name, tensor in dense.items())
+    for name, (_, values) in made.items():
+        assert checkpoint[name].layout != "plain"
+        assert torch.equal(checkpoint[name].dequantize(), values), name
+
+
+STATIC = {"strategy": "tensor", "dynamic": False}
+
+
+@pytest.mark.parametrize(
+    ("preset", "changes", "kind", "act_quant"),
+    [
+        ("W4A16", {}, "int4[40, 256] group=128 scale=f32", None),
+        ("W3A16", {"strategy": "channel", "group_size": None}, "int3[40, 256] scale=f32", None),
+        ("W8A16", {"symmetric": False}, "group=128 asymmetric scale=f32", None),
+        ("W4A8", {}, "int4[40, 256] group=128 scale=f32", "int8"),
+        ("W8A8", {"strategy": "tensor", "inputs": STATIC}, "inputs=static", "int8"),
+        ("W8A8", {"inputs": {"symmetric": False}}, "inputs=asymmetric", "int8"),
+        ("W8A8", {"inputs": STATIC | {"symmetric": False}}, "inputs=static_asymmetric", "int8"),
+        ("FP8", {}, "fp8[40, 256] scale=f32 inputs=static", "fp8"),
+        ("FP8_DYNAMIC", {}, "fp8[40, 256] scale=f32", "fp8"),
+        ("FP8_DYNAMIC", {"inputs": {"strategy": "tensor"}}, "inputs=tensor", "fp8"),
+        ("NVFP4", {}, "nvfp4[40, 256] inputs=static", "nvfp4"),
+        ("MXFP4", {}, "mxfp4[40, 256]", "mxfp4"),
+        ("MXFP4A16", {}, "mxfp4[40, 256]", None),
+        ("MXFP8", {}, "mxfp8[40, 256]", "mxfp8"),
+    ],
+)
+def test_schemes_of_compressed_tensors(preset, changes, kind, act_quant, tmp_path):
+    model = torch.nn.ModuleDict({"layer": torch.nn.Linear(256, 40)})
+    decoded = compress(model, tmp_path, {"only": scheme(preset, **changes)})
+    checkpoint = formats.load(tmp_path)
+    assert checkpoint.keys() == {"layer.weight", "layer.bias"}
+    weight = checkpoint["layer.weight"]
+    assert torch.equal(weight.dequantize(), decoded["layer"])
+    assert str(weight._type).endswith(kind)
+    assert checkpoint.act_quant.get("layer.weight") == act_quant
+    if "static" in kind:
+        assert weight._extras()["input_scale"] == (1 / 8 if preset == "NVFP4" else 0.25)
+
+
+AWQ = {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "GEMM", "zero_point": True}
+GPTQ = {"quant_method": "gptq", "bits": 3, "group_size": 32, "desc_act": True}
+
+
+def layer(tensors):
+    return {f"layer.{name}": tensor for name, tensor in tensors.items()}
+
+
+def _other_methods():
+    g_idx = torch.randperm(64) // 32
+    yield AWQ, "config.json", *packers.awq(16, 80, 32)
+    yield {"w_bit": 4, "q_group_size": 32}, "quant_config.json", *packers.awq(16, 64, 32)
+    yield GPTQ, "config.json", *packers.gptq(32, 64, g_idx, 3)
+    own = GPTQ | {"checkpoint_format": "gptq_v2", "dynamic": {"+:lay.*": {"bits": 8}}}
+    yield own, "quantize_config.json", *packers.gptq(32, 64, g_idx, 8, v2=True)
+    codes, scales = torch.randn(130, 192).to(E4M3), torch.rand(2, 2)
+    values = codes.float() * torch.kron(scales, torch.ones(128, 128))[:130, :192]
+    fp8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    yield fp8, "config.json", {"weight": codes, "weight_scale_inv": scales}, values
+    static = {"weight": codes, "weight_scale": torch.tensor(0.5), "input_scale": torch.tensor(2.0)}
+    for own in {"quant_method": "fp8"}, {"quant_method": "modelopt", "quant_algo": "FP8"}:
+        yield own | {"activation_scheme": "static"}, "config.json", static, codes.float() / 2
+    scales, codes = mx.to_mx(torch.randn(8, 64), E4M3, 32)
+    values = mx.to_dtype(codes, scales, E4M3, 32, torch.float32)
+    tensors = {"weight": codes, "weight_scale": scales.view(8, 2)}
+    yield {"quant_method": "mxfp8"}, "config.json", tensors, values
+    dense, kept = torch.randn(4, 16).half(), torch.tensor([0, 1, 1, 0, 1, 0, 0, 1] * 8).view(4, 16)
+    tensors = {
+        "compressed": dense[kept == 1].view(4, 8),
+        "bitmask": torch.full((4, 2), 0b10010110, dtype=torch.uint8),
+        "shape": torch.tensor([[4], [16]]),
+    }
+    own = {"quant_method": "compressed-tensors", "sparsity_config": {"format": "sparse-24-bitmask"}}
+    yield own, "config.json", tensors, dense.float() * kept
+
+
+@pytest.mark.parametrize(("settings", "file", "tensors", "values"), list(_other_methods()))
+def test_other_methods(settings, file, tensors, values, tmp_path):
+    save(tmp_path, layer(tensors), settings, file)
+    for path in tmp_path, str(tmp_path / "model.safetensors"):
+        [(name, weight)] = formats.load(path).items()
+        assert name == "layer.weight" and torch.equal(weight.dequantize(), values)
+
+
+def test_gpt_oss_experts(tmp_path):
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    blocks = torch.randint(256, (3, 8, 2, 16), dtype=torch.uint8)
+    scales = torch.randint(120, 130, (3, 8, 2), dtype=torch.uint8)
+    tensors = {"experts.down_proj_blocks": blocks, "experts.down_proj_scales": scales}
+    [(name, weight)] = formats.load(save(tmp_path, tensors, {"quant_method": "mxfp4"})).items()
+    expected = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32).mT
+    assert name == "experts.down_proj" and torch.equal(weight.dequantize(), expected.cpu())
+
+
+@pytest.mark.parametrize(
+    ("settings", "changes", "message"),
+    [
+        ({"quant_method": "hqq"}, {}, "quantization_config.quant_method: expected .*got 'hqq'"),
+        (AWQ | {"version": "gemv"}, {}, "layer.weight: quantization_config.version: .*'gemv'"),
+        (AWQ | {"bits": 3}, {}, "layer.weight: quantization_config.bits: expected 4, got 3"),
+        (AWQ | {"group_size": None}, {}, "group_size: expected int, got None"),
+        (AWQ | {"group_size": 16}, {}, "layer.scales: expected 4 groups of 16 for K = 64, got 2"),
+        (GPTQ | {"checkpoint_format": "marlin"}, {}, "checkpoint_format: .*got 'marlin'"),
+        (GPTQ, {}, "layer.g_idx: expected this tensor for layer.weight, but it is missing"),
+        (AWQ, {"qweight": None}, "layer.qweight: expected this tensor"),
+        (AWQ, {"qzeros": torch.zeros(2, 3).int()}, r"layer.qzeros: expected shape \[2, 2\]"),
+        (AWQ, {"weight_scale": torch.ones(1)}, "layer.weight_scale: .*part of no whole layer"),
+        (None, {}, r"layer.q\w+: .*there is no quantization config"),
+    ],
+)
+def test_a_bad_config_or_tensor_is_named(settings, changes, message, tmp_path):
+    tensors = {n: t for n, t in (packers.awq(16, 64, 32)[0] | changes).items() if t is not None}
+    with pytest.raises(km.Error, match=message):
+        formats.load(save(tmp_path, layer(tensors), settings))
+
+
+def test_damaged_files_are_named(tmp_path):
+    def fails(path, message):
+        with pytest.raises(km.Error, match=message):
+            formats.load(path)
+
+    fails(tmp_path / "absent", "path: expected a file or a folder that exists")
+    fails(tmp_path, "expected .safetensors files")
+    tensors = {"first": torch.ones(64), "second": torch.ones(64)}
+    as_gguf = {name: (tensor.numpy(), "F32") for name, tensor in tensors.items()}
+    files = save(tmp_path, tensors) / "model.safetensors", write_gguf(tmp_path / "m.gguf", as_gguf)
+    for file in files:
+        whole = file.read_bytes()
+        for length in range(0, len(whole), 13):
+            file.write_bytes(whole[:length])
+            cut = (
+                "second"
+                if length >= len(whole) - 256
+                else "first"
+                if length >= len(whole) - 512
+                else ""
+            )
+            fails(file, f"{file.name}: .*{cut}.*truncated")
+        file.write_bytes(whole)
+    assert load_file(files[0]).keys() == formats.load(tmp_path).keys()
+
+    index = tmp_path / "model.safetensors.index.json"
+    index.write_text(json.dumps({"weight_map": {"third": "other.safetensors"}}))
+    fails(tmp_path, "third: expected it in other.safetensors, which is missing")
+    index.write_text('{"weight_map": {')
+    fails(tmp_path, "index.json: it is truncated or is not JSON")
+    odd = {"blk.0.ffn_up.weight": (torch.zeros(2, 20, dtype=torch.uint8).numpy(), "Q4_1")}
+    fails(write_gguf(tmp_path / "odd.gguf", odd), "ffn_up.weight: unknown GGUF type 'Q4_1'")
