@@ -48,6 +48,11 @@ def values_of(weight: WeightType, rows: dict[str, Any]) -> Any:
     return values
 
 
+def powers_of_two(exponents: Any) -> Any:
+    """bf16 holds every e8m0 number exactly, and its NaN."""
+    return exponents.view(ml_dtypes.float8_e8m0fnu).astype(np.float32).astype(ml_dtypes.bfloat16)
+
+
 def _scattered(kept: Any, positions: Any) -> Any:
     dense = np.zeros((*positions.shape, 4), np.float32)
     places = np.stack((positions & 3, positions >> 2), axis=-1)

@@ -52,11 +52,20 @@ def linear(
     return (product if bias is None else product + bias).to(x.dtype)
 
 
-def _scaled_rules(call: Inference) -> None:
-    x, weight, dtype = call.args["x"], call.args["weight"], call.args["out_dtype"]
-    if dtype not in FLOATS:
+def check_out_dtype(call: Inference) -> None:
+    """It is what the type "O" stands for."""
+    if (dtype := call.args["out_dtype"]) not in FLOATS:
         raise ArgumentError(f"out_dtype: expected one of {', '.join(FLOATS)}, got {dtype!r}")
     call.dtypes["O"] = dtype
+
+
+def narrowed(values: Tensor, out_dtype: str) -> Tensor:
+    return values.to(getattr(torch, DTYPES[out_dtype].long_name))
+
+
+def _scaled_rules(call: Inference) -> None:
+    x, weight = call.args["x"], call.args["weight"]
+    check_out_dtype(call)
     formats = ("fp8",) if x.dtype == "fp8" else _FORMATS["int8"]
     if not isinstance(weight, WeightType) or weight.format not in formats or weight.permuted:
         raise ArgumentError(f"weight: expected a Weight that suits {x}, got {weight}")
@@ -94,5 +103,4 @@ def _scaled_linear(
     steps = x.float() - 128 * (x.dtype == torch.uint8) - (0 if x_zero is None else x_zero)
     group = 1 << (-(-x.shape[1] // x_scale.shape[1]) - 1).bit_length()  # A power of two.
     product = (steps * x_scale[:, torch.arange(x.shape[1]) // group, 0]) @ weight.float().T
-    out = product if bias is None else product + bias
-    return out.to(getattr(torch, DTYPES[out_dtype].long_name))
+    return narrowed(product if bias is None else product + bias, out_dtype)

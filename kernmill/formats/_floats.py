@@ -2,11 +2,11 @@
 
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from kernmill.errors import ArgumentError
 from kernmill.formats._raw import Raw
+from kernmill.runtime.decoding import powers_of_two
 from kernmill.runtime.layouts import split_bits
 from kernmill.runtime.weight import Weight
 
@@ -32,11 +32,6 @@ def _microscaled(raw: Raw, weight_scale: Any, bits: int) -> Weight:
         return {"codes": codes, "scales": powers_of_two(exponents[expert, rows])}
 
     return raw.weight(kind, source)
-
-
-def powers_of_two(exponents: Any) -> Any:
-    """bf16 holds every e8m0 number exactly, and its NaN."""
-    return exponents.view(ml_dtypes.float8_e8m0fnu).astype(np.float32).astype(ml_dtypes.bfloat16)
 
 
 def from_nvfp4(

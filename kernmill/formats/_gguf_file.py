@@ -10,7 +10,8 @@ import torch
 
 from kernmill.errors import ArgumentError, UnsupportedError, _unknown
 from kernmill.formats._checkpoint import Item, blaming
-from kernmill.formats._ggml import BLOCKS, DENSE, from_gguf, size_of
+from kernmill.formats._ggml import DENSE, from_gguf, size_of
+from kernmill.runtime.ggml import BLOCKS
 
 _NAMES = {kind.value: kind.name for kind in gguf.GGMLQuantizationType}
 

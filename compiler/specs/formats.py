@@ -1,0 +1,131 @@
+"""What engines' entry points for matrix products need besides `linear`."""
+
+import torch
+from torch import Tensor
+
+from kernmill.compiler.specs.gemm import check_out_dtype, narrowed
+from kernmill.compiler.specs.spec import Inference, op
+from kernmill.errors import ArgumentError, UnsupportedError, _unknown
+from kernmill.runtime.decoding import values_of
+from kernmill.runtime.dtypes import WeightType
+from kernmill.runtime.ggml import BLOCKS
+
+_FP4 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
+
+
+def _fp4_rules(call: Inference) -> None:
+    check_out_dtype(call)
+    weight, columns = call.args["weight"], -(-call.sizes["half"] // 32) * 4
+    if not isinstance(weight, WeightType) or weight.format != "nvfp4":
+        raise ArgumentError(f"weight: expected an nvfp4 Weight, got {weight}")
+    call.equal(128 * columns, call.sizes["tile"], "x_scale: expected {} in a tile, got {}")
+
+
+@op(
+    types={
+        "x": "u8[rows, half]",
+        "x_scale": "fp8[tiles, tile]",
+        "weight": "T[n, 2*half]",
+        "alpha": "f32[1]",
+    },
+    results={"out": "O[rows, n]"},
+    dynamic=("rows", "tiles"),
+    pinned=("weight",),
+    quantizable=("weight",),
+    rules=_fp4_rules,
+    heavy=True,
+)
+def _fp4_linear(
+    x: Tensor, x_scale: Tensor, weight: Tensor, alpha: Tensor, *, out_dtype: str = "bf16"
+) -> Tensor:
+    """alpha * x @ weight.T, for NVFP4 activations with swizzled scales, in tiles of 128 rows."""
+    codes = torch.stack((x & 15, x >> 4), -1).flatten(1).long()
+    steps = torch.tensor(_FP4)[codes & 7] * (1 - codes // 8 * 2)
+    tiles = x_scale.float().unflatten(1, (-1, 32, 4, 4)).permute(0, 3, 2, 1, 4)
+    scales = tiles.flatten(3).flatten(0, 2)[: len(x), torch.arange(codes.shape[1]) // 16]
+    return narrowed(alpha * (steps * scales) @ weight.float().T, out_dtype)
+
+
+@op(
+    types={
+        "x": "T[rows, k]",
+        "x_scale": "f32[rows, 1]",
+        "weight": "T[n, k]",
+        "bias": "float[n]",
+    },
+    results={"out": "O[rows, n]"},
+    dynamic=("rows",),
+    pinned=("weight",),
+    quantizable=("weight",),
+    rules=check_out_dtype,
+    heavy=True,
+)
+def _row_scaled_linear(
+    x: Tensor,
+    x_scale: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    out_dtype: str = "bf16",
+) -> Tensor:
+    """`linear` of floats that have a scale for each row."""
+    product = (x.float() * x_scale) @ weight.float().T
+    return narrowed(product if bias is None else product + bias, out_dtype)
+
+
+@op(
+    types={"x": "T[rows, k]", "weight": "T[1, k]", "values": "T[rows, n]", "bias": "float[1]"},
+    results={"out": "T[rows, n]"},
+    dynamic=("rows",),
+)
+def _sigmoid_gate(x: Tensor, weight: Tensor, values: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`values` times the sigmoid of a linear layer that has one output."""
+    logits = x.float() @ weight.float().T + (0 if bias is None else bias)
+    return (logits.sigmoid() * values).to(x.dtype)
+
+
+def _awq_rules(call: Inference) -> None:
+    if (k := call.sizes["k"]) % (groups := call.sizes["groups"]):
+        raise ArgumentError(f"scales: expected a count of groups that divides {k}, got {groups}")
+
+
+@op(
+    types={
+        "qweight": "i32[k, words]",
+        "qzeros": "i32[groups, words]",
+        "scales": "T[groups, 8*words]",
+    },
+    results={"out": "T[k, 8*words]"},
+    rules=_awq_rules,
+)
+def _dequantize_awq(qweight: Tensor, qzeros: Tensor, scales: Tensor) -> Tensor:
+    """The transposed weight, from AWQ's tensors as they lie on disk."""
+    shifts = torch.tensor([0, 16, 4, 20, 8, 24, 12, 28])
+    codes, zeros = ((words[..., None] >> shifts & 15).flatten(1) for words in (qweight, qzeros))
+    groups = torch.arange(len(qweight)) // (len(qweight) // len(scales))
+    return ((codes - zeros[groups]) * scales[groups].float()).to(scales.dtype)
+
+
+def _gguf_rules(call: Inference) -> None:
+    check_out_dtype(call)
+    if (name := call.args["type"]) not in BLOCKS:
+        raise UnsupportedError("type: " + _unknown("GGUF type", name, BLOCKS))
+    count, rest = divmod(call.sizes["bytes"], size := BLOCKS[name].size)
+    if rest:
+        raise ArgumentError(f"data: expected blocks of {size} bytes, got {call.args['data']}")
+    call.sizes["k"] = count * BLOCKS[name].values
+
+
+@op(
+    types={"data": "u8[rows, bytes]"},
+    results={"out": "O[rows, k]"},
+    dynamic=("rows",),
+    rules=_gguf_rules,
+)
+def _dequantize_gguf(data: Tensor, *, type: str, out_dtype: str = "f16") -> Tensor:
+    """Rows of a GGUF tensor, from its blocks as they lie on disk."""
+    block = BLOCKS[type]
+    out = torch.empty(len(data), data.shape[1] // block.size * block.values)
+    if len(data):
+        out = torch.from_numpy(values_of(block.type(*out.shape), block.arrays(data.numpy())))
+    return narrowed(out, out_dtype)

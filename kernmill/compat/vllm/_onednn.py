@@ -1,0 +1,83 @@
+"""The CPU back end's products, whose weights are prepared beforehand."""
+
+import itertools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kernmill import ops
+from kernmill.compat import _gemm
+from kernmill.compat._engine import vllm
+from kernmill.compat._gemm import per_row
+from kernmill.errors import ArgumentError
+from kernmill.runtime.weight import Weight
+
+_WEIGHTS: dict[int, Tensor | Weight] = {}
+_HANDLES = itertools.count(1)
+
+
+def _keep(weight: Tensor | Weight) -> int:
+    _WEIGHTS[handle := next(_HANDLES)] = weight
+    return handle
+
+
+def _kept(handle: int, *kinds: type) -> Any:
+    if not isinstance(weight := _WEIGHTS.get(handle), kinds):
+        raise ArgumentError(f"handler: expected a live one that was made for this op, got {handle}")
+    return weight
+
+
+def _matrix(b: Tensor) -> Tensor:
+    if b.dim() != 2:
+        raise ArgumentError(f"b: expected [K, N], got {list(b.shape)}")
+    return b.detach().T
+
+
+@vllm("formats.from_int8", note="One handler serves every output type and count of scales.")
+def create_onednn_scaled_mm_handler(
+    b: Tensor,
+    b_scales: Tensor,
+    output_type: torch.dtype,
+    dynamic_act_quant: bool,
+    use_azp: bool,
+    primitive_cache_size: int,
+) -> int:
+    return _keep(_gemm.byte_weight(_matrix(b), b_scales, asymmetric=use_azp).to(b.device))
+
+
+@vllm("linear", writes="c", note="The handler has its own sums, so `azp_adj` is not needed.")
+def onednn_scaled_mm(
+    c: Tensor,
+    a: Tensor,
+    a_scales: Tensor,
+    azp: Tensor | None,
+    azp_adj: Tensor | None,
+    bias: Tensor | None,
+    handler_tensor: Tensor,
+) -> None:
+    weight = _kept(int(handler_tensor), Weight)
+    if (azp is not None) != (use_azp := weight._type.asymmetric_inputs):
+        raise ArgumentError(f"azp: expected {'one' if use_azp else 'None'} for use_azp={use_azp}")
+    zeros = None if azp is None else per_row("azp", azp, a)
+    _gemm.scaled_mm(c, a, per_row("a_scales", a_scales, a), weight, bias, zeros)
+
+
+@vllm()
+def create_onednn_mm_handler(b: Tensor, primitive_cache_size: int) -> int:
+    return _keep(_gemm.convert_weight_packed(_matrix(b)))
+
+
+@vllm("linear", writes="c")
+def onednn_mm(c: Tensor, a: Tensor, bias: Tensor | None, handler_tensor: Tensor) -> None:
+    ops.linear(a, _kept(int(handler_tensor), Tensor), bias, out=c)
+
+
+@vllm()
+def release_dnnl_matmul_handler(handler: int) -> None:
+    _kept(handler, Tensor, Weight)
+    del _WEIGHTS[handler]
+
+
+vllm(note=_gemm.AS_IT_IS)(_gemm.convert_weight_packed)
+vllm("linear")(_gemm.weight_packed_linear)

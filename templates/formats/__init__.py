@@ -1,0 +1,78 @@
+"""Kernels that read engines' own formats as they are."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from kernmill.runtime.ggml import BLOCKS
+from kernmill.targets import Target
+from kernmill.templates import gemm
+from kernmill.templates.gemm.product import Method, Product
+from kernmill.templates.kernel import Call, Kernel, Launch, bad_index, team_for
+from kernmill.templates.operands import View, temporary
+from kernmill.templates.symbolic import ceil_div
+
+
+def _by_rows(template: str, args: dict[str, Any], **constants: Any) -> Launch:
+    out = args["out"]
+    return Launch(
+        f"formats/{template}.cc.j2",
+        units=out.rows,
+        args=args,
+        writes=("out",),
+        constants={"width": out.shape[-1], **constants},
+        work=4 * out.shape[-1],
+        team=team_for(out.shape[-1]),
+    )
+
+
+def _widened(call: Call, target: Target) -> View:
+    """Room for activations as floats. No CPU multiplies a quantized weight by 16-bit numbers."""
+    dtype = "f32" if target.device == "cpu" else call["out"].dtype
+    return temporary(dtype, call["x"].rows, call["weight"].shape[-1])
+
+
+def _fp4_linear(method: Method, call: Call, target: Target) -> Iterator[Launch]:
+    """A code times its scale is exact in 16 bits. alpha joins the scales of the weight's rows."""
+    x, weight = _widened(call, target), call["weight"]
+    widening = _by_rows("widen_fp4", {"x": call["x"], "scales": call["x_scale"], "out": x})
+    yield replace(widening, faults={"NO_TILE": bad_index(call.op, "x", "a row that has scales")})
+    stored = weight.parts["row_scales"]
+    factors, length = temporary("f32", *stored.shape), stored.size
+    args = {"stored": stored, "alpha": call["alpha"], "out": factors}
+    units, constants = ceil_div(length, 2048), {"length": length}
+    yield Launch("formats/row_scales.cc.j2", units, args, ("out",), constants, team=256)
+    weight = replace(weight, buffers=tuple((weight.parts | {"row_scales": factors}).values()))
+    yield from method.launches(Product(x, weight, None, call["out"], None), target)
+
+
+def _row_scaled_linear(method: Method, call: Call, target: Target) -> Iterator[Launch]:
+    x = _widened(call, target)
+    yield _by_rows("scale_rows", {"x": call["x"], "scales": call["x_scale"], "out": x})
+    yield from method.launches(Product(x, call["weight"], call["bias"], call["out"], None), target)
+
+
+def _tensors(call: Call) -> dict[str, Any]:
+    return {name: value for name, value in call.args.items() if isinstance(value, View)}
+
+
+def _sigmoid_gate(call: Call, target: Target) -> Iterator[Launch]:
+    yield _by_rows("sigmoid_gate", _tensors(call), k=call["x"].shape[-1])
+
+
+def _dequantize_awq(call: Call, target: Target) -> Iterator[Launch]:
+    yield _by_rows("awq", _tensors(call), group=call["qweight"].rows // call["scales"].rows)
+
+
+def _dequantize_gguf(call: Call, target: Target) -> Iterator[Launch]:
+    block = BLOCKS[call["type"]]
+    yield _by_rows("gguf", _tensors(call), type=call["type"], values=block.values, size=block.size)
+
+
+KERNELS = (
+    *gemm.kernels("_fp4_linear", _fp4_linear),
+    *gemm.kernels("_row_scaled_linear", _row_scaled_linear),
+    Kernel("_sigmoid_gate", "rows", "tuned", _sigmoid_gate),
+    Kernel("_dequantize_awq", "rows", "tuned", _dequantize_awq),
+    Kernel("_dequantize_gguf", "rows", "tuned", _dequantize_gguf),
+)
