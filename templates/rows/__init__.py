@@ -8,7 +8,7 @@ from kernmill.runtime.dtypes import DTYPES
 from kernmill.targets import Target
 from kernmill.templates.kernel import Call, Kernel, Launch, bad_index, team_for
 from kernmill.templates.operands import Real, View
-from kernmill.templates.rows import pipeline
+from kernmill.templates.rows import pipeline, quantizers
 from kernmill.templates.rows.pipeline import Stages
 from kernmill.templates.symbolic import ceil_div, round_up
 
@@ -110,4 +110,5 @@ KERNELS = (
     Kernel("silu_and_mul", "rows", "tuned", _silu_and_mul),
     Kernel("rotary_embedding", "rows", "tuned", _rotary_embedding),
     Kernel("copy", "rows", "tuned", _copy),
+    *quantizers.KERNELS,
 )

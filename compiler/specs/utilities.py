@@ -1,0 +1,84 @@
+"""The Hadamard transform, and small ops that engines call around a model."""
+
+import torch
+from torch import Tensor
+
+from kernmill.compiler.specs.spec import Inference, op
+from kernmill.errors import ArgumentError
+
+_LONGEST_TRANSFORM = 32768
+
+
+def _hadamard_rules(call: Inference) -> None:
+    if (n := call.sizes["n"]).bit_count() != 1 or n > _LONGEST_TRANSFORM:
+        raise ArgumentError(
+            f"x: expected a last size that is a power of two up to {_LONGEST_TRANSFORM}, got {n}"
+        )
+
+
+@op(types={"x": "T[..., n]"}, results={"out": "T[..., n]"}, out_may_be="x", rules=_hadamard_rules)
+def hadamard_transform(x: Tensor) -> Tensor:
+    """Multiply each row by Sylvester's Hadamard matrix, scaled to be orthogonal."""
+    y, n = x.float(), x.shape[-1]
+    for _ in range(n.bit_length() - 1):
+        even, odd = y[..., ::2], y[..., 1::2]
+        y = torch.cat((even + odd, even - odd), -1)
+    return (y * n**-0.5).to(x.dtype)
+
+
+@op(
+    types={"x": "T[..., columns]", "order": "index[chosen]"},
+    results={"out": "T[..., chosen]"},
+)
+def _select_columns(x: Tensor, order: Tensor) -> Tensor:
+    """x[..., order], with zeros for -1."""
+    return torch.where(order >= 0, x[..., order], 0)
+
+
+@op(
+    types={
+        "logits": "T[seqs, vocabulary]",
+        "in_prompt": "bool[seqs, vocabulary]",
+        "in_output": "bool[seqs, vocabulary]",
+        "penalties": "float[seqs]",
+    },
+    dynamic=("seqs",),
+    writes=("logits",),
+)
+def _penalize(logits: Tensor, in_prompt: Tensor, in_output: Tensor, penalties: Tensor) -> None:
+    """Where either mask is set, divide a positive logit by its row's penalty, or else multiply."""
+    x, factors = logits.float(), torch.where(in_prompt | in_output, penalties.float()[:, None], 1)
+    logits.copy_(torch.where(x > 0, x / factors, x * factors))
+
+
+def _top_k_rules(call: Inference) -> None:
+    if type(each := call.args["rows_each"]) is not int or each < 1:
+        raise ArgumentError(f"rows_each: expected a positive integer, got {each!r}")
+    call.equal(call.sizes["seqs"] * each, call.sizes["rows"], "logits: expected {} rows, got {}")
+
+
+@op(
+    types={
+        "logits": "T[rows, columns]",
+        "indices": "i32[rows, k]",
+        "ends": "index[seqs]",
+        "starts": "index[seqs]",
+    },
+    dynamic=("rows", "columns", "seqs"),
+    writes=("indices",),
+    rules=_top_k_rules,
+)
+def _top_k_indices(
+    logits: Tensor, indices: Tensor, ends: Tensor, starts: Tensor | None = None, rows_each: int = 1
+) -> None:
+    """The places of the k largest logits of each row's range, from its start, in rising order.
+
+    Of equal logits the first wins, and -1 fills what is left. A sequence has `rows_each` rows, of
+    which each but the last ends one column before the next.
+    """
+    indices.fill_(-1)
+    for row, values in enumerate(logits):
+        seq, later = row // rows_each, rows_each - 1 - row % rows_each
+        values = values[0 if starts is None else int(starts[seq]) : max(int(ends[seq]) - later, 0)]
+        best = values.argsort(descending=True, stable=True)[: indices.shape[1]]
+        indices[row, : len(best)] = best.sort().values

@@ -1,0 +1,50 @@
+"""Pins the OpenMP threads that torch and the CPU kernels share."""
+
+import ctypes
+import os
+import re
+import threading
+
+import torch
+
+from kernmill.errors import ArgumentError, UnsupportedError
+from kernmill.runtime import threads
+
+SCHEMA, NOTE = "(str cpu_ids) -> str", "Sets no NUMA policy for memory"
+
+
+def _cores(text: str) -> list[int]:
+    if not re.fullmatch(r"(\d{1,4}(-\d{1,4})?)(,\d{1,4}(-\d{1,4})?)*", text):
+        raise ArgumentError(f"cpu_ids: expected a list such as '0-3,8', got {text!r}")
+    ranges = ([int(n) for n in part.split("-")] for part in text.split(","))
+    cores = sorted({core for ends in ranges for core in range(ends[0], ends[-1] + 1)})
+    before = os.sched_getaffinity(0)
+    try:  # The thread may be pinned already, so only the kernel knows what it may have.
+        os.sched_setaffinity(0, cores)
+        allowed = os.sched_getaffinity(0) == set(cores)
+    except OSError:
+        allowed = False
+    os.sched_setaffinity(0, before)
+    if not allowed:
+        raise ArgumentError(f"cpu_ids: expected cores that this process may use, got {text!r}")
+    return cores
+
+
+def pin_threads(cpu_ids: str) -> str:
+    """One thread on each of the cores. Gives a line for each."""
+    cores, (_, parallel), lines = _cores(cpu_ids), threads.pool(), {}
+    if not parallel:
+        raise UnsupportedError("init_cpu_threads_env: kernels are not on torch's OpenMP threads")
+    torch.set_num_threads(len(cores))
+    threads.set_num_threads(len(cores))
+    number = ctypes.CDLL(torch._C.__file__).omp_get_thread_num
+
+    def pin(_: int) -> None:
+        core = cores[number()]
+        os.sched_setaffinity(0, [core])
+        lines[core] = f"OMP tid: {threading.get_native_id()}, core {core}"
+
+    body = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+    run = ctypes.CFUNCTYPE(None, body, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)(parallel)
+    run(body(pin), None, len(cores), 0)
+    return "\n".join(lines[core] for core in sorted(lines))

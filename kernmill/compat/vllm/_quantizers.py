@@ -1,0 +1,248 @@
+"""Quantizers to fp8 and int8, alone and after a norm or an activation."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kernmill import ops
+from kernmill.compat._engine import vllm
+from kernmill.compat._rows import view
+from kernmill.errors import ArgumentError, UnsupportedError
+from kernmill.runtime.dtypes import FP8_MAX
+
+_FP8, _INT8 = torch.float8_e4m3fn, torch.int8
+_TOP = {_FP8: FP8_MAX, _INT8: 127.0}
+_MIN_SCALE = {_FP8: 1 / (FP8_MAX * 512), _INT8: 2.0**-23}
+_NAN = "NaN stays NaN"
+
+
+def _codes(out: Tensor, *dtypes: torch.dtype) -> Tensor:
+    if out.dtype == torch.float8_e4m3fnuz:
+        raise UnsupportedError("out: float8_e4m3fnuz is not supported; use float8_e4m3fn")
+    if out.dtype not in dtypes:
+        raise ArgumentError(f"out: expected dtype {' or '.join(map(str, dtypes))}, got {out.dtype}")
+    return out
+
+
+def _one(name: str, tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else view(name, tensor, 1)
+
+
+def _static(out: Tensor, input: Tensor, scale: Tensor, **options: Any) -> None:
+    ops._quantize_static(input, out, view("scale", scale, 1, 1), **options)
+
+
+def _dynamic(out: Tensor, input: Tensor, scales: Tensor, groups: int, **options: Any) -> None:
+    ops._quantize_dynamic(
+        input, out, view("scales", scales, *input.shape[:-1], groups, 1), **options
+    )
+
+
+def _per_token(
+    out: Tensor, input: Tensor, scales: Tensor, limit: Tensor | None, groups: int = 1, **more: Any
+) -> None:
+    bounds = {"top": _TOP[out.dtype], "min_scale": _MIN_SCALE[out.dtype]}
+    _dynamic(out, input, scales, groups, limit=_one("scale_ub", limit), **bounds, **more)
+
+
+def _groups(input: Tensor, group_size: int) -> int:
+    if group_size < 1 or input.shape[-1] % group_size:
+        raise ArgumentError(
+            f"group_size: expected a divisor of {input.shape[-1]}, got {group_size}"
+        )
+    return input.shape[-1] // group_size
+
+
+def _per_group(
+    input: Tensor,
+    out: Tensor,
+    scales: Tensor,
+    group: int,
+    eps: float,
+    low: float,
+    high: float,
+    power_of_two: bool,
+) -> None:
+    if not low <= -high < 0 or high > _TOP[out.dtype]:
+        raise UnsupportedError(
+            f"the codes' range: expected a maximum in (0, {_TOP[out.dtype]}] and a minimum of at"
+            f" most its negative, got [{low}, {high}]"
+        )
+    groups = _groups(input, group)
+    columns = -(-groups // 4) if scales.dtype == torch.int32 else groups
+    options = {"power_of_two": power_of_two, "truncate": out.dtype == _INT8}
+    _dynamic(out, input, scales, columns, group=group, top=high, min_scale=eps / high, **options)
+
+
+@vllm("_quantize_static", writes="out", note=_NAN)
+def static_scaled_fp8_quant(
+    out: Tensor, input: Tensor, scale: Tensor, group_shape: list[int] | None = None
+) -> None:
+    sizes = input.shape[:-1].numel(), input.shape[-1]
+    if scale.numel() == 1:
+        scale = scale.view(1, 1)
+    elif group_shape is not None:
+        if len(group_shape) != 2 or any(g != -1 and g < 1 for g in group_shape):
+            raise ArgumentError(f"group_shape: expected two sizes or -1, got {group_shape}")
+        blocks = tuple(1 if g == -1 else n // g for n, g in zip(sizes, group_shape, strict=True))
+        if scale.dim() == 2 and scale.shape != blocks:
+            raise ArgumentError(f"scale: expected shape {list(blocks)}, got {list(scale.shape)}")
+        scale = view("scale", scale, *blocks)
+    if scale.dim() != 2 or sizes[0] % (len(scale) or sizes[0] + 1):
+        raise ArgumentError(
+            f"scale: expected one value, a group_shape, or a shape that divides {list(sizes)},"
+            f" got {list(scale.shape)}"
+        )
+    ops._quantize_static(input, _codes(out, _FP8), scale)
+
+
+@vllm("_quantize_tensor", writes="out scale", note=f"{_NAN}. All zeros give codes of zero")
+def dynamic_scaled_fp8_quant(out: Tensor, input: Tensor, scale: Tensor) -> None:
+    ops._quantize_tensor(input, _codes(out, _FP8), _one("scale", scale))
+
+
+@vllm("_quantize_dynamic", writes="out scale", note=_NAN)
+def dynamic_per_token_scaled_fp8_quant(
+    out: Tensor, input: Tensor, scale: Tensor, scale_ub: Tensor | None = None
+) -> None:
+    _per_token(_codes(out, _FP8), input, scale, scale_ub)
+
+
+@vllm("_quantize_static", writes="out", note="Multiplies by the scale's reciprocal")
+def static_scaled_int8_quant(
+    out: Tensor, input: Tensor, scale: Tensor, azp: Tensor | None = None
+) -> None:
+    _static(_codes(out, _INT8), input, scale, zero=_one("azp", azp))
+
+
+@vllm("_quantize_dynamic", writes="out scales azp", note="A constant row comes out exact")
+def dynamic_scaled_int8_quant(
+    out: Tensor, input: Tensor, scales: Tensor, azp: Tensor | None = None
+) -> None:
+    zeros = None if azp is None else view("azp", azp, *input.shape[:-1], 1)
+    _dynamic(_codes(out, _INT8), input, scales, 1, zeros=zeros, top=127.0)
+
+
+@vllm("_quantize_dynamic", writes="output_q output_s", note=_NAN)
+def per_token_group_quant_fp8(
+    input: Tensor,
+    output_q: Tensor,
+    output_s: Tensor,
+    group_size: int,
+    eps: float,
+    fp8_min: float,
+    fp8_max: float,
+    scale_ue8m0: bool,
+) -> None:
+    out = _codes(output_q, _FP8)
+    _per_group(input, out, output_s, group_size, eps, fp8_min, fp8_max, scale_ue8m0)
+
+
+@vllm("_quantize_dynamic", writes="output_q output_s")
+def per_token_group_quant_int8(
+    input: Tensor,
+    output_q: Tensor,
+    output_s: Tensor,
+    group_size: int,
+    eps: float,
+    int8_min: float,
+    int8_max: float,
+) -> None:
+    out = _codes(output_q, _INT8)
+    _per_group(input, out, output_s, group_size, eps, int8_min, int8_max, False)
+
+
+@vllm("_quantize_dynamic", writes="output_q output_s", note="Rows of padding are not written")
+def per_token_group_quant_8bit_packed(
+    input: Tensor,
+    output_q: Tensor,
+    output_s: Tensor,
+    group_size: int,
+    eps: float,
+    fp8_min: float,
+    fp8_max: float,
+) -> None:
+    if output_s.dtype != torch.int32:
+        raise ArgumentError(f"output_s: expected dtype torch.int32, got {output_s.dtype}")
+    out = _codes(output_q, _FP8, _INT8)
+    _per_group(input, out, output_s, group_size, eps, fp8_min, fp8_max, True)
+
+
+# vLLM registers two of those under other names than its C++ has.
+vllm.adapters["per_token_group_fp8_quant"] = vllm.adapters["per_token_group_quant_fp8"]
+vllm.adapters["per_token_group_fp8_quant_packed"] = vllm.adapters[
+    "per_token_group_quant_8bit_packed"
+]
+
+
+@vllm("_quantize_static", writes="out")
+def silu_and_mul_quant(out: Tensor, input: Tensor, scale: Tensor) -> None:
+    _static(_codes(out, _FP8), input, scale, activation="silu", stepwise=True)
+
+
+@vllm("_quantize_dynamic", writes="y_q y_s", note="`y_s` of int32 takes packed exponents")
+def persistent_masked_m_silu_mul_quant(
+    input: Tensor, counts: Tensor, y_q: Tensor, y_s: Tensor, use_ue8m0: bool
+) -> None:
+    ops._quantize_dynamic(
+        input,
+        _codes(y_q, _FP8),
+        y_s[..., None],
+        group=128,
+        min_scale=1e-10 / FP8_MAX,
+        power_of_two=use_ue8m0,
+        counts=counts,
+        activation="silu",
+        stepwise=True,
+    )
+
+
+def _norm(weight: Tensor, eps: float, residual: Tensor | None) -> dict[str, Any]:
+    return {"norm_weight": weight, "eps": eps, "residual": residual, "stepwise": True}
+
+
+@vllm("_quantize_static", writes="out")
+def rms_norm_static_fp8_quant(
+    out: Tensor, input: Tensor, weight: Tensor, scale: Tensor, epsilon: float
+) -> None:
+    _static(_codes(out, _FP8), input, scale, **_norm(weight, epsilon, None))
+
+
+@vllm("_quantize_static", writes="out residual")
+def fused_add_rms_norm_static_fp8_quant(
+    out: Tensor, input: Tensor, residual: Tensor, weight: Tensor, scale: Tensor, epsilon: float
+) -> None:
+    _static(_codes(out, _FP8), input, scale, **_norm(weight, epsilon, residual))
+
+
+@vllm("_quantize_dynamic", writes="out scales residual")
+def rms_norm_dynamic_per_token_quant(
+    out: Tensor,
+    input: Tensor,
+    weight: Tensor,
+    scales: Tensor,
+    epsilon: float,
+    scale_ub: Tensor | None = None,
+    residual: Tensor | None = None,
+) -> None:
+    norm = _norm(weight, epsilon, residual)
+    _per_token(_codes(out, _FP8, _INT8), input, scales, scale_ub, **norm)
+
+
+@vllm("_quantize_dynamic", writes="out scales residual", note="Groups of 16, 32, 64, 128 or 256")
+def rms_norm_per_block_quant(
+    out: Tensor,
+    input: Tensor,
+    weight: Tensor,
+    scales: Tensor,
+    epsilon: float,
+    scale_ub: Tensor | None,
+    residual: Tensor | None,
+    group_size: int,
+    is_scale_transposed: bool,
+) -> None:
+    groups, norm = _groups(input, group_size), _norm(weight, epsilon, residual)
+    if is_scale_transposed and scales.is_contiguous():  # Else its strides say so already.
+        scales = view("scales", scales, groups, input.shape[:-1].numel()).T
+    _per_token(_codes(out, _FP8, _INT8), input, scales, scale_ub, groups, group=group_size, **norm)

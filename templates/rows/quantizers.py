@@ -1,0 +1,129 @@
+"""The quantizers: the row pipeline with a sink that stores codes."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from kernmill.runtime.dtypes import FP8_MAX
+from kernmill.targets import Target
+from kernmill.templates.kernel import Call, Kernel, Launch, bad_index
+from kernmill.templates.operands import Real, View, temporary
+from kernmill.templates.rows import pipeline
+from kernmill.templates.rows.pipeline import Stages
+from kernmill.templates.symbolic import ceil_div, least, most
+
+_WITHIN_A_WARP = (16, 32, 64, 128, 256)  # Groups that a span can hold several of.
+_WRITES = ("out", "residual", "scales", "zeros")
+_CODES = {"fp8": "fp8", "int8": "i8", "uint8": "u8", "nvfp4": "e2m1"}
+
+
+def _width(call: Call) -> int:
+    return call["x"].shape[-1] // (2 if call["activation"] else 1)
+
+
+def _group(call: Call) -> int:
+    return min(call["group"] or _width(call), _width(call))
+
+
+def _source(call: Call, sink: str) -> tuple[Stages, dict[str, Any]]:
+    """What comes before the quantizer, and the arguments of that."""
+    stepwise, weight = bool(call["stepwise"]), call["norm_weight"]
+    gate, norm = "first" if call["activation"] else None, "rms" if weight else None
+    round_sum = stepwise and sink == "static"
+    stages = Stages(call["activation"], gate, norm, False, stepwise, round_sum, sink)
+    args = {name: call[name] for name in ("x", "residual", "eps", "counts", "out")}
+    return stages, args | {"weight": weight, "threshold": Real.of(0)}
+
+
+def _static(call: Call, target: Target, scale: View, **more: View | None) -> Launch:
+    stages, args = _source(call, "static")
+    scale_rows = most(ceil_div(call["x"].rows, most(scale.shape[0], 1)), 1)
+    return pipeline.launch(
+        stages,
+        args | more | {"scale": scale, "scale_rows": scale_rows},
+        target,
+        writes=_WRITES,
+        codes=call["out"].dtype,
+        group=_width(call) // scale.shape[1],
+        truncate=False,
+    )
+
+
+def _dynamic(
+    call: Call,
+    target: Target,
+    codes: str,
+    more: Mapping[str, Any],
+    faults: Mapping[str, str] | None = None,
+) -> Launch:
+    stages, args = _source(call, "dynamic")
+    group = 16 if codes == "e2m1" else _group(call)
+    shared = group in _WITHIN_A_WARP
+    return pipeline.launch(
+        stages,
+        {**args, **more},
+        target,
+        span=None if shared else group,
+        least_crew=group // 8 if shared else 1,
+        faults=faults,
+        writes=_WRITES,
+        codes=codes,
+        group=group,
+        swizzled=bool(faults),
+        truncate=bool(call["truncate"]),
+        power_of_two=bool(call["power_of_two"]),
+    )
+
+
+def _full_range(codes: str) -> dict[str, Real]:
+    return {"top": Real.of(FP8_MAX if codes == "fp8" else 127), "min_scale": Real.of(0)}
+
+
+def _quantize_rows(call: Call, target: Target) -> Iterator[Launch]:
+    codes, scales = _CODES[call["format"]], call["scales_out"]
+    if call["scale"]:
+        yield _static(call, target, call["scale"].insert_axes(0, [1]), scales=scales)
+        return
+    more = {"scales": scales, "zeros": call["zeros"], "global_scale": call["global_scale"]}
+    yield _dynamic(call, target, codes, more | _full_range(codes))
+
+
+def _quantize_static(call: Call, target: Target) -> Iterator[Launch]:
+    yield _static(call, target, call["scale"], zero=call["zero"])
+
+
+def _quantize_dynamic(call: Call, target: Target) -> Iterator[Launch]:
+    rank = len(call["scales"].shape)
+    more = {name: call[name] for name in ("zeros", "limit", "top", "min_scale")}
+    more["scales"] = call["scales"].drop_axes(rank - 1, rank)
+    yield _dynamic(call, target, call["out"].dtype, more)
+
+
+def _quantize_tensor(call: Call, target: Target) -> Iterator[Launch]:
+    """The scale is the largest of those that the rows would have."""
+    x = call["x"]
+    of_rows = temporary("f32", *x.shape[:-1], 1)
+    yield _dynamic(call, target, "fp8", {"out": None, "scales": of_rows} | _full_range("fp8"))
+    args = {"numbers": replace(of_rows, shape=(x.rows,), strides=(1,)), "out": call["scale"]}
+    yield Launch("rows/largest.cc.j2", least(x.rows, 1), args, ("out",), team=256)
+    yield _static(call, target, call["scale"].insert_axes(0, [1]))
+
+
+def _quantize_swizzled(call: Call, target: Target) -> Iterator[Launch]:
+    more = {name: call[name] for name in ("scales", "global_scale", "starts", "scale_starts")}
+    faults = {"BAD_ROW": bad_index(call.op, "scale_starts", "rows that scales has room for")}
+    yield _dynamic(call, target, "e2m1", more, faults)
+
+
+def _unmet(call: Call, target: Target) -> Iterator[str]:
+    if call["norm_weight"] and _group(call) not in (*_WITHIN_A_WARP, _width(call)):
+        yield f"needs, after a norm, a group of 16, 32, 64, 128 or 256, not {call['group']}"
+
+
+KERNELS = (
+    Kernel("quantize_rows", "rows", "tuned", _quantize_rows, unmet=_unmet),
+    Kernel("_quantize_static", "rows", "tuned", _quantize_static),
+    Kernel("_quantize_dynamic", "rows", "tuned", _quantize_dynamic, unmet=_unmet),
+    Kernel("_quantize_tensor", "rows", "tuned", _quantize_tensor),
+    Kernel("_quantize_swizzled", "rows", "tuned", _quantize_swizzled),
+)
