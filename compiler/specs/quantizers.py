@@ -277,14 +277,14 @@ def _quantize_dynamic(
 
 
 @op(
-    types={"x": "T[..., columns]", "out": "fp8[..., columns]", "scale": "f32[1]"},
+    types={"x": "T[..., columns]", "out": "fp8|i8[..., columns]", "scale": "f32[1]"},
     writes=("out", "scale"),
 )
 def _quantize_tensor(x: Tensor, out: Tensor, scale: Tensor) -> None:
     """With the one scale that fits all of x."""
     if x.numel():
-        scale.copy_(x.float().abs().max() / FP8_MAX)
-        out.copy_(_codes(x.float() * _inverse(scale), _FP8))
+        scale.copy_(x.float().abs().max() / (FP8_MAX if out.dtype == _FP8 else 127))
+        out.copy_(_codes(x.float() * _inverse(scale), out.dtype))
 
 
 def _swizzled_rules(call: Inference) -> None:

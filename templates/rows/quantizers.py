@@ -101,9 +101,9 @@ def _quantize_dynamic(call: Call, target: Target) -> Iterator[Launch]:
 
 def _quantize_tensor(call: Call, target: Target) -> Iterator[Launch]:
     """The scale is the largest of those that the rows would have."""
-    x = call["x"]
+    x, codes = call["x"], call["out"].dtype
     of_rows = temporary("f32", *x.shape[:-1], 1)
-    yield _dynamic(call, target, "fp8", {"out": None, "scales": of_rows} | _full_range("fp8"))
+    yield _dynamic(call, target, codes, {"out": None, "scales": of_rows} | _full_range(codes))
     args = {"numbers": replace(of_rows, shape=(x.rows,), strides=(1,)), "out": call["scale"]}
     yield Launch("rows/largest.cc.j2", least(x.rows, 1), args, ("out",), team=256)
     yield _static(call, target, call["scale"].insert_axes(0, [1]))

@@ -1,4 +1,4 @@
-"""Quantizers. Each has a row of zeros."""
+"""Quantizers. Each has a row of zeros, and an op's first takes no fp8, which opcheck cannot."""
 
 import numpy as np
 import reference
@@ -33,15 +33,15 @@ def _quantize_static(dtype, columns, groups, codes, **options):
 def _quantize_dynamic(dtype, columns, group):
     """As experts have it: gated, with some rows idle, and packed scales that lie by columns."""
     for x in _activations(dtype, 2 * columns, [(3, 5), (3, 0)]):
-        out = torch.ones(*x.shape[:2], columns).to(E4M3)
+        out = torch.ones(*x.shape[:2], columns, dtype=torch.int8)
         scales = torch.ones(3, -(-columns // group // 4), x.shape[1], dtype=torch.int32).mT
         args = {"x": x, "out": out, "scales": scales[..., None], "counts": torch.tensor([5, 0, 3])}
-        yield args | {"group": group, "power_of_two": True, "activation": "gelu_tanh"}
+        yield args | {"group": group, "power_of_two": True, "activation": "gelu_tanh", "top": 127.0}
 
 
 def _quantize_tensor(dtype, columns):
     for x in _activations(dtype, columns, [(1,), (21,), (0,)]):
-        yield {"x": x, "out": torch.zeros(x.shape, dtype=E4M3), "scale": torch.ones(1)}
+        yield {"x": x, "out": torch.zeros(x.shape, dtype=torch.int8), "scale": torch.ones(1)}
 
 
 def _quantize_swizzled(dtype, columns, experts=False):
@@ -73,8 +73,8 @@ def _case(*args, **options):
 
 
 CASES = [
-    _case(quantize_rows, F32, 1160, "int8", normed=True, group=64, portable=True),
     _case(quantize_rows, F16, 111, "fp8", strided=True, portable=True),
+    _case(quantize_rows, F32, 1160, "int8", normed=True, group=64, portable=True),
     _case(quantize_rows, F32, 150, "int8", group=50, zero_point=True, strided=True),
     _case(quantize_rows, F32, 4192, "nvfp4", global_scale=41.3, activation="silu"),
     _case(quantize_rows, BF16, 64, "fp8", scale=0.0123),

@@ -57,7 +57,7 @@ CASES = [
     case(rms_norm, F16, 1, leading=((),), weight=None),
     case(rms_norm, BF16, 128, leading=((19,),), rows="residual gate", stepwise=True),
     case(rms_norm, F16, 33000, leading=((2,),)),
-    case(layer_norm, F32, 777, rows="residual", strided=True, portable=True),
+    case(layer_norm, F32, 777, strided=True, portable=True),
     case(activation, F32, 2056, "gelu_quick"),
     case(activation, F16, 45, "gelu_new", strided=True),
     case(silu_and_mul, F32, 1536, portable=True),

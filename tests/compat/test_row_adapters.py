@@ -229,6 +229,23 @@ def test_fused_qk_norm_rope(call):
     close(qkv, expected, (2e-3, 2e-3))
 
 
+def test_the_registered_ops_pass_opcheck():
+    vllm.register(), sglang.register()
+    (x, residual), weight = randn(F16, 2, 5, 111), randn(F16, 111)
+    x, residual, own = x.clone(), residual.clone(), torch.ops.kernmill
+    codes, scales = torch.ones(5, 67, dtype=torch.int8), torch.ones(5, 1)
+    rotary = torch.tensor([1, 2]), randn(F32, 2, 2, 4), randn(F32, 2, 8), 4, angles(F32, 4), True
+    torch.library.opcheck(own.rms_norm.residual, (x, weight), {"residual": residual})
+    for op, *args in (
+        (torch.ops._C.fused_add_rms_norm, x, residual, weight, 1e-2),
+        (torch.ops._C.rotary_embedding, *rotary),
+        (torch.ops._C.dynamic_scaled_int8_quant, codes, randn(F16, 5, 67), scales, None),
+        (torch.ops._C.permute_cols, randn(F16, 5, 203), torch.randperm(203).int()),
+        (torch.ops.sgl_kernel.per_token_quant_int8_cpu, randn(BF16, 5, 67)),
+    ):
+        torch.library.opcheck(op.default, tuple(args))
+
+
 X, W = torch.ones(2, 32), torch.ones(32)
 ROTARY = torch.zeros(2, dtype=torch.int64), X[:, None], X[:, None], X
 

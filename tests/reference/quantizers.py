@@ -120,8 +120,8 @@ def _quantize_dynamic(
 
 def _quantize_tensor(x, out, scale):
     if x.size:
-        scale[:] = np.abs(x).max() / 448
-        out[:] = to_e4m3(x / scale)
+        scale[:] = np.abs(x).max() / (448 if out.dtype == float else 127)
+        out[:] = _to_codes(x / scale, out.dtype == float)
 
 
 def _quantize_swizzled(x, out, scales, global_scale, starts=None, scale_starts=None, **source):
