@@ -15,7 +15,7 @@ from kernmill.runtime import cuda
 def _borrowed(address: int, like: Tensor, device: torch.device) -> Tensor:
     """A tensor that is laid out as `like` is, on memory that it does not own."""
     size = like.untyped_storage().nbytes() - like.storage_offset() * like.element_size()
-    storage = torch._C._construct_storage_from_data_pointer(address, device, size)
+    storage = torch._C._construct_storage_from_data_pointer(address, device, int(size))
     return torch.empty(0, dtype=like.dtype, device=device).set_(
         storage, 0, like.shape, like.stride()
     )
