@@ -14,6 +14,7 @@ from operator import itemgetter
 from typing import Any
 
 from kernmill import _cache, _jit
+from kernmill.compiler.specs import OPS
 from kernmill.runtime import memo
 from kernmill.runtime.artifact import Artifact
 from kernmill.targets import Target
@@ -59,9 +60,12 @@ class Sealed(_jit._Compiled):
         return lambda values: caller(moving(values))
 
     @cached_property
-    def _digest(self) -> str:
+    def _stand_in(self) -> str:
+        """For the trace. It names the ops as a trace does, so their plug-ins are in the key."""
         module: Any = inspect.getmodule(self._function)
-        return hashlib.sha256(inspect.getsource(module).encode()).hexdigest()
+        source = inspect.getsource(module)
+        used = "".join(f" {name}\n" for name in sorted(OPS) if f"ops.{name}(" in source)
+        return f"{hashlib.sha256(source.encode()).hexdigest()}\n{used}"
 
     def _artifact(
         self, structure: Any, types: dict[str, Any], target: Target, device: str
@@ -70,7 +74,9 @@ class Sealed(_jit._Compiled):
             return _jit.build(self._graph(structure, types, target, device), target)
 
         shown = ", ".join(f"{name}: {kind}" for name, kind in types.items())
-        return _cache.fetch(self._name, f"({shown}) {structure} {self._digest}", target, build), []
+        return _cache.fetch(
+            self._name, f"({shown}) {structure} {self._stand_in}", target, build
+        ), []
 
     def _precompile(self, structure: Any, types: dict[str, Any], target: Target) -> None:
         job = partial(self._artifact, structure, types, target, "cpu")

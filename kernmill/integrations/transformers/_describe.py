@@ -59,13 +59,17 @@ class Quantized(nn.Module):
 
     def __init__(self, value: Weight, act_quant: str | None) -> None:
         super().__init__()
-        self.value, self.act_quant = value, act_quant
+        self.held, self.act_quant = {"value": value}, act_quant
+
+    @property
+    def value(self) -> Weight:
+        return self.held["value"]
 
     def extra_repr(self) -> str:
         return repr(self.value)
 
     def _apply(self, fn: Any, recurse: bool = True) -> "Quantized":
-        self.value = self.value.to(fn(torch.empty(0, device=self.value.device)).device)
+        self.held["value"] = self.value.to(fn(torch.empty(0, device=self.value.device)).device)
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:

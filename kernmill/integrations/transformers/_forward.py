@@ -1,11 +1,13 @@
 """What runs in place of a module's `forward`."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from kernmill.compiler.opaque import is_tracing
 from kernmill.errors import UnsupportedError
@@ -26,16 +28,35 @@ def describe(module: nn.Module) -> Any:
     return _describe.describer(module)(module)
 
 
-def _tables(module: nn.Module) -> Iterator[dict[Any, Any]]:
-    for inner in module.modules():
-        yield from (inner._modules, inner._parameters)
-        yield from (inner._forward_hooks, inner._forward_pre_hooks)
-        if isinstance(inner, Quantized):
-            yield vars(inner)
+class _Watch:
+    """Tells when a module's submodules, weights or hooks have changed."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module, self._hooks_made = module, -1
+        self._tables: list[Any] = []
+        self._seen: list[Any] = []  # Kept alive, so that no new object takes one's id.
+        self._ids: list[int] = []
+
+    def changed(self) -> bool:
+        ids, made = self._ids, RemovableHandle.next_id
+        if made == self._hooks_made and [*map(id, chain.from_iterable(self._tables))] == ids:
+            return False
+        # Of the empty tables only those of hooks can come to matter, and torch counts hooks.
+        self._tables = [table.values() for table in self._all_tables() if table]
+        self._seen = [*chain.from_iterable(self._tables)]
+        self._hooks_made, self._ids = made, [*map(id, self._seen)]
+        return self._ids != ids
+
+    def _all_tables(self) -> Iterator[dict[Any, Any]]:
+        for inner in self._module.modules():
+            yield from (inner._modules, inner._parameters)
+            yield from (inner._forward_hooks, inner._forward_pre_hooks)
+            if isinstance(inner, Quantized):
+                yield inner.held
 
 
 class Replacement:
-    """Runs a module's part, and describes it anew if its submodules, weights or hooks change.
+    """Runs a module's part, and describes it anew if it changes.
 
     A module that no longer has a part runs its own code.
     """
@@ -44,9 +65,7 @@ class Replacement:
         self.module: Any = module
         self.part: Any = None
         self._run: Callable[..., Tensor] | None = None
-        self._views: list[Any] = []
-        self._seen: list[Any] = []  # Kept alive, so that no new object takes one's id.
-        self._ids: list[int] | None = None
+        self._watch = _Watch(module)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.module,)
@@ -54,15 +73,11 @@ class Replacement:
     def compiled(self) -> Callable[..., Tensor] | None:
         if is_tracing():
             return self.part
-        if [*map(id, chain.from_iterable(self._views))] != self._ids:
-            views = [table.values() for table in _tables(self.module)]
-            seen = [*chain.from_iterable(views)]
-            try:
+        if self._watch.changed():
+            self.part = self._run = None
+            with suppress(Unsuited):
                 self.part = describe(self.module)
                 self._run = parts.COMPILED[type(self.part)].bind(self.part)
-            except Unsuited:
-                self.part = self._run = None
-            self._views, self._seen, self._ids = views, seen, [*map(id, seen)]
         return self._run
 
     def original(self, *args: Any, **kwargs: Any) -> Any:
