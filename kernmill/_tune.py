@@ -28,6 +28,7 @@ from kernmill.templates import tuning
 from kernmill.templates.kernel import Call
 from kernmill.templates.tuning import Knob
 
+_TUNED = ("paged_attention", "linear", "fused_experts")  # Those that `rotation` can feed.
 _ROUNDS = 7
 _WORTH_KEEPING = 0.98  # Of the rule's time. A smaller gain may well be noise.
 _AGREEMENT = 0.02  # Choices differ only in rounding.
@@ -75,7 +76,7 @@ def problems_of(spec: Source, target: Target) -> list[Problem]:
     for function in source.functions(target):
         with source.located(function.name):
             steps = select(read(function, trace(function, target)), target).graph.steps
-        for call in (step for step in steps if isinstance(step, Call) and step.op in OPS):
+        for call in (step for step in steps if isinstance(step, Call) and step.op in _TUNED):
             kernel, _ = kernel_for(call, target, function.kernel)
             assert kernel is not None
             with tuning.using({}) as knobs:
