@@ -1,28 +1,34 @@
-"""Generate text with a Hugging Face model whose every layer runs on kernmill."""
+"""Generate text with a Hugging Face model whose every layer runs on kernmill.
+
+Under torchrun, the processes share out every matrix.
+"""
 
 import argparse
+import os
 import sys
 import time
 
+import checkpoints
 import torch
+import torch.distributed as dist
 import transformers
 from llama import Model, Sequence
 
 import kernmill as km
+from kernmill.distributed import Communicator
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 DTYPES |= {str(dtype).removeprefix("torch."): dtype for dtype in DTYPES.values()}
+FORMATS = ("int4", "int8", "fp8", "nvfp4", "mxfp4", "mxfp8")
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=DEFAULT_MODEL, help="an id or a folder")
+    parser.add_argument("--model", default=DEFAULT_MODEL, help="an id, a folder or a GGUF file")
     parser.add_argument("--prompt", default="Explain in a paragraph why the sky is blue.")
     parser.add_argument("--dtype", choices=DTYPES, default="bf16")
-    parser.add_argument(
-        "--quantize", choices=("int4", "int8", "fp8"), help="for the linear weights"
-    )
+    parser.add_argument("--quantize", choices=FORMATS, help="for the dense linear weights")
     parser.add_argument("--act-quant", choices=("int8", "fp8"), help="for their inputs too")
     parser.add_argument("--device", default="cpu", help="cpu or cuda")
     parser.add_argument("--tokens", type=int, default=64, help="the most to generate")
@@ -36,10 +42,23 @@ def parse_arguments() -> argparse.Namespace:
     return args
 
 
-def generate(args: argparse.Namespace) -> None:
+def join_ranks(device: str) -> Communicator:
+    """Each rank takes a GPU, unless `device` names one. Ranks that share a GPU cannot use NCCL."""
+    backend = "gloo"
+    if device == "cuda":
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+        if int(os.environ["LOCAL_WORLD_SIZE"]) <= torch.cuda.device_count():
+            backend = "nccl"
+    elif device != "cpu":
+        torch.cuda.set_device(device)
+    dist.init_process_group(backend)
+    return Communicator(device=device)
+
+
+def generate(args: argparse.Namespace, ranks: Communicator | None) -> None:
+    speaks = ranks is None or ranks.rank == 0
     transformers.logging.disable_progress_bar()
-    tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
-    source = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=DTYPES[args.dtype])
+    source, tokenizer, stops = checkpoints.read(args.model, DTYPES[args.dtype], progress=speaks)
     if tokenizer.chat_template:
         chat = [{"role": "user", "content": args.prompt}]
         text = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
@@ -48,11 +67,11 @@ def generate(args: argparse.Namespace) -> None:
         prompt = tokenizer.encode(args.prompt)
     if not 0 < len(prompt) <= (room := source.config.max_position_embeddings - args.tokens):
         raise km.ArgumentError(f"--prompt: expected 1 to {room} tokens, got {len(prompt)}")
-    stop = source.generation_config.eos_token_id
-    stops = stop if isinstance(stop, list) else [stop]
 
-    print("Compiling, or loading from the cache...", file=sys.stderr)
-    model = Model(source, args.device, args.quantize, args.act_quant)
+    if speaks:
+        print("Compiling, or loading from the cache...", file=sys.stderr)
+    model = Model(source, args.device, args.quantize, args.act_quant, ranks=ranks)
+    del source
     sequence = Sequence(model, len(prompt) + args.tokens)
     sequence.prefill(prompt)  # Compiles it, which is not to be timed.
 
@@ -63,6 +82,8 @@ def generate(args: argparse.Namespace) -> None:
         if token in stops:
             break
     km.check_errors()
+    if not speaks:
+        return
     print(tokenizer.decode(tokens, skip_special_tokens=True), end="\n\n")
     print(f"prefill: {len(prompt)} tokens, {len(prompt) / (times[1] - times[0]):.0f} tokens/s")
     if decoded := len(tokens) - 1:
@@ -70,8 +91,14 @@ def generate(args: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
+    arguments = parse_arguments()
     try:
-        generate(parse_arguments())
+        generate(
+            arguments, join_ranks(arguments.device) if dist.is_torchelastic_launched() else None
+        )
     except (km.Error, OSError) as why:
         print(f"error: {why}", file=sys.stderr)
         sys.exit(2)
+    finally:
+        if dist.is_initialized():
+            dist.destroy_process_group()

@@ -1,25 +1,70 @@
-"""A Llama-style model on kernmill ops, with a paged cache. A step is one `km.jit` artifact."""
+"""A Llama-style model on kernmill ops, with a paged cache. A step is one `km.jit` artifact.
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+Several ranks each take a share of every matrix's rows, and gather the products. No sum is split
+between them, so they compute what one process would, even with quantized weights.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 import kernmill as km
-from kernmill import ops
+from kernmill import formats, ops
+from kernmill.distributed import Communicator
 
 ARCHITECTURES = ("llama", "qwen2")
 BLOCK_SIZE = 16
 
 
-class Linear(NamedTuple):
+def check_architecture(config: Any) -> None:
+    windowed = getattr(config, "use_sliding_window", False)
+    if config.model_type not in ARCHITECTURES or config.hidden_act != "silu" or windowed:
+        raise km.UnsupportedError(
+            f"expected a {' or '.join(ARCHITECTURES)} model with SiLU and full attention,"
+            f" got {config.model_type}"
+        )
+
+
+class Source(NamedTuple):
+    """A model as it was read. The config and the names are those of `transformers`."""
+
+    config: Any
+    dtype: torch.dtype
+    tensors: Mapping[str, Any]  # A matrix may be a `km.Weight`.
+    rotary: Any  # Has `inv_freq` and `attention_scaling`.
+    act_quant: Mapping[str, str]
+    neox: bool = True
+
+    @classmethod
+    def of(cls, model: Any) -> Self:
+        check_architecture(model.config)
+        return cls(model.config, model.dtype, model.state_dict(), model.model.rotary_emb, {})
+
+
+class Projection(NamedTuple):
     weight: Tensor | km.Weight
     bias: Tensor | None
     act_quant: str | None
 
+    def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
+        return ops.linear(x, self.weight, self.bias, act_quant=self.act_quant, out=out)
+
+
+class Linear(NamedTuple):
+    """Projections of the same input, side by side. They are one, unless their encodings differ."""
+
+    parts: list[Projection]
+
     def __call__(self, x: Tensor) -> Tensor:
-        return ops.linear(x, self.weight, self.bias, act_quant=self.act_quant)
+        if len(self.parts) == 1:
+            return self.parts[0](x)
+        widths = [part.weight.shape[0] for part in self.parts]
+        out = x.new_empty(x.shape[0], sum(widths))
+        for part, columns in zip(self.parts, out.split(widths, 1), strict=True):
+            part(x, columns)
+        return out
 
 
 class Layer(NamedTuple):
@@ -42,8 +87,60 @@ class Batch(NamedTuple):
     query_start: Tensor | None
 
 
+class Loader(NamedTuple):
+    """Puts a rank's share of the weights on its device."""
+
+    source: Source
+    device: str
+    quantize: str | None
+    act_quant: str | None
+    group: int | None
+    rank: int
+    ranks: int
+
+    def stored(self, name: str) -> Any:
+        if name not in self.source.tensors:
+            raise km.ArgumentError(f"expected a tensor {name} in the model")
+        return self.source.tensors[name]
+
+    def dense(self, name: str) -> Tensor:
+        value = self.stored(name)
+        value = value.dequantize() if isinstance(value, km.Weight) else value
+        return value.to(self.device, self.source.dtype)
+
+    def linear(self, *names: str, pieces: int | None = None) -> Linear:
+        """With `pieces`, each matrix is shared out as that many runs of rows."""
+        weights = [self.stored(f"{name}.weight") for name in names]
+        try:
+            weight = self._joined(weights)
+        except km.ArgumentError:
+            return Linear([self.linear(name, pieces=pieces).parts[0] for name in names])
+        if self.quantize and isinstance(weight, Tensor):
+            weight = km.quantize(weight, self.quantize, group=self.group)
+        biased = f"{names[0]}.bias" in self.source.tensors
+        bias = torch.cat([self.dense(f"{name}.bias") for name in names]) if biased else None
+        if self.ranks > 1:
+            ranges = torch.arange(weight.shape[0]).split([part.shape[0] for part in weights])
+            rows = torch.cat([self._share(each.view(pieces or len(each), -1)) for each in ranges])
+            weight, bias = weight[rows], None if bias is None else bias[rows]
+        mode = self.act_quant or self.source.act_quant.get(f"{names[0]}.weight")
+        mode = mode if isinstance(weight, km.Weight) else None
+        return Linear([Projection(weight.to(self.device), bias, mode)])
+
+    def _joined(self, weights: list[Any]) -> Any:
+        if all(isinstance(weight, Tensor) for weight in weights):
+            return torch.cat(weights).to(self.source.dtype)
+        return formats.cat(weights) if len(weights) > 1 else weights[0]
+
+    def _share(self, pieces: Tensor) -> Tensor:
+        """Shares are equal. What they have too much repeats the last piece, and is dropped."""
+        count = -(-len(pieces) // self.ranks)
+        chosen = self.rank * count + torch.arange(count)
+        return pieces[chosen.clamp(max=len(pieces) - 1)].flatten()
+
+
 class Model:
-    """Takes its weights from a model of `transformers`, and quantizes the linear ones if asked."""
+    """Takes a `Source` or a model of `transformers`, and quantizes its dense matrices if asked."""
 
     def __init__(
         self,
@@ -52,50 +149,52 @@ class Model:
         quantize: str | None = None,
         act_quant: str | None = None,
         group: int | None = None,
+        ranks: Communicator | None = None,
     ) -> None:
+        source = source if isinstance(source, Source) else Source.of(source)
         config, group = source.config, group or (64 if quantize == "int4" else None)
-        windowed = getattr(config, "use_sliding_window", False)
-        if config.model_type not in ARCHITECTURES or config.hidden_act != "silu" or windowed:
-            raise km.UnsupportedError(
-                f"expected a {' or '.join(ARCHITECTURES)} model with SiLU and full attention,"
-                f" got {config.model_type}"
-            )
+        if act_quant and not quantize and km.Weight not in map(type, source.tensors.values()):
+            raise km.UnsupportedError(f"expected quantized weights for act_quant={act_quant!r}")
+        place = (ranks.rank, ranks.size) if ranks else (0, 1)
+        load = Loader(source, device, quantize, act_quant, group, *place)
 
-        def placed(parameter: Tensor) -> Tensor:
-            return parameter.detach().to(device)
-
-        def linear(*parts: Any) -> Linear:
-            """Projections of the same input are joined into one."""
-            weight = torch.cat([part.weight.detach() for part in parts])
-            bias = None if parts[0].bias is None else placed(torch.cat([p.bias for p in parts]))
-            stored = km.quantize(weight, quantize, group=group) if quantize else weight
-            return Linear(stored.to(device), bias, act_quant)
-
-        body = source.model
         self.device, self.dtype, self.eps = device, source.dtype, config.rms_norm_eps
-        self.heads, self.kv_heads = config.num_attention_heads, config.num_key_value_heads
-        self.head_size = body.layers[0].self_attn.head_dim
-        self.embedding = placed(body.embed_tokens.weight)
-        self.layers = [
-            Layer(
-                placed(layer.input_layernorm.weight),
-                linear(layer.self_attn.q_proj, layer.self_attn.k_proj, layer.self_attn.v_proj),
-                linear(layer.self_attn.o_proj),
-                placed(layer.post_attention_layernorm.weight),
-                linear(layer.mlp.gate_proj, layer.mlp.up_proj),
-                linear(layer.mlp.down_proj),
+        self.config, self.ranks, self.neox = config, ranks, source.neox
+        all_heads, all_kv_heads = config.num_attention_heads, config.num_key_value_heads
+        self.head_size = getattr(config, "head_dim", None) or config.hidden_size // all_heads
+        self.kv_heads = -(-all_kv_heads // load.ranks)  # Each comes with its query heads.
+        self.heads = self.kv_heads * all_heads // all_kv_heads
+
+        def layer(name: str) -> Layer:
+            return Layer(
+                load.dense(f"{name}.input_layernorm.weight"),
+                load.linear(*(f"{name}.self_attn.{c}_proj" for c in "qkv"), pieces=all_kv_heads),
+                load.linear(f"{name}.self_attn.o_proj"),
+                load.dense(f"{name}.post_attention_layernorm.weight"),
+                load.linear(f"{name}.mlp.gate_proj", f"{name}.mlp.up_proj"),
+                load.linear(f"{name}.mlp.down_proj"),
             )
-            for layer in body.layers
-        ]
-        self.norm, self.head = placed(body.norm.weight), linear(source.lm_head)
+
+        self.embedding = load.dense("model.embed_tokens.weight")
+        self.layers = [layer(f"model.layers.{n}") for n in range(config.num_hidden_layers)]
+        self.norm = load.dense("model.norm.weight")
+        tied = "lm_head.weight" not in source.tensors
+        self.head = load.linear("model.embed_tokens" if tied else "lm_head")
         positions = torch.arange(config.max_position_embeddings)
-        angles = torch.outer(positions.float(), body.rotary_emb.inv_freq.float())
-        rotations = torch.cat((angles.cos(), angles.sin()), 1) * body.rotary_emb.attention_scaling
-        self.cos_sin = placed(rotations)
+        angles = torch.outer(positions.float(), source.rotary.inv_freq.float())
+        rotations = torch.cat((angles.cos(), angles.sin()), 1) * source.rotary.attention_scaling
+        self.cos_sin = rotations.to(device)
 
         tokens, blocks = {0: "tokens"}, {1: "blocks"}
         dynamic = {"ids": tokens, "positions": tokens, "slots": tokens, "caches": blocks}
-        self._step = km.jit(self.forward, dynamic={**dynamic, "block_table": {1: "pages"}})
+        # Between hosts the collectives are torch's, so the ops are called one by one.
+        self.compiles = ranks is None or ranks.shares_memory
+        compiled = km.jit(self.forward, dynamic={**dynamic, "block_table": {1: "pages"}})
+        self._step = compiled if self.compiles else self.forward
+
+    def whole(self, share: Tensor, width: int) -> Tensor:
+        """The columns of all ranks, less those that pad the last shares."""
+        return self.ranks.all_gather(share, dim=-1)[..., :width] if self.ranks else share
 
     def forward(
         self,
@@ -108,18 +207,23 @@ class Model:
         query_start: Tensor | None,
     ) -> Tensor:
         """The logits after the last token. The weights it uses become arguments of the artifact."""
-        x = self.embedding[ids]
+        hidden, inner = self.config.hidden_size, self.config.intermediate_size
+        attended = self.config.num_attention_heads * self.head_size
+        x, residual = self.embedding[ids], None
         for layer, (keys, values) in zip(self.layers, caches, strict=True):
-            qkv = layer.qkv(ops.rms_norm(x, layer.attention_norm, eps=self.eps))
-            heads = qkv.unflatten(1, (-1, self.head_size))
+            normal = ops.rms_norm(x, layer.attention_norm, eps=self.eps, residual=residual)
+            residual = x if residual is None else residual
+            heads = layer.qkv(normal).unflatten(1, (-1, self.head_size))
             q, k, v = heads.split([self.heads, self.kv_heads, self.kv_heads], 1)
-            ops.rotary_embedding(positions, q, k, self.cos_sin)
+            ops.rotary_embedding(positions, q, k, self.cos_sin, neox=self.neox)
             ops.write_kv(k, v, keys, values, slots)
             mixed = ops.paged_attention(q, keys, values, block_table, seq_lens, query_start)
-            x = x + layer.output(mixed.flatten(1))
-            gate_up = layer.gate_up(ops.rms_norm(x, layer.mlp_norm, eps=self.eps))
-            x = x + layer.down(ops.silu_and_mul(gate_up))
-        return self.head(ops.rms_norm(x[-1], self.norm, eps=self.eps))
+            x = self.whole(layer.output(self.whole(mixed.flatten(1), attended)), hidden)
+            normal = ops.rms_norm(x, layer.mlp_norm, eps=self.eps, residual=residual)
+            active = ops.silu_and_mul(layer.gate_up(normal))
+            x = self.whole(layer.down(self.whole(active, inner)), hidden)
+        last = ops.rms_norm(x[-1], self.norm, eps=self.eps, residual=residual[-1])
+        return self.whole(self.head(last), len(self.embedding))
 
     def step(self, caches: list[Tensor], batch: Batch) -> Tensor:
         return self._step(caches, *batch)
@@ -141,7 +245,7 @@ class Sequence:
         self._state = torch.tensor([0, 0, -1, 0], device=model.device)
         self._graph: torch.cuda.CUDAGraph | None = None
         self._logits = self._decode_step()  # Compiles it. The slot is padding, so nothing changes.
-        if model.device.startswith("cuda"):
+        if model.device.startswith("cuda") and model.compiles:
             self._graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(self._graph):
                 self._logits = self._decode_step()

@@ -1,0 +1,87 @@
+"""Reads a model for llama.py: a dense one with `transformers`, a quantized one with kernmill."""
+
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import huggingface_hub
+import torch
+from llama import ARCHITECTURES, Source, check_architecture
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
+
+import kernmill as km
+from kernmill import formats
+
+_GGUF_NAMES = {
+    "token_embd": "model.embed_tokens",
+    "output_norm": "model.norm",
+    "output": "lm_head",
+    "blk": "model.layers",
+    "attn_norm": "input_layernorm",
+    "attn_output": "self_attn.o_proj",
+    "ffn_norm": "post_attention_layernorm",
+    **{f"attn_{name}": f"self_attn.{name}_proj" for name in "qkv"},
+    **{f"ffn_{name}": f"mlp.{name}_proj" for name in ("gate", "up", "down")},
+}
+_GGUF_SETTINGS = {
+    "embedding_length": "hidden_size",
+    "feed_forward_length": "intermediate_size",
+    "block_count": "num_hidden_layers",
+    "context_length": "max_position_embeddings",
+    "attention.head_count": "num_attention_heads",
+    "attention.head_count_kv": "num_key_value_heads",
+    "attention.key_length": "head_dim",
+    "attention.layer_norm_rms_epsilon": "rms_norm_eps",
+    "rope.freq_base": "rope_theta",
+}
+
+
+class Pretrained(NamedTuple):
+    source: Source
+    tokenizer: Any
+    stops: list[int]
+
+
+def read(model: str, dtype: torch.dtype, progress: bool = False) -> Pretrained:
+    if Path(model).is_file() or model.endswith(".gguf"):
+        return _gguf(Path(model), dtype, progress)
+    config = AutoConfig.from_pretrained(model)
+    check_architecture(config)
+    if getattr(config, "quantization_config", None):
+        folder = model if Path(model).is_dir() else huggingface_hub.snapshot_download(model)
+        tensors = formats.load(folder, progress=progress)
+        source = Source(config, dtype, tensors, LlamaRotaryEmbedding(config), tensors.act_quant)
+    else:
+        source = Source.of(AutoModelForCausalLM.from_pretrained(model, dtype=dtype))
+    try:
+        stop = GenerationConfig.from_pretrained(model).eos_token_id
+    except OSError:
+        stop = config.eos_token_id
+    stops = stop if isinstance(stop, list) else [stop]
+    return Pretrained(source, AutoTokenizer.from_pretrained(model), stops)
+
+
+def _gguf(path: Path, dtype: torch.dtype, progress: bool) -> Pretrained:
+    file = formats.load(path, progress=progress)
+    kind = file.config.get("general.architecture")
+    own = {key.removeprefix(f"{kind}."): value for key, value in file.config.items()}
+    if kind not in ARCHITECTURES or own.get("rope.scaling.type", "none") != "none":
+        raise km.UnsupportedError(
+            f"expected a GGUF file of a {' or '.join(ARCHITECTURES)} model without"
+            f" rope.scaling, got {kind}"
+        )
+    config = AutoConfig.for_model(
+        kind, **{v: own[k] for k, v in _GGUF_SETTINGS.items() if k in own}
+    )
+    rotary = LlamaRotaryEmbedding(config)
+    rotary.inv_freq /= file.get("rope_freqs.weight", 1)  # Llama 3.1 stretches its slow pairs.
+    tensors = {
+        re.sub(r"\w+", lambda word: _GGUF_NAMES.get(word[0], word[0]), name): value
+        for name, value in file.items()
+    }
+    # llama.cpp's converter puts the two rows of each of Llama's rotary pairs side by side.
+    source = Source(config, dtype, tensors, rotary, {}, neox=kind != "llama")
+    tokenizer = AutoTokenizer.from_pretrained(path.parent, gguf_file=path.name)
+    keys = (f"tokenizer.ggml.{name}_token_id" for name in ("eos", "eot"))
+    return Pretrained(source, tokenizer, [own[key] for key in keys if key in own])
