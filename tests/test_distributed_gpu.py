@@ -1,5 +1,8 @@
 """The collectives' CUDA kernels, with all ranks on one card."""
 
+import os
+from unittest import mock
+
 import pytest
 import ranks
 import torch
@@ -13,7 +16,7 @@ import kernmill as km
 from kernmill import distributed, ops
 from kernmill.distributed import Communicator, _gpu_memory
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:.*is read slowly")]
 
 
 def build(gpu, size, dtype):
@@ -90,3 +93,18 @@ def test_ranks_that_run_at_once_on_streams(gpu, size, dtype):
         assert all(torch.equal(x.cpu(), total(values)) for x in xs), shape
     for region in regions:
         _gpu_memory.free("cuda", region)
+
+
+def _nccl(rank):
+    """NCCL takes only one rank on a card."""
+    group, (x,) = dist.new_group(backend="nccl"), inputs(1, (5, 300), BF16)
+    communicator, on_gpu = Communicator(group, device="cuda", max_bytes=0), move(awkward(x), "cuda")
+    assert communicator.shares_memory
+    assert torch.equal(communicator.all_reduce(on_gpu).cpu(), x)
+    assert torch.equal(communicator.all_gather(on_gpu, dim=1).cpu(), x)
+
+
+def test_large_tensors_go_through_nccl(gpu):
+    gpu.compiled()
+    with mock.patch.dict(os.environ, NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1"):
+        ranks.run(_nccl, 1)
