@@ -154,11 +154,11 @@ def render(launch: Launch, target: Target, compact: bool = False) -> Site:
     fields = [site.member(name, value) for name, value in args.items()]
     if target.device == "cpu" and scratch:
         fields.append(site.tensor("scratch", temporary("u8", site.workers * scratch), True))
-    if len(site.words) > MAX_WORDS:
+    if (needed := len(site.words) + 2 * len(site.temporaries)) > MAX_WORDS:  # IREE adds offsets.
         if not compact:
             return render(launch, target, compact=True)
         raise CompileError(
-            f"{launch.template} would need {len(site.words)} words of sizes, strides and addresses,"
+            f"{launch.template} would need {needed} words of sizes, strides and addresses,"
             f" and a launch has room for {MAX_WORDS}: pass tensors with fewer axes"
         )
     views = {name: value for name, value in args.items() if isinstance(value, View)}
