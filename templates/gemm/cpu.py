@@ -70,7 +70,7 @@ def _few_rows(decoder: Decoder | None, target: Target) -> int:
     if decoder is None:
         return target.vector_registers // 2
     if decoder.integers:
-        return 16 if decoder.weight.element == "int4" and decoder.span >= 64 else 4
+        return 16 if decoder.weight.format == "int4" else 4  # Nibbles are quick to unpack.
     return target.vector_registers // 4
 
 

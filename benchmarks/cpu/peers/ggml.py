@@ -5,6 +5,7 @@ import math
 import torch
 
 from benchmarks.cpu.case import Case
+from benchmarks.cpu.checkpoints import StoredGemm
 from benchmarks.cpu.peers.ggml_binding import Graph
 from benchmarks.cpu.workloads import Attention, DenseGemm, Moe, QuantizedGemm
 
@@ -19,6 +20,13 @@ def quantized_gemm(work: QuantizedGemm, kind: str, repack: bool = False) -> Case
     graph = Graph()
     product = graph.op("mul_mat", graph.weight(work.weight, kind, repack), graph.borrow(work.x))
     return Case(graph.finish(product), graph.weight_bytes)
+
+
+def stored_gemm(work: StoredGemm, repack: bool) -> Case:
+    assert work.blocks is not None
+    graph = Graph()
+    weight = graph.upload(work.blocks, work.name, work.weight.shape, repack)
+    return Case(graph.finish(graph.op("mul_mat", weight, graph.borrow(work.x))), graph.weight_bytes)
 
 
 def flash_attention(work: Attention, fold: bool = False) -> Case:
