@@ -14,7 +14,14 @@ from benchmarks.cpu.workloads import FLOAT_TOLERANCE, QUANTIZED_TOLERANCE, Workl
 N = K = 4096
 _E4M3 = torch.float8_e4m3fn
 # Where a block has its f16 numbers. Any other byte may be random.
-_GGUF_SCALES = {"Q4_0": [0], "Q8_0": [0], "Q3_K": [54], "Q4_K": [0, 1], "Q5_K": [0, 1], "Q6_K": [104]}
+_GGUF_SCALES = {
+    "Q4_0": [0],
+    "Q8_0": [0],
+    "Q3_K": [54],
+    "Q4_K": [0, 1],
+    "Q5_K": [0, 1],
+    "Q6_K": [104],
+}
 GGUF_TYPES = tuple(_GGUF_SCALES)
 _ROUNDED_TO_FP4 = 0.15
 
@@ -61,7 +68,9 @@ FORMATS: dict[str, Callable[[], km.Weight]] = {
     "fp8": lambda: km.formats.from_fp8(_fp8(), _scales(N, 1)),
     "block_fp8": lambda: km.formats.from_fp8(_fp8(), _scales(N // 128, K // 128), block=(128, 128)),
     "mxfp8": lambda: km.formats.from_mxfp8(_fp8(), _bytes(N, K // 32, low=115, high=119)),
-    "mxfp4": lambda: km.formats.from_mxfp4(_bytes(N, K // 2), _bytes(N, K // 32, low=119, high=123)),
+    "mxfp4": lambda: km.formats.from_mxfp4(
+        _bytes(N, K // 2), _bytes(N, K // 32, low=119, high=123)
+    ),
     "nvfp4": lambda: km.formats.from_nvfp4(
         _bytes(N, K // 2), _bytes(N, K // 16, high=127).view(_E4M3), weight_scale_2=_scales(1)
     ),

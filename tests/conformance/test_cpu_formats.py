@@ -5,7 +5,9 @@ import pytest
 import reference
 import torch
 from random_weights import random_weight
+from torch.testing import assert_close
 
+import kernmill as km
 from kernmill.targets import TARGETS, host
 
 TIERS = [name for name, target in TARGETS.items() if host.cpu_features() >= set(target.features)]
@@ -35,21 +37,40 @@ def whole_steps(rows, k, group):
     return steps * 2.0 ** torch.randint(-8, -4, (rows, k))[:, torch.arange(k) // group]
 
 
+def error_of(backend, x, weight, act_quant):
+    y = backend("linear", {"x": x, "weight": weight, "act_quant": act_quant})
+    return reference.error(y, reference.exact(x) @ reference.exact(weight).T)
+
+
 @pytest.mark.parametrize("backend", TIERS, indirect=True)
 @pytest.mark.parametrize(("encoding", "act_quant", "k"), DECODERS)
 def test_decoder(backend, encoding, act_quant, k):
     weight = random_weight((90, k), encoding)
-    dense = reference.exact(weight)
     for rows in ROWS:
         x = whole_steps(rows, k, weight._type.act_group)
-        y = backend("linear", {"x": x, "weight": weight, "act_quant": act_quant})
-        assert reference.error(y, reference.exact(x) @ dense.T) < 2e-6, rows
+        assert error_of(backend, x, weight, act_quant) < 2e-6, rows
+
+    if act_quant:  # Every product is as large as it can be, and those of a row have one sign.
+        for name, buffer in zip(weight._type.parts, weight.buffers, strict=True):
+            if name in ("codes", "high"):
+                buffer.fill_(0x77 if encoding == "mxfp4" else 0xFF)
+        for rows in (2, 18):
+            x = torch.tensor([127.0, -127.0]).repeat(k, rows // 2).T.contiguous()
+            assert error_of(backend, x, weight, act_quant) < 2e-6, rows
 
 
-@pytest.mark.parametrize("target", [name for name in TARGETS if name.startswith("x86-avx512")][:1])
+@pytest.mark.parametrize("backend", TIERS, indirect=True)
+def test_every_fp8_code_is_decoded(backend):
+    codes = torch.arange(256, dtype=torch.uint8).diag().view(torch.float8_e4m3fn)
+    weight, expected = km.formats.from_fp8(codes, torch.ones(1)), codes.float().diag()
+    for rows in (1, 20):
+        y = backend("linear", {"x": torch.ones(rows, 256), "weight": weight})
+        assert_close(y, expected.expand(rows, -1), rtol=0, atol=0, equal_nan=True)
+
+
 @pytest.mark.parametrize(("encoding", "act_quant"), [("q6_k", "int8"), ("sparse_bf16", None)])
-def test_the_best_tier_builds_on_any_host(target, encoding, act_quant):
+def test_the_best_tier_builds_on_any_host(encoding, act_quant):
     x, weight = torch.ones(1, 256).bfloat16(), random_weight((64, 256), encoding)
     args = {"x": x, "weight": weight, "act_quant": act_quant}
-    artifact, _ = backends.artifact_for("linear", args, target)
+    artifact, _ = backends.artifact_for("linear", args, "x86-avx512")
     assert artifact.manifest.entries["linear"].choices[0].kernel == "vector"
