@@ -23,7 +23,9 @@ LOWER_TIERS = [
 
 def _runs():
     for case in CASES:
-        op, names = OPS[case.op], ["host", *LOWER_TIERS, "emulated", "cuda", "definition"]
+        op, names = OPS[case.op], ["host", "emulated", "cuda", "definition"]
+        if op.heavy or case.portable:  # The other ops' templates are the same on every tier.
+            names += LOWER_TIERS
         if case.portable:
             names += ["x86-generic", *["host:plain"] * op.heavy]
             names += ["host:generated"] * op.generated
