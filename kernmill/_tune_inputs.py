@@ -10,6 +10,7 @@ from torch import Tensor
 from kernmill.compiler.opaque import torch_dtype
 from kernmill.compiler.specs import OPS
 from kernmill.runtime import layouts
+from kernmill.runtime.dtypes import FLOATS
 from kernmill.runtime.weight import Weight
 from kernmill.templates.kernel import Call
 from kernmill.templates.operands import Packed, View
@@ -80,13 +81,19 @@ def _indices(call: Call, name: str, shape: list[int], sizes: Mapping[str, int]) 
 
 
 def _weight(packed: Packed, device: str) -> Weight:
-    """Random bytes are a weight in any layout, but for fp8's NaN, which has all low bits set."""
-    buffers = []
-    for part, kind in layouts.buffer_types(packed.type, packed.layout).items():
+    """Random bytes are codes in any layout, but for floats' NaN, which the mask rules out."""
+    weight, buffers = packed.type, []
+    mask = {"fp8": 0xFE, "f16": 0xBB, "bf16": 0xBB}.get(weight.element, 0xFF)
+    scale = 2**-weight.bits / 16
+    for part, kind in layouts.buffer_types(weight, packed.layout).items():
         buffer = torch.empty(kind.shape, dtype=torch_dtype(kind.dtype), device=device)  # type: ignore[arg-type]
-        if part == "codes":
-            buffer.random_(256).bitwise_and_(0xFE if packed.type.format == "fp8" else 0xFF)
+        if part in ("codes", "high"):
+            buffer.random_(256).bitwise_and_(mask)
+        elif part == "permutation":
+            buffer[:] = torch.randperm(weight.shape[-1])
+        elif part == "positions":
+            buffer.fill_(0x4D)  # Columns 1 and 3, then 0 and 1.
         else:
-            buffer.fill_(2**-packed.type.bits / 16 if part == "scales" else 7)
+            buffer.fill_(scale if kind.dtype in FLOATS else 7)
         buffers.append(buffer)
-    return Weight(packed.type, packed.layout, buffers)
+    return Weight(weight, packed.layout, buffers)

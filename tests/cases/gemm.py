@@ -31,6 +31,7 @@ def _scaled_linear(dtype, n, k, encoding, zero=False, rows=(1, 13, 150, 0)):
         }
 
 
+FEW_AND_MANY = (1, 13, 150)
 EVERY_FORM = (2, 13, 30, 100, 150, 300, 530)  # Rows, for the GPU's tile shapes.
 CASES = [
     case(linear, F32, 70, 300, bias=True, portable=True),
@@ -64,6 +65,15 @@ CASES = [
     case(linear, F32, 20, 100, ("fp8", 32, True), act_quant="fp8"),
     case(linear, BF16, 136, 330, FP8, act_quant="fp8", bias=True, rows=EVERY_FORM, portable=True),
     case(linear, F16, 24, 256, ("fp8", 128, True), act_quant="fp8", strided=True),
+    case(linear, BF16, 40, 320, "int2", act_quant="int8", rows=FEW_AND_MANY),
+    case(linear, F16, 24, 200, "int3", bias=True, rows=FEW_AND_MANY),
+    case(linear, BF16, 24, 200, "act_order", strided=True, rows=FEW_AND_MANY),
+    case(linear, BF16, 24, 200, "gptq8", rows=FEW_AND_MANY),
+    case(linear, F16, 40, 200, "mxfp4", rows=FEW_AND_MANY),
+    case(linear, BF16, 24, 512, "q4_k", act_quant="int8", rows=FEW_AND_MANY, portable=True),
+    case(linear, F32, 20, 512, "q5_k", rows=FEW_AND_MANY),
+    case(linear, F32, 20, 101, "sparse_int8", rows=FEW_AND_MANY),
+    case(linear, F32, 20, 101, "nvfp4", bias=True, rows=FEW_AND_MANY),
     case(_scaled_linear, F16, 40, 200, "w8", zero=True),
     case(_scaled_linear, BF16, 136, 330, "block_fp8"),
 ]
