@@ -7,6 +7,7 @@ from typing import Any
 from kernmill.runtime.ggml import BLOCKS
 from kernmill.targets import Target
 from kernmill.templates import gemm
+from kernmill.templates.gemm.inputs import as_floats
 from kernmill.templates.gemm.product import Method, Product
 from kernmill.templates.kernel import Call, Kernel, Launch, bad_index, team_for
 from kernmill.templates.operands import View, temporary
@@ -27,9 +28,7 @@ def _by_rows(template: str, args: dict[str, Any], **constants: Any) -> Launch:
 
 
 def _widened(call: Call, target: Target) -> View:
-    """Room for activations as floats. No CPU multiplies a quantized weight by 16-bit numbers."""
-    dtype = "f32" if target.device == "cpu" else call["out"].dtype
-    return temporary(dtype, call["x"].rows, call["weight"].shape[-1])
+    return as_floats(call["out"].dtype, call["x"].rows, call["weight"].shape[-1], target)
 
 
 def _fp4_linear(method: Method, call: Call, target: Target) -> Iterator[Launch]:

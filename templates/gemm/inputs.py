@@ -2,14 +2,13 @@
 
 from collections.abc import Generator, Iterator
 from dataclasses import replace
-from typing import Any
 
 from kernmill.runtime.dtypes import DTYPES
 from kernmill.targets import Target
 from kernmill.templates.gemm.product import Method, Product
 from kernmill.templates.kernel import Call, Launch, team_for
 from kernmill.templates.operands import Packed, View, temporary
-from kernmill.templates.symbolic import least
+from kernmill.templates.symbolic import Size, least
 
 _BLOCKS = {"nvfp4": 16, "mxfp4": 32, "mxfp8": 32}
 _SHARES = 16  # Units that share out the rows of an expert's tile.
@@ -32,64 +31,69 @@ def arranged(method: Method) -> Method:
     """A method that also takes permuted weights, block floats and a weight's own scheme."""
 
     def launches(product: Product, target: Target) -> Iterator[Launch]:
-        if isinstance(weight := product.weight, Packed) and not is_quantized(product.x):
-            product = yield from _arrange(product, weight, target)
+        if isinstance(weight := product.weight, Packed) and not product.x_scale:
+            if _needs_arranging(product, weight):
+                product = yield from _arrange(product, weight, target)
             if product.act_quant and weight.type.inputs and not product.x_scale:
-                product = yield from _find_scales(product, weight)
+                if weight.type.static_inputs:
+                    product = _with_static_scales(product, weight)
+                else:
+                    product = yield from _find_scales(product, weight)
         yield from method.launches(product, target)
 
     return method._replace(launches=launches)
 
 
+def _needs_arranging(product: Product, weight: Packed) -> bool:
+    by_expert = product.groups and product.act_quant and weight.type.static_inputs
+    return bool(weight.type.permuted or product.act_quant in _BLOCKS or by_expert)
+
+
+def as_floats(dtype: str, rows: Size, k: int, target: Target) -> View:
+    """Room for activations. No CPU multiplies a quantized weight by 16-bit numbers."""
+    return temporary("f32" if target.device == "cpu" else dtype, rows, k)
+
+
 def _arrange(product: Product, weight: Packed, target: Target) -> _Step:
     """Permute x, round it to block floats, and give each row its expert's static scale."""
-    mode, groups, parts = product.act_quant, product.groups, weight.parts
+    mode, groups, rows = product.act_quant, product.groups, product.out.rows
     rounds = mode if mode in _BLOCKS else None
-    static = {name: parts.get(name) if mode else None for name in ("input_scale", "input_zero")}
-    scale, zero = (None, None) if rounds else static.values()
-    if not (weight.type.permuted or rounds or (groups and scale)):
-        rows = [product.x.rows]
-        return replace(
-            product,
-            x_scale=product.x_scale or (scale and scale.insert_axes(0, rows)),
-            x_zero=product.x_zero or (zero and zero.broadcast_to(rows)),
-        )
-    count = product.out.rows
-    # No CPU multiplies a quantized weight by 16-bit numbers.
-    values = temporary("f32" if target.device == "cpu" else product.x.dtype, count, product.k)
-    given = {
-        "x_scale": scale and temporary("f32", count, 1),
-        "x_zero": zero and temporary("i32", count),
-    }
-    args: dict[str, Any] = {"x": product.x, "permutation": parts.get("permutation"), **static}
+    extras = {n: weight.parts[n] for n in weight.type.extras if mode or n == "permutation"}
+    scale = zero = None
+    if rounds in ("nvfp4", "mxfp4") and target.device == "cpu":
+        # Twice an e2m1 number is an integer, and a CPU multiplies those faster.
+        mode, scale = "int8", temporary("f32", rows, weight.type.groups)
+    elif rounds:
+        mode = None
+    elif "input_scale" in extras:
+        scale = temporary("f32", rows, 1)
+        zero = temporary("i32", rows) if "input_zero" in extras else None
+    values = as_floats(product.x.dtype, rows, product.k, target)
+    written = {"values": values, "x_scale": scale, "x_zero": zero}
+    sort = {"order": groups.order, "tiles": groups.tiles} if groups else {}
     yield Launch(
         "gemm/arrange.cc.j2",
         units=product.tiles(1) * (_SHARES if groups else 1),
-        args=args | given | {"values": values} | (_sorted(product) if groups else {}),
-        writes=("values", *given),
+        args={"x": product.x, **extras, **sort, **written},
+        writes=tuple(written),
         constants={
             "k": product.k,
             "rounds": rounds,
             "block": _BLOCKS.get(rounds or "", 8),
-            "format": "fp8" if rounds else "",
             "fanout": groups.fanout if groups else 0,
             "shares": _SHARES,
         },
         work=4 * product.k,
         team=team_for(product.k),
     )
-    return replace(
-        product,
-        x=values,
-        act_quant=None if rounds else mode,
-        groups=groups and groups._replace(gathered=True),
-        x_scale=given["x_scale"],
-        x_zero=given["x_zero"],
-    )
+    groups = groups and groups._replace(gathered=True)
+    return replace(product, x=values, act_quant=mode, groups=groups, x_scale=scale, x_zero=zero)
 
 
-def _sorted(product: Product) -> dict[str, Any]:
-    return {name: view for name, view in product.args().items() if name in ("order", "tiles")}
+def _with_static_scales(product: Product, weight: Packed) -> Product:
+    rows, zero = product.x.rows, weight.parts.get("input_zero")
+    scale = weight.parts["input_scale"].insert_axes(0, [rows])
+    return replace(product, x_scale=scale, x_zero=zero and zero.broadcast_to([rows]))
 
 
 def _find_scales(product: Product, weight: Packed) -> _Step:

@@ -25,7 +25,7 @@ def _position(tiling: Tiling) -> str:
 
 def _launches(product: Product, target: Target) -> Iterator[Launch]:
     weight = product.weight
-    span = weight.type.act_group if isinstance(weight, Packed) else product.k
+    span = product.act_group
     constants = {**product.constants(span), "tile_rows": _TILE_ROWS}
     if isinstance(weight, Packed):
         parts = [p for p in weight.type.parts.values() if not p.name.startswith("row_")]

@@ -55,6 +55,14 @@ class Product:
         return weight.type.bits if isinstance(weight, Packed) else 8 * DTYPES[weight.dtype].size
 
     @property
+    def act_group(self) -> int:
+        """The columns of x that share a scale."""
+        if not isinstance(weight := self.weight, Packed):
+            return self.k
+        alike = self.x_scale is not None and self.x_scale.shape[1] == weight.type.groups
+        return weight.type.group_size if alike else weight.type.act_group
+
+    @property
     def quantized_dtype(self) -> str:
         return "fp8" if self.act_quant == "fp8" else "i8"
 
@@ -106,7 +114,7 @@ class Product:
             "zero": weight.zero if weight else 0,
             "zero_bias": weight.zero_bias if weight else 0,
             "sparse": bool(weight and weight.sparse),
-            "act_group": weight.act_group if weight else self.k,
+            "act_group": self.act_group,
             "span": span,
             "act_quant": self.act_quant,
             "fanout": self.groups.fanout if self.groups else 0,
