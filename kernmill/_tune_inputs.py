@@ -70,6 +70,8 @@ def _indices(call: Call, name: str, shape: list[int], sizes: Mapping[str, int]) 
             return torch.randperm(math.prod(shape)).view(shape)
         case "seq_lens":
             return torch.full(shape, sizes["length"])
+        case "first_key":
+            return torch.zeros(shape)
         case "query_start":
             return (torch.arange(shape[0]) * sizes["length"]).clamp(max=sizes["tokens"])
         case "topk_ids":

@@ -52,9 +52,8 @@ def _q4_k(d: Any, dmin: Any, scales: Any, mins: Any, rest: Any, qs: Any) -> dict
     }
 
 
-def _q5_k(*fields: Any) -> dict[str, Any]:
-    *head, qh, qs = fields
-    found = _q4_k(*head, qs)
+def _q5_k(d: Any, dmin: Any, scales: Any, mins: Any, rest: Any, qh: Any, qs: Any) -> dict[str, Any]:
+    found = _q4_k(d, dmin, scales, mins, rest, qs)
     return found | {"codes": found["codes"] | _fields(qh, 1, 32) << 4}
 
 

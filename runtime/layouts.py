@@ -45,8 +45,8 @@ def buffer_types(weight: WeightType, layout: str) -> dict[str, TensorType]:
 def encode(weight: WeightType, layout: str, rows: dict[str, Any]) -> dict[str, Any]:
     """Lay out some rows. Each part but "high" is given as [rows, entries], with whole codes."""
     if weight.bits > weight.low_bits:
-        high, low = np.divmod(rows["codes"], np.uint8(1 << weight.low_bits))
-        rows = rows | {"codes": low, "high": high}
+        codes, low = rows["codes"], weight.low_bits
+        rows = rows | {"codes": codes & (1 << low) - 1, "high": codes >> low}
     encoded = {}
     for name, part in weight.parts.items():
         entries = rows[name].astype(_entry_dtype(part), copy=False)
@@ -84,8 +84,10 @@ def rows_of(buffer: Any, layout: str, expert: int, rows: slice) -> Any:
 
 def split_bits(data: Any, bits: int) -> Any:
     """Bytes as their fields of 1, 2, 4 or 8 bits, the lowest first."""
-    fields = [data >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)]
-    return np.stack(fields, axis=-1).reshape(*data.shape[:-1], -1)
+    words, count = data.astype(f"<u{8 // bits}", order="C"), 8 // bits
+    while count := count // 2:  # Each step moves the upper half of every run of fields up.
+        words |= words << count * (8 - bits)
+    return words.view(np.uint8) & (1 << bits) - 1
 
 
 def _entry_dtype(part: Part) -> str:
@@ -103,7 +105,7 @@ def _join(entries: Any, part: Part) -> Any:
     count = 8 // part.bits
     if entries.shape[-1] % count:
         entries = _pad(entries, 1, count)
-    joined = entries[..., ::count]
-    for field in range(1, count):
-        joined = joined | entries[..., field::count] << field * part.bits
-    return joined
+    words = np.ascontiguousarray(entries).view(f"<u{count}")
+    while count := count // 2:
+        words = words | words >> count * (8 - part.bits)
+    return words.astype(np.uint8)

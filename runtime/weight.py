@@ -19,8 +19,9 @@ from kernmill.runtime.decoding import values_of
 from kernmill.runtime.dtypes import DTYPES, TensorType, WeightType
 from kernmill.targets.host import usable_cores
 
-_SLAB_ELEMENTS = 1 << 20
-_MOST_THREADS = 12  # Each holds a few copies of a slab.
+_SLAB_ELEMENTS = 1 << 18
+_MOST_THREADS = 12
+_SLABS_A_THREAD = 16  # Each holds a few copies of one, and all those must be less than the weight.
 _PACKING = threading.RLock()
 
 # Gives the arrays of some of an expert's rows, as `layouts.encode` takes them.
@@ -214,8 +215,10 @@ def assemble(
             for name, part in layouts.encode(weight, layout, found).items():
                 layouts.rows_of(host[name], layout, *slab)[...] = part
 
-        with ThreadPoolExecutor(min(usable_cores(), _MOST_THREADS)) as pool:
-            list(pool.map(fill, _slabs(weight)))
+        slabs = list(_slabs(weight))
+        threads = min(usable_cores(), _MOST_THREADS, 1 + len(slabs) // _SLABS_A_THREAD)
+        with ThreadPoolExecutor(threads) as pool:
+            list(pool.map(fill, slabs))
         if device != "cpu":
             buffers = [family.from_numpy(buffer, device) for buffer in host.values()]
     return Weight(weight, layout, buffers)

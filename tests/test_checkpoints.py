@@ -224,6 +224,18 @@ def test_schemes_of_compressed_tensors(preset, changes, kind, act_quant, tmp_pat
         assert weight._extras()["input_scale"] == (1 / 8 if preset == "NVFP4" else 0.25)
 
 
+def test_zero_points_beside_a_symmetric_config(tmp_path):
+    model = torch.nn.ModuleDict({"layer": torch.nn.Linear(256, 40)})
+    decoded = compress(model, tmp_path, {"only": scheme("W8A8")})
+    zeros = torch.zeros(40, 1, dtype=torch.int8)
+    tensors = model.state_dict() | {"layer.weight_zero_point": zeros}
+    weight = formats.load(save(tmp_path, tensors))["layer.weight"]
+    assert torch.equal(weight.dequantize(), decoded["layer"])
+    zeros[7] = 1
+    with pytest.raises(km.ArgumentError, match=r"layer\.weight_zero_point: expected zeros"):
+        formats.load(save(tmp_path, tensors))
+
+
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "GEMM", "zero_point": True}
 GPTQ = {"quant_method": "gptq", "bits": 3, "group_size": 32, "desc_act": True}
 

@@ -9,9 +9,10 @@ import torch
 from random_weights import ENCODINGS, random_weight
 
 import kernmill as km
-from kernmill import formats
+from kernmill import _tune_inputs, formats
 from kernmill.compiler.type_syntax import weight_type
 from kernmill.runtime.weight import pack
+from kernmill.templates.operands import Packed
 
 E4M3 = torch.float8_e4m3fn
 LAYOUTS = ("panel16.v1", "mma16.v1", "plain")
@@ -154,6 +155,13 @@ def test_storing_joining_and_splitting(encoding):
     assert weight_type({"shape": [3, 21, 300], **ENCODINGS[encoding]}) == experts._type
 
 
+@pytest.mark.parametrize("encoding", ENCODINGS)
+def test_tuning_makes_finite_weights(encoding):
+    kind = weight_type({"shape": [20, 300], **ENCODINGS[encoding]})
+    for layout in LAYOUTS:
+        assert _tune_inputs._weight(Packed(kind, layout, ()), "cpu").dequantize().isfinite().all()
+
+
 def test_joining_what_differs_only_by_its_data():
     g_idx = torch.arange(64) // 32
     made = [packers.gptq(8, 64, g_idx, 8, symmetric=True), packers.gptq(8, 64, g_idx.flip(0), 8)]
@@ -176,10 +184,10 @@ def test_joined_static_scales_cover_every_range():
 
 
 def test_repacking_needs_less_than_one_more_tensor(monkeypatch):
-    monkeypatch.setattr("kernmill.runtime.weight._MOST_THREADS", 2)
-    data = torch.zeros(8192, 16 * 144, dtype=torch.uint8)
+    monkeypatch.setattr("kernmill.runtime.weight.usable_cores", lambda: 64)
+    data = torch.zeros(4096, 16 * 144, dtype=torch.uint8)
     tracemalloc.start()  # It sees NumPy's arrays, and not torch's buffers of the result.
-    formats.from_gguf(data, "Q4_K", (8192, 4096)).to("cpu")
+    formats.from_gguf(data, "Q4_K", (4096, 4096)).to("cpu")
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert 0 < peak < data.nbytes

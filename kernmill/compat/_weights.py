@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, TypeVar
 
+import torch
 from torch import Tensor
 
 from kernmill.errors import ArgumentError
@@ -83,6 +84,7 @@ def _refilled(old: Weight | None, new: Weight) -> Weight:
     """A captured graph still reads the old buffers, so they take the new values if they can."""
     if old is None or old.descriptor != new.descriptor:
         return new
-    for target, source in zip(old.buffers, new.buffers, strict=True):
-        target.data.copy_(source)
+    with torch.inference_mode():  # In which they may have been made.
+        for target, source in zip(old.buffers, new.buffers, strict=True):
+            target.copy_(source)
     return old

@@ -1,5 +1,7 @@
 """The configs of compressed-tensors."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +14,14 @@ from kernmill.formats._recipe import Layer, Recipe, Settings
 from kernmill.formats._scaled import from_fp8, from_int8, from_sparse
 from kernmill.runtime.weight import Weight
 
-_BYTES = ("int-quantized", "float-quantized", "naive-quantized")
+_TYPES = {
+    "pack-quantized": ["int"],
+    "int-quantized": ["int"],
+    "float-quantized": ["float"],
+    "naive-quantized": ["int", "float"],
+}
+_ACT_ORDER = (True, "group", "dynamic")
+_SPARSE = ("compressed", "bitmask", "shape")
 _BLOCKS = {"nvfp4-pack-quantized": 16, "mxfp4-pack-quantized": 32, "mxfp8-quantized": 32}
 
 
@@ -21,44 +30,56 @@ def compressed_tensors(settings: Settings, layer: Layer) -> Recipe:
         raise UnsupportedError(f"{settings.name}.transform_config: transforms are not supported")
     if sparsity := settings.table("sparsity_config"):
         sparsity.choice("format", "dense", "sparse-24-bitmask")
-    sparse = ("compressed", "bitmask", "shape") if layer.has("bitmask") else ()
-    if sparse and not layer.has("weight_scale"):
-        return layer.recipe(_from_bitmask, *sparse)
+    if layer.has("bitmask") and not layer.has("weight_scale"):
+        return layer.recipe(_from_bitmask, *_SPARSE)
     scheme = _scheme_of(settings, layer.name)
     scheme.choice("output_activations", None)
     own = scheme if scheme.values.get("format") else settings
-    form = own.choice("format", "pack-quantized", *_BYTES, *_BLOCKS)
+    form = own.choice("format", *_TYPES, *_BLOCKS)
     weights = Settings(f"{scheme.name}.weights", scheme.values.get("weights"))
-    inputs = scheme.table("input_activations")
-    if form in _BLOCKS:
-        return _block_floats(form, weights, inputs, layer)
+    read = _block_floats if form in _BLOCKS else _scaled
+    recipe = read(form, weights, scheme.table("input_activations"), layer)
+    if "weight_zero_point" in recipe.tensors or not layer.has("weight_zero_point"):
+        return recipe
+    # Early releases saved the zero points of symmetric weights too.
+    tensors = recipe.tensors | {"weight_zero_point": f"{layer.name}.weight_zero_point"}
+    return recipe._replace(build=partial(_symmetric, recipe.build), tensors=tensors)
 
-    kinds = {"pack": ["int"], "int": ["int"], "float": ["float"]}.get(form.split("-")[0])
-    is_float = weights.choice("type", *kinds or ["int", "float"], default="int") == "float"
-    strategies = ["tensor", "channel"] + ([] if sparse else ["group"] + ["block"] * is_float)
-    strategy = weights.choice("strategy", *strategies)
+
+def _symmetric(build: Callable[..., Weight], weight_zero_point: Any, **tensors: Any) -> Weight:
+    if weight_zero_point.float().any():
+        raise ArgumentError("weight_zero_point: expected zeros, since the config says symmetric")
+    return build(**tensors)
+
+
+def _scaled(form: str, weights: Settings, inputs: Settings | None, layer: Layer) -> Recipe:
+    is_float = weights.choice("type", *_TYPES[form], default="int") == "float"
+    is_sparse = layer.has("bitmask")
+    finer = [] if is_sparse else ["group", "block"] if is_float else ["group"]
+    strategy = weights.choice("strategy", "tensor", "channel", *finer)
     group = weights.get("group_size", int) if strategy == "group" else -1
     block = weights.get("block_structure", list) if strategy == "block" else None
-    symmetric = weights.choice(
-        "symmetric", True, *[False] * (not (is_float or sparse)), default=True
-    )
     tensors, options = _inputs(inputs, is_float, block[-1] if block else group)
-    tensors += ["weight_scale", *["weight_zero_point"] * (not symmetric)]
+    tensors.append("weight_scale")
+    if not _is_symmetric(weights, must_be=is_float or is_sparse):
+        tensors.append("weight_zero_point")
     if form == "pack-quantized":
-        order = weights.choice(
-            "actorder", None, False, True, "group", "dynamic", "weight", "static"
-        )
-        tensors += ["weight_g_idx"] * (order in (True, "group", "dynamic"))
+        order = weights.choice("actorder", None, False, "weight", "static", *_ACT_ORDER)
+        tensors += ["weight_packed", "weight_shape"]
+        tensors += ["weight_g_idx"] * (order in _ACT_ORDER or layer.has("weight_g_idx"))
         bits = weights.choice("num_bits", 2, 3, 4, 5, 6, 8)
-        tensors += "weight_packed", "weight_shape"
         return layer.recipe(from_compressed_tensors, *tensors, bits=bits, group=group, **options)
     weights.choice("num_bits", *[8] if is_float else range(2, 9))
-    if sparse:
-        return layer.recipe(_from_bitmask, *sparse, *tensors, **options)
+    if is_sparse:
+        return layer.recipe(_from_bitmask, *_SPARSE, *tensors, **options)
     if is_float:
         block = [1, group] if group > 0 else block
         return layer.recipe(from_fp8, "weight", *tensors, block=block, **options)
     return layer.recipe(from_int8, "weight", *tensors, group=group, **options)
+
+
+def _is_symmetric(side: Settings, must_be: bool) -> bool:
+    return side.choice("symmetric", *[True] if must_be else [True, False], default=True)
 
 
 def _scheme_of(settings: Settings, layer: str) -> Settings:
@@ -85,7 +106,7 @@ def _inputs(
         return [], {}
     inputs.choice("type", "float" if is_float else "int", default="int")
     inputs.choice("num_bits", 8)
-    symmetric = inputs.choice("symmetric", True, *[False] * (not is_float), default=True)
+    symmetric = _is_symmetric(inputs, must_be=is_float)
     options: dict[str, Any] = {"act_quant": "fp8" if is_float else "int8"}
     if not inputs.choice("dynamic", True, False, default=False):
         inputs.choice("strategy", "tensor")
@@ -102,7 +123,7 @@ def _block_floats(form: str, weights: Settings, inputs: Settings | None, layer: 
     weights.choice("num_bits", int(name[-1]))
     for side in filter(None, (weights, inputs)):
         side.choice("type", "float")
-        side.choice("symmetric", True, default=True)
+        _is_symmetric(side, must_be=True)
         side.choice("group_size", _BLOCKS[form])
     if inputs:
         bits = inputs.choice("num_bits", *{"nvfp4": [4], "mxfp4": [4, 8], "mxfp8": [8]}[name])

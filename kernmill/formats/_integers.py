@@ -103,10 +103,7 @@ def from_compressed_tensors(
             f"weight_shape: expected the sizes (N, K) of {raw.rows} rows of {raw.columns} words"
             f" of {bits}-bit numbers, as weight_packed has, got {shape}"
         )
-    if raw.host("weight_scale", weight_scale, FLOATS).size == 1:
-        scales = np.broadcast_to(raw.each("weight_scale", weight_scale), (raw.experts, n, 1))
-    else:
-        scales = raw.array("weight_scale", weight_scale, FLOATS, n, None)
+    scales = raw.per_row("weight_scale", weight_scale, FLOATS)
     count, per_group = scales.shape[2], {"scales": scales}
     if weight_zero_point is not None:
         words = raw.array("weight_zero_point", weight_zero_point, _WORDS, _words(n, bits), count)

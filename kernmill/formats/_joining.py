@@ -1,6 +1,7 @@
 """Several weights as one."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -44,12 +45,12 @@ def cat(weights: Sequence[Weight]) -> Weight:
     return _like(weights[0], kind, source, shared)
 
 
-def _common_type(weights: Sequence[Weight], outline: Any) -> WeightType:
+def _common_type(weights: Sequence[Weight], outline: Callable[..., Any]) -> WeightType:
     """Zero points and permutations that only some have are given to all."""
     if not isinstance(weights, Sequence) or {type(weight) for weight in weights} != {Weight}:
         raise ArgumentError(f"weights: expected a list of one or more Weights, got {weights!r}")
     types = [weight._type for weight in weights]
-    bare = {"symmetric": True, "zero_bias": 0, "permuted": False}
+    bare: dict[str, Any] = {"symmetric": True, "zero_bias": 0, "permuted": False}
     first, *others = (replace(kind, shape=outline(kind.shape), **bare) for kind in types)
     biases = {kind.zero_bias for kind in types if not kind.symmetric}
     for weight, other in zip(weights[1:], others, strict=True):
@@ -62,8 +63,8 @@ def _common_type(weights: Sequence[Weight], outline: Any) -> WeightType:
 def _read_as(kind: WeightType, weight: Weight) -> tuple[RowSource, dict[str, Any]]:
     read, extras = weight._rows(), weight._extras()
     if kind.permuted and weight.device != "meta":
-        in_order = np.broadcast_to(np.arange(kind.shape[-1]), kind.extras["permutation"].shape)  # type: ignore[arg-type]
-        extras.setdefault("permutation", in_order)
+        experts = math.prod(kind.shape[:-2])
+        extras.setdefault("permutation", np.tile(np.arange(kind.shape[-1]), (experts, 1)))
 
     def source(expert: int, rows: slice) -> dict[str, Any]:
         found = read(expert, rows)

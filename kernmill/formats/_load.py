@@ -20,8 +20,9 @@ def load(
 
     from kernmill.formats import _gguf_file, _safetensors
 
-    if not isinstance(path, str | os.PathLike) or not (path := Path(path)).exists():
+    if not isinstance(path, str | os.PathLike) or not os.path.exists(path):
         raise ArgumentError(f"path: expected a file or a folder that exists, got {str(path)!r}")
+    path = Path(path)
     place = None if device is None else devices.canonical(device)
     try:
         with blaming(path):

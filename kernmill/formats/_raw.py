@@ -68,6 +68,15 @@ class Raw:
             raise ArgumentError(f"{name}: expected {wanted}, got shape {list(array.shape)}")
         return np.broadcast_to(array.reshape(-1), self.experts)
 
+    def per_row(self, name: str, tensor: Any, dtypes: Sequence[str], count: int = 0) -> Any:
+        """[experts, N, groups], from that, from one number for each row, or for each matrix."""
+        array, shape = self.host(name, tensor, dtypes), (self.experts, self.rows, max(count, 1))
+        if array.size == 1 or array.shape[:1] == (array.size,) == (self.experts,):
+            return np.broadcast_to(array.reshape(-1, 1, 1), shape)
+        if array.ndim < len(self.leading) + 2:
+            return np.broadcast_to(self.array(name, array, dtypes, self.rows)[..., None], shape)
+        return self.array(name, array, dtypes, self.rows, count)
+
     def positive(self, name: str, tensor: Any) -> Any:
         values = self.each(name, tensor).astype(np.float32)
         if wrong := [value for value in values if not 0 < value < math.inf]:

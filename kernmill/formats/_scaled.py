@@ -28,10 +28,10 @@ def from_int8(
     with ones that it finds, for each token or for the whole tensor.
     """
     raw = Raw("weight", weight, "i8")
-    scales = _per_row(raw, "weight_scale", weight_scale, FLOATS)
+    scales = raw.per_row("weight_scale", weight_scale, FLOATS)
     count, per_group = scales.shape[2], {"scales": scales}
     if weight_zero_point is not None:
-        zeros = _per_row(raw, "weight_zero_point", weight_zero_point, ("i8",), count)
+        zeros = raw.per_row("weight_zero_point", weight_zero_point, ("i8",), count)
         per_group["zeros"] = _unsigned(zeros)
 
     def source(expert: int, rows: slice) -> dict[str, Any]:
@@ -67,7 +67,7 @@ def from_fp8(
     raw = Raw("weight", weight, "fp8")
     n, k = raw.rows, raw.columns
     if block is None:
-        height, width, scales = 1, k, _per_row(raw, "weight_scale", weight_scale, FLOATS, 1)
+        height, width, scales = 1, k, raw.per_row("weight_scale", weight_scale, FLOATS, 1)
     elif np.shape(block) == (2,) and all(type(size) is int and size > 0 for size in block):
         height, width = block
         scales = raw.array("weight_scale", weight_scale, FLOATS, -(-n // height), -(-k // width))
@@ -98,7 +98,7 @@ def from_sparse(weight: Any, weight_scale: Any = None, **inputs: Any) -> Weight:
     There may be one scale, or one for each row. The other options are `from_int8`'s `input_*`.
     """
     raw = Raw("weight", weight, "f16", "bf16", "i8", "fp8")
-    scales = _per_row(raw, "weight_scale", 1.0 if weight_scale is None else weight_scale, FLOATS, 1)
+    scales = raw.per_row("weight_scale", 1.0 if weight_scale is None else weight_scale, FLOATS, 1)
     element = short_name(raw.first.dtype).replace("i8", "int8")
 
     def source(expert: int, rows: slice) -> dict[str, Any]:
@@ -142,16 +142,6 @@ def input_scheme(
         return "static", extras
     zeros = raw.each("input_zero_point", input_zero_point, ("i8", "i32", "i64"))
     return "static_asymmetric", extras | {"input_zero": zeros}
-
-
-def _per_row(raw: Raw, name: str, tensor: Any, dtypes: Sequence[str], count: int = 0) -> Any:
-    """[experts, N, groups], from that, from one number for each row, or for each matrix."""
-    array, shape = raw.host(name, tensor, dtypes), (raw.experts, raw.rows, max(count, 1))
-    if array.size == 1 or array.shape[:1] == (array.size,) == (raw.experts,):
-        return np.broadcast_to(array.reshape(-1, 1, 1), shape)
-    if array.ndim < len(raw.leading) + 2:
-        return np.broadcast_to(raw.array(name, array, dtypes, raw.rows)[..., None], shape)
-    return raw.array(name, array, dtypes, raw.rows, count)
 
 
 def _unsigned(codes: Any) -> Any:

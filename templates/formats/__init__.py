@@ -34,8 +34,9 @@ def _widened(call: Call, target: Target) -> View:
 def _fp4_linear(method: Method, call: Call, target: Target) -> Iterator[Launch]:
     """A code times its scale is exact in 16 bits. alpha joins the scales of the weight's rows."""
     x, weight = _widened(call, target), call["weight"]
-    widening = _by_rows("widen_fp4", {"x": call["x"], "scales": call["x_scale"], "out": x})
-    yield replace(widening, faults={"NO_TILE": bad_index(call.op, "x", "a row that has scales")})
+    args = {"x": call["x"], "scales": call["x_scale"], "alpha": call["alpha"], "out": x}
+    faults = {"NO_TILE": bad_index(call.op, "x", "a row that has scales")}
+    yield replace(_by_rows("widen_fp4", args), faults=faults)
     stored = weight.parts["row_scales"]
     factors, length = temporary("f32", *stored.shape), stored.size
     args = {"stored": stored, "alpha": call["alpha"], "out": factors}

@@ -16,7 +16,7 @@ def _fp4_linear(dtype, n, k):
             "x": torch.randint(256, (rows, k // 2), dtype=torch.uint8),
             "x_scale": (torch.rand(-(-rows // 128), 512 * -(-k // 64)) * 448).to(E4M3),
             "weight": weight,
-            "alpha": torch.tensor([1e-3]),
+            "alpha": torch.tensor([1e-3 if rows > 1 else -1e-3]),
             "out_dtype": _NAMES[dtype],
         }
 

@@ -61,7 +61,7 @@ def cutlass_scaled_mm_azp(
     _gemm.scaled_mm(out, a, per_row("a_scales", a_scales, a), weight, bias, zeros)
 
 
-@vllm("linear", writes="D", note=f"Needs no FP4 units. A negative alpha gives NaN. {REPACKED}")
+@vllm("linear", writes="D", note=f"Needs no FP4 units. {REPACKED}")
 def cutlass_scaled_fp4_mm(
     D: Tensor, A: Tensor, B: Tensor, A_sf: Tensor, B_sf: Tensor, alpha: Tensor
 ) -> None:
