@@ -1,139 +1,95 @@
-"""Paged attention, and the writes to its cache."""
+"""Attention over a KV cache. The ops are layouts and options of the same skeletons."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import NamedTuple
 
 from kernmill.targets import Target
 from kernmill.templates.attention import cpu, mma, wgmma
-from kernmill.templates.attention.skeleton import MOST_SPLITS, Shape, Skeleton
+from kernmill.templates.attention.launches import attention, shape_of
+from kernmill.templates.attention.skeleton import Shape, Skeleton
 from kernmill.templates.kernel import (
     Call,
     Kernel,
     Launch,
     bad_index,
-    team_for,
     tensor_core_dtype,
     vector_isa,
 )
-from kernmill.templates.operands import temporary
-from kernmill.templates.symbolic import Size, at_most, ceil_div, div, least, most, round_up
-
-_INPUTS = ("q", "k_cache", "v_cache", "block_table", "seq_lens", "query_start", "alibi_slopes")
-_SCALARS = ("scale", "window", "softcap", "k_scale", "v_scale")
+from kernmill.templates.kv_cache import members_along
+from kernmill.templates.operands import View
+from kernmill.templates.symbolic import ceil_div, round_up
 
 
 def _plain(shape: Shape, target: Target) -> Skeleton:
     return Skeleton("attention/plain.cc.j2", 1, wanted_units=64 + 16 * target.processors)
 
 
-class _Cuts(NamedTuple):
-    units: Size
-    splits: Size  # Of a sequence's keys, at most.
-    parts: Size  # The splits of all tokens, at most.
-    args: dict[str, Size]
+def _for_layout(unmet: Callable[[Shape], Iterator[str]], call: Call) -> Iterator[str]:
+    if (shape := shape_of(call)).layout == "split":
+        yield from unmet(shape)
 
 
-def _cuts(shape: Shape, skeleton: Skeleton, tokens: Size, seqs: Size, pages: Size) -> _Cuts:
-    across = shape.kv_heads // skeleton.heads_together
-    tiles_a_token = ceil_div(shape.group, skeleton.tile_rows)
-    limit = least(skeleton.most_splits, MOST_SPLITS)
-    possible = least(ceil_div(pages * shape.block_size, skeleton.shortest_split), limit)
-    if skeleton.balanced:
-        wanted = max(1, skeleton.wanted_units // (across * tiles_a_token))
-        splits = most(1, least(wanted, possible))
-        parts = least(tokens * splits, tokens + wanted)
-        return _Cuts(parts * tiles_a_token * across, splits, parts, {"wanted": wanted})
-    tiles = tokens * tiles_a_token
-    if shape.mixed:  # However the tokens are shared out, and with padding after the last.
-        tiles = div(tokens * shape.group, skeleton.tile_rows) + seqs + 1
-    splits = most(1, least(div(skeleton.wanted_units, most(tiles * across, 1)), possible))
-    return _Cuts(tiles * across * splits, splits, tokens * splits, {"tiles": tiles})
-
-
-def _attention(
-    choose: Callable[[Shape, Target], Skeleton], call: Call, target: Target
-) -> Iterator[Launch]:
-    (tokens, heads, head_size), (seqs, pages) = call["q"].shape, call["block_table"].shape
-    _, block_size, kv_heads, value_size = call["v_cache"].shape
-    mixed = call["query_start"] is not None
-    shape = Shape(heads, kv_heads, head_size, value_size, block_size, mixed, call["k_cache"].dtype)
-    skeleton = choose(shape, target)
-
-    cuts = _cuts(shape, skeleton, tokens, seqs, pages)
-    is_split = at_most(2, cuts.splits)
-    parts = cuts.parts * heads * is_split
-    outputs = {
-        **{name: call[name] for name in ("sinks", "out", "lse")},
-        "parts": temporary("f32", parts, round_up(value_size, 8)),
-        "part_lses": temporary("f32", parts),
-        "spans": temporary("i32", tokens, 2) if skeleton.balanced else None,
-        "splits": cuts.splits,
-    }
-    constants = {**shape._asdict(), "causal": call["causal"]}
-    units, args = cuts.units, {name: call[name] for name in (*_INPUTS, *_SCALARS)} | cuts.args
-    if skeleton.blocks:
-        units, claimed = least(units, skeleton.blocks), {"claimed": temporary("i32", 1)}
-        args |= claimed | {"all_units": cuts.units, "blocks": units}
-        more = 1 - at_most(cuts.units, skeleton.blocks)
-        yield Launch("attention/reset.cc.j2", 1, claimed, writes=("claimed",), when=more)
-    yield Launch(
-        skeleton.template,
-        units=units,
-        args=args | outputs,
-        writes=("out", "lse", "parts", "part_lses", "spans", "claimed"),
-        constants=constants | skeleton._asdict() | dict(skeleton.constants),
-        faults={
-            "BAD_PAGE": bad_index(call.op, "block_table", "-1 or a block of the cache"),
-            "BAD_LENGTH": bad_index(call.op, "seq_lens", "0 to pages * block_size"),
-            "BAD_START": bad_index(call.op, "query_start", "a rise from 0 to at most tokens"),
-        },
-        team=skeleton.team,
-        scratch=skeleton.scratch,
-        form="prefill and mixed batches" if mixed else "decode",
-    )
-    yield Launch(
-        "attention/merge.cc.j2",
-        units=tokens * heads,
-        args=outputs,
-        writes=("out", "lse"),
-        constants=constants,
-        work=8 * value_size,
-        scratch=4 * MOST_SPLITS,
-        when=is_split,
-        form="merge, where too few sequences make it split their keys",
-    )
-
-
-def _write_kv(call: Call, target: Target) -> Iterator[Launch]:
-    (tokens, kv_heads, head_size), value_size = call["k"].shape, call["v"].shape[2]
-    width = kv_heads * (head_size + value_size)
-    yield Launch(
-        "attention/write_kv.cc.j2",
-        units=tokens,
-        args=call.args,
-        writes=("k_cache", "v_cache"),
-        constants={"kv_heads": kv_heads, "head_size": head_size, "value_size": value_size},
-        faults={"BAD_SLOT": bad_index(call.op, "slots", "-1 or a slot of the cache")},
-        work=width,
-        team=team_for(width),
-    )
+def _for_simd(call: Call, target: Target) -> Iterator[str]:
+    return _for_layout(cpu.split_unmet, call)
 
 
 def _for_vector(call: Call, target: Target) -> Iterator[str]:
-    return vector_isa(target)
+    yield from vector_isa(target)
+    yield from _for_simd(call, target)
 
 
 def _for_mma(call: Call, target: Target) -> Iterator[str]:
-    return tensor_core_dtype(call["q"])
+    yield from tensor_core_dtype(call["q"])
+    yield from _for_layout(mma.split_unmet, call)
 
 
-_OP = "paged_attention"
+def _attention_kernels(op: str) -> Iterator[Kernel]:
+    yield Kernel(op, "vector", "tuned", partial(attention, cpu.skeleton), "cpu", _for_vector)
+    yield Kernel(op, "wgmma", "tuned", partial(attention, wgmma.skeleton), "cuda", wgmma.unmet)
+    yield Kernel(op, "mma", "tuned", partial(attention, mma.skeleton), "cuda", _for_mma)
+    yield Kernel(op, "simd", "portable", partial(attention, cpu.skeleton), "cpu", _for_simd)
+    yield Kernel(op, "plain", "portable", partial(attention, _plain))
+
+
+def _merge(heads_first: bool, call: Call, target: Target) -> Iterator[Launch]:
+    (tokens, heads, size), args = call["x"].shape, {name: call[name] for name in ("x", "y", "out")}
+    for name in ("x_lse", "y_lse", "lse_out"):
+        if (lse := call[name]) and heads_first:
+            lse = View(lse.storage, lse.shape[::-1], lse.strides[::-1], lse.offset)
+        args[name] = lse
+    along = members_along(size)
+    yield Launch(
+        "attention/merge_two.cc.j2",
+        units=tokens,
+        args=args,
+        writes=call.writes,
+        constants={"heads": heads, "value_size": size, "along": along},
+        work=3 * heads * size,
+        team=round_up(min(along * heads, 256), 32),
+    )
+
+
+def _vertical_slash(call: Call, target: Target) -> Iterator[Launch]:
+    yield Launch(
+        "attention/vertical_slash.cc.j2",
+        units=ceil_div(call["block_count"].size, 1 if target.device == "cpu" else 64),
+        args={name: value for name, value in call.args.items() if name != "causal"},
+        writes=call.writes,
+        constants={"causal": call["causal"]},
+        faults={
+            "BAD_COUNT": bad_index(call.op, "counts", "0 to the length of a head's list"),
+            "NO_ROOM": f"{call.op}: block_offset: expected room for all of a row's blocks",
+        },
+        work=1024,
+        team=64,
+    )
+
+
 KERNELS = (
-    Kernel(_OP, "vector", "tuned", partial(_attention, cpu.skeleton), "cpu", _for_vector),
-    Kernel(_OP, "wgmma", "tuned", partial(_attention, wgmma.skeleton), "cuda", wgmma.unmet),
-    Kernel(_OP, "mma", "tuned", partial(_attention, mma.skeleton), "cuda", _for_mma),
-    Kernel(_OP, "simd", "portable", partial(_attention, cpu.skeleton), "cpu"),
-    Kernel(_OP, "plain", "portable", partial(_attention, _plain)),
-    Kernel("write_kv", "rows", "tuned", _write_kv),
+    *_attention_kernels("paged_attention"),
+    *_attention_kernels("_attention"),
+    *_attention_kernels("_split_attention"),
+    Kernel("merge_attention", "rows", "tuned", partial(_merge, False)),
+    Kernel("_merge_heads_first", "rows", "tuned", partial(_merge, True)),
+    Kernel("_vertical_slash", "rows", "tuned", _vertical_slash),
 )

@@ -15,14 +15,20 @@ class Shape(NamedTuple):
     block_size: int
     mixed: bool  # Sequences may have many queries.
     cache_dtype: str
+    layout: str = "rows"  # Or "split", or "latent", in which a value is the start of its key.
 
     def __str__(self) -> str:
         heads = f"{self.heads}/{self.kv_heads} heads of {self.head_size}/{self.value_size}"
-        return f"{heads}, {self.cache_dtype} blocks of {self.block_size}"
+        layout = "" if self.layout == "rows" else f", {self.layout}"
+        return f"{heads}, {self.cache_dtype} blocks of {self.block_size}{layout}"
 
     @property
     def group(self) -> int:
         return self.heads // self.kv_heads
+
+    @property
+    def is_wide(self) -> bool:
+        return max(self.head_size, self.value_size) > 256
 
 
 class Skeleton(NamedTuple):

@@ -1,36 +1,11 @@
-"""Paged attention, and writing its caches."""
+"""Paged attention, and merging its results."""
 
 import itertools
 import math
 
 import torch
 
-from cases.common import (
-    BF16,
-    E4M3,
-    F16,
-    F32,
-    Named,
-    case,
-    identical,
-    randn,
-)
-
-
-def write_kv(dtype, size, value_size, block_size, index=torch.int64, **scales):
-    cached = E4M3 if scales else dtype
-    for tokens, blocks in ((1, 4), (11, 9), (0, 2)):
-        slots = torch.randperm(blocks * block_size)[:tokens].to(index)
-        slots[2:3] = -1
-        yield {
-            "k": randn(dtype, tokens, 3, size),
-            "v": randn(dtype, tokens, 3, value_size),
-            "k_cache": randn(cached, blocks, 3, block_size, size).transpose(1, 2),
-            "v_cache": randn(cached, blocks, block_size, 3, value_size),
-            "slots": slots,
-            **scales,
-        }
-
+from cases.common import BF16, E4M3, F16, F32, Named, case, randn
 
 DECODE = Named("decode", [[1], [700], [17, 0, 130, 64], []])
 MIXED = Named(
@@ -72,30 +47,35 @@ def paged_attention(
         if mixed:
             args["query_start"] = torch.tensor([0, *itertools.accumulate(queries)], dtype=index)
         per_head = {"alibi_slopes": torch.rand(heads) / 8, "sinks": randn(dtype, heads, scale=3)}
+        per_head["first_key"] = (args["seq_lens"] * 2 // 3).clamp(max=37)
         yield args | {name: per_head.get(name, value) for name, value in options.items()}
+
+
+def merge_attention(dtype, heads, size, **options):
+    """An empty side's values are NaN."""
+    for tokens in (5, 1, 0):
+        (x, y), (x_lse, y_lse) = (
+            randn(dtype, 2, tokens, heads, size),
+            3 * torch.randn(2, tokens, heads),
+        )
+        x_lse[1:3, 0], y_lse[2:4, 0], x_lse[4:, 1], y_lse[4:, 2] = (
+            -math.inf,
+            math.inf,
+            200,
+            -math.inf,
+        )
+        x[1:2, 0], y[2:4, 0] = math.nan, math.nan
+        yield {"x": x, "x_lse": x_lse, "y": y, "y_lse": y_lse, **options}
+
+
+def _merge_heads_first(dtype, heads, size):
+    for args in merge_attention(dtype, heads, size):
+        yield args | {name: args[name].T.contiguous() for name in ("x_lse", "y_lse")}
 
 
 SCALES = {"k_scale": 0.7, "v_scale": 3.0}
 ALL_OPTIONS = {"window": 40, "softcap": 2.0, "alibi_slopes": ..., "sinks": ..., "return_lse": True}
 CASES = [
-    case(write_kv, F32, 64, 64, 16, compare=identical),
-    case(
-        write_kv, F16, 100, 36, 5, index=torch.int32, strided=True, portable=True, compare=identical
-    ),
-    case(write_kv, BF16, 128, 128, 16, compare=identical),
-    case(
-        write_kv,
-        BF16,
-        64,
-        20,
-        16,
-        k_scale=0.003,
-        v_scale=30.0,
-        strided=True,
-        portable=True,
-        compare=identical,
-    ),
-    case(write_kv, F32, 64, 64, 16, **SCALES, compare=identical),
     case(paged_attention, F32, 9, 3, 64, 16, DECODE, portable=True),
     case(paged_attention, F32, 4, 1, 40, 7, MIXED, **ALL_OPTIONS, portable=True),
     case(paged_attention, F32, 7, 1, 72, 1, DECODE, **ALL_OPTIONS),
@@ -105,11 +85,14 @@ CASES = [
     case(paged_attention, F16, 5, 1, 72, 32, MIXED, strided=True, index=torch.int64, **ALL_OPTIONS),
     case(paged_attention, BF16, 20, 1, 256, 16, DECODE),
     case(paged_attention, F16, 2, 2, 256, 128, MIXED, causal=False, return_lse=True),
-    case(paged_attention, BF16, 6, 2, 192, 16, DECODE, value_size=128, window=300),
-    case(paged_attention, F16, 2, 1, 24, 16, MIXED, value_size=56),
+    case(paged_attention, BF16, 6, 2, 192, 16, DECODE, value_size=128, window=300, first_key=...),
+    case(paged_attention, F16, 2, 1, 24, 16, MIXED, value_size=56, first_key=...),
     case(paged_attention, BF16, 3, 1, 192, 8, LONG, value_size=128, window=333),
     case(paged_attention, F16, 4, 2, 64, 16, LONG, return_lse=True),
     case(paged_attention, BF16, 8, 2, 128, 16, DECODE, **SCALES, return_lse=True, portable=True),
     case(paged_attention, F16, 3, 1, 72, 5, MIXED, value_size=40, **SCALES, strided=True),
     case(paged_attention, F32, 4, 2, 48, 16, MIXED, **SCALES),
+    case(merge_attention, F16, 3, 8),
+    case(merge_attention, F32, 3, 100, return_lse=True, strided=True),
+    case(_merge_heads_first, BF16, 40, 128),
 ]

@@ -1,28 +1,12 @@
-"""Paged attention, and writing its caches."""
+"""Paged attention, and merging its results."""
 
-import ml_dtypes
 import numpy as np
-
-
-def _to_fp8(x, scale):
-    quotient = (x / np.float32(scale)).astype(np.float32).clip(-448, 448)
-    return quotient.astype(ml_dtypes.float8_e4m3fn).astype(np.float64)
-
-
-def write_kv(k, v, k_cache, v_cache, slots, k_scale=None, v_scale=None):
-    """The caches are taken to be fp8 if there are scales."""
-    if k_scale:
-        k, v = _to_fp8(k, k_scale), _to_fp8(v, v_scale)
-    for token, slot in enumerate(slots):
-        if slot >= 0:
-            place = divmod(slot, k_cache.shape[1])
-            k_cache[place], v_cache[place] = k[token], v[token]
 
 
 def paged_attention(
     q, k_cache, v_cache, block_table, seq_lens, query_start=None, scale=None, causal=True,
     window=None, softcap=None, alibi_slopes=None, sinks=None, k_scale=1, v_scale=1,
-    return_lse=False,
+    first_key=None, return_lse=False,
 ):  # fmt: skip
     (tokens, heads, size), (_, block_size, kv_heads, value_size) = q.shape, v_cache.shape
     out, lse = np.zeros((tokens, heads, value_size)), np.full((tokens, heads), -np.inf)
@@ -35,6 +19,7 @@ def paged_attention(
             keys = np.arange(
                 max(0, position - window + 1) if window else 0, position + 1 if causal else length
             )
+            keys = keys if first_key is None else keys[keys >= first_key[seq]]
             keys = keys[block_table[seq, keys // block_size] >= 0]
             place = block_table[seq, keys // block_size], keys % block_size
             k, v = k_cache[place] * k_scale, v_cache[place] * v_scale
@@ -46,3 +31,17 @@ def paged_attention(
                 lse[token, head] = np.logaddexp.reduce([lse[token, head], *z])
                 out[token, head] = np.exp(z - lse[token, head]) @ v[:, shared]
     return (out, lse) if return_lse else out
+
+
+def merge_attention(x, x_lse, y, y_lse, return_lse=False):
+    out, lse = x.copy(), np.full(x_lse.shape, -np.inf)
+    for row in np.ndindex(lse.shape):
+        sides = [(z[row], own[row]) for z, own in ((x, x_lse), (y, y_lse)) if np.isfinite(own[row])]
+        if sides:
+            lse[row] = np.logaddexp.reduce([own for _, own in sides])
+            out[row] = sum(z * np.exp(own - lse[row]) for z, own in sides)
+    return (out, lse) if return_lse else out
+
+
+def _merge_heads_first(x, x_lse, y, y_lse):
+    return merge_attention(x, x_lse.T, y, y_lse.T)

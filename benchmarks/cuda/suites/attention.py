@@ -1,0 +1,32 @@
+"""Engines' cache layouts beside the native one, MLA, and the ops that only move memory."""
+
+from collections.abc import Callable
+from functools import partial
+
+from benchmarks import kv_layouts
+from benchmarks.cuda.timing import Row
+from benchmarks.kv_layouts import Work, attention
+
+_WORK: dict[str, Callable[[str], Work]] = {
+    **{
+        f"layout {layout} {seqs}x{length}": partial(attention, layout, seqs, length, 1)
+        for layout in ("x-split", "x-split fp8", "token pool")
+        for seqs, length in ((1, 8192), (32, 2048))
+    },
+    "layout token pool, extend 4x1024 of 2048": partial(attention, "token pool", 4, 2048, 1024),
+    "layout packed, prefill 4x2048": partial(attention, "packed", 4, 2048, 2048),
+    **{
+        f"mla {heads} heads {seqs}x{length}": partial(kv_layouts.mla, heads, seqs, length)
+        for heads in (16, 128)
+        for seqs, length in ((4, 8192), (128, 2048))
+    },
+    **{f"cache write {kind}": partial(kv_layouts.write, kind, 2048) for kind in kv_layouts.WRITES},
+    "cache merge": partial(kv_layouts.merge, 2048),
+}
+
+
+def _row(work: Callable[[str], Work], device: str) -> Row:
+    return Row(*work(device))
+
+
+ROWS = {name: partial(_row, work) for name, work in _WORK.items()}

@@ -1,0 +1,82 @@
+"""Views of engines' KV caches, as kernmill's ops take them. None of them copies."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kernmill.errors import ArgumentError, UnsupportedError
+
+_E4M3 = torch.float8_e4m3fn
+_FP8 = {"fp8": _E4M3, "fp8_e4m3": _E4M3, "fp8_e5m2": torch.float8_e5m2}
+
+
+def fp8_dtype(kv_cache_dtype: str) -> torch.dtype:
+    if kv_cache_dtype not in _FP8:
+        known = ", ".join(["auto", *_FP8])
+        raise UnsupportedError(f"kv_cache_dtype: expected one of {known}, got {kv_cache_dtype!r}")
+    return _FP8[kv_cache_dtype]
+
+
+def typed(cache: Tensor, kv_cache_dtype: str) -> Tensor:
+    """vLLM keeps an fp8 cache in a tensor of bytes."""
+    if kv_cache_dtype == "auto":
+        return cache
+    dtype = fp8_dtype(kv_cache_dtype)
+    if cache.element_size() != 1:
+        raise ArgumentError(f"expected a cache of bytes for {kv_cache_dtype}, got {cache.dtype}")
+    return cache.view(dtype)
+
+
+def scales(kv_cache_dtype: str, k_scale: Tensor, v_scale: Tensor) -> dict[str, Tensor]:
+    if kv_cache_dtype == "auto":
+        return {}
+    return {"k_scales": k_scale.flatten(), "v_scales": v_scale.flatten()}
+
+
+def with_axes(name: str, tensor: Tensor, *axes: str) -> Tensor:
+    if tensor.dim() != len(axes):
+        raise ArgumentError(f"{name}: expected [{', '.join(axes)}], got {list(tensor.shape)}")
+    return tensor
+
+
+def split(key_cache: Tensor, value_cache: Tensor, size: int, kv_cache_dtype: str) -> dict[str, Any]:
+    """The arguments that describe x-split caches with heads of `size`."""
+    with_axes("key_cache", key_cache, "blocks", "kv_heads", "head_size / x", "block_size", "x")
+    blocks, heads, pieces, block_size, piece = key_cache.shape
+    if pieces * piece != size:
+        raise ArgumentError(
+            f"key_cache: expected heads of {size}, got {pieces} pieces of {piece}; where the size"
+            " is no multiple of that, use the flash layout, [blocks, block_size, kv_heads, size]"
+        )
+    if value_cache.shape != (due := (blocks, heads, size, block_size)):
+        raise ArgumentError(f"value_cache: expected {list(due)}, got {list(value_cache.shape)}")
+    try:
+        keys, values = (c.view(blocks, heads, size * block_size) for c in (key_cache, value_cache))
+    except RuntimeError:
+        raise ArgumentError(
+            "key_cache and value_cache: expected each head's page to be contiguous,"
+            f" got strides {list(key_cache.stride())} and {list(value_cache.stride())}"
+        ) from None
+    keys, values = typed(keys, kv_cache_dtype), typed(values, kv_cache_dtype)
+    return {"k_cache": keys, "v_cache": values, "piece": piece}
+
+
+def flat_blocks(name: str, cache: Tensor, like: Tensor) -> Tensor:
+    """[blocks, elements], with each block's elements in the order that those of `like` lie."""
+    axes = sorted(range(1, cache.dim()), key=like.stride, reverse=True)
+    try:
+        return cache.permute(0, *axes).view(len(cache), math.prod(cache.shape[1:]))
+    except RuntimeError:
+        raise ArgumentError(
+            f"{name}: expected blocks without gaps, got shape {list(cache.shape)}"
+            f" with strides {list(cache.stride())}"
+        ) from None
+
+
+def block_bytes(name: str, cache: Tensor) -> Tensor:
+    blocks = flat_blocks(name, cache, cache)
+    if blocks.stride(1) != 1:
+        raise ArgumentError(f"{name}: expected blocks without gaps, got strides {cache.stride()}")
+    return blocks.view(torch.uint8)

@@ -1,0 +1,155 @@
+"""Writing, copying and converting vLLM's KV caches."""
+
+import torch
+from torch import Tensor
+
+from kernmill import ops
+from kernmill.compat import _kv_cache as views
+from kernmill.compat._engine import vllm
+from kernmill.errors import ArgumentError
+
+_CACHE_OPS = "_C_cache_ops"
+_BOTH = "key_cache value_cache"
+
+
+@vllm("_write_split", writes=_BOTH, namespace=_CACHE_OPS)
+def reshape_and_cache(
+    key: Tensor,
+    value: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    slot_mapping: Tensor,
+    kv_cache_dtype: str,
+    k_scale: Tensor,
+    v_scale: Tensor,
+) -> None:
+    tokens = slot_mapping.numel()
+    caches = views.split(key_cache, value_cache, key.shape[-1], kv_cache_dtype)
+    scales = views.scales(kv_cache_dtype, k_scale, v_scale)
+    ops._write_split(key[:tokens], value[:tokens], slots=slot_mapping, **caches, **scales)
+
+
+@vllm("write_kv", writes=_BOTH, namespace=_CACHE_OPS)
+def reshape_and_cache_flash(
+    key: Tensor,
+    value: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    slot_mapping: Tensor,
+    kv_cache_dtype: str,
+    k_scale: Tensor,
+    v_scale: Tensor,
+) -> None:
+    tokens = slot_mapping.numel()
+    caches = (views.typed(cache, kv_cache_dtype) for cache in (key_cache, value_cache))
+    scales = views.scales(kv_cache_dtype, k_scale, v_scale)
+    ops.write_kv(key[:tokens], value[:tokens], *caches, slot_mapping, **scales)
+
+
+@vllm("write_kv", "_write_scaled_latent", writes="kv_cache", namespace=_CACHE_OPS)
+def concat_and_cache_mla(
+    kv_c: Tensor,
+    k_pe: Tensor,
+    kv_cache: Tensor,
+    slot_mapping: Tensor,
+    kv_cache_dtype: str,
+    scale: Tensor,
+) -> None:
+    rows = kv_c[: slot_mapping.numel()], k_pe[: slot_mapping.numel()]
+    if kv_cache_dtype == "fp8_ds_mla":
+        ops._write_scaled_latent(
+            *rows, views.typed(kv_cache, "fp8").view(torch.uint8), slot_mapping
+        )
+        return
+    views.with_axes("kv_cache", kv_cache, "blocks", "block_size", "size")
+    parts = views.typed(kv_cache, kv_cache_dtype).unsqueeze(2).tensor_split([kv_c.shape[-1]], 3)
+    scales = views.scales(kv_cache_dtype, scale, scale)
+    ops.write_kv(*(part.unsqueeze(1) for part in rows), *parts, slot_mapping, **scales)
+
+
+def head_major(key_cache: Tensor, value_cache: Tensor) -> list[Tensor]:
+    axes = "blocks", "kv_heads", "block_size", "head_size"
+    named = {"key_cache": key_cache, "value_cache": value_cache}
+    return [views.with_axes(name, cache, *axes).transpose(1, 2) for name, cache in named.items()]
+
+
+def check_isa(isa: str) -> None:
+    if isa not in (known := ("amx", "vec", "vec16", "neon")):
+        raise ArgumentError(f"isa: expected one of {', '.join(known)}, got {isa!r}")
+
+
+@vllm("write_kv", writes=_BOTH, note="A block lies as its shape says, for every `isa`")
+def cpu_attn_reshape_and_cache(
+    key: Tensor,
+    value: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    slot_mapping: Tensor,
+    isa: str,
+) -> None:
+    check_isa(isa)
+    tokens = slot_mapping.numel()
+    ops.write_kv(key[:tokens], value[:tokens], *head_major(key_cache, value_cache), slot_mapping)
+
+
+def _sized_blocks(name: str, cache: Tensor, size: int) -> Tensor:
+    blocks = views.block_bytes(name, cache)
+    if blocks.shape[1] == size:
+        return blocks
+    if size < 1 or blocks.numel() % size or not blocks.is_contiguous():
+        raise ArgumentError(f"{name}: expected whole blocks of {size} bytes, got {blocks.shape[1]}")
+    return blocks.view(-1, size)
+
+
+@vllm(
+    writes="dst",
+    namespace=_CACHE_OPS,
+    note="The driver's copies on the current stream, one for each run of consecutive blocks",
+)
+def swap_blocks(src: Tensor, dst: Tensor, block_size_in_bytes: int, block_mapping: Tensor) -> None:
+    if not (src.is_cuda or dst.is_cuda):
+        raise ArgumentError("swap_blocks: expected src or dst on a GPU, got both on the host")
+    if not block_mapping.is_cpu or block_mapping.shape[1:] != (2,):
+        raise ArgumentError("swap_blocks: block_mapping: expected [pairs, 2] on the host")
+    source = _sized_blocks("src", src, block_size_in_bytes)
+    destination = _sized_blocks("dst", dst, block_size_in_bytes)
+    may_join = src.untyped_storage().data_ptr() != dst.untyped_storage().data_ptr()
+    runs: list[list[int]] = []
+    for start, end in block_mapping.tolist():
+        if not (-1 <= start < len(source) and -1 <= end < len(destination)):
+            raise ArgumentError(f"swap_blocks: block_mapping: no such blocks as {[start, end]}")
+        if may_join and runs and start - runs[-1][0] == end - runs[-1][1] == runs[-1][2]:
+            runs[-1][2] += 1
+        elif min(start, end) >= 0:
+            runs.append([start, end, 1])
+    for start, end, count in runs:
+        destination[end : end + count].copy_(source[start : start + count], non_blocking=True)
+
+
+@vllm(
+    "_copy_blocks",
+    writes="key_caches value_caches",
+    namespace=_CACHE_OPS,
+    note="The result is that of copying in order. The mapping is on the caches' device",
+)
+def copy_blocks(
+    key_caches: list[Tensor], value_caches: list[Tensor], block_mapping: Tensor
+) -> None:
+    if len(key_caches) != len(value_caches):
+        raise ArgumentError(f"value_caches: expected {len(key_caches)}, got {len(value_caches)}")
+    keys = [views.block_bytes("key_caches", cache) for cache in key_caches]
+    values = [views.block_bytes("value_caches", cache) for cache in value_caches]
+    for layer in zip(keys, values, strict=True):
+        ops._copy_blocks(*layer, block_mapping)
+
+
+@vllm("_convert_cache", writes="dst_cache", namespace=_CACHE_OPS, note="`auto` means e4m3")
+def convert_fp8(dst_cache: Tensor, src_cache: Tensor, scale: float, kv_cache_dtype: str) -> None:
+    if dst_cache.shape != src_cache.shape:
+        raise ArgumentError(f"dst_cache: expected {src_cache.shape}, got {dst_cache.shape}")
+    dtype = views.fp8_dtype("fp8" if kv_cache_dtype == "auto" else kv_cache_dtype)
+    sides = []
+    for name, cache in (("src_cache", src_cache), ("dst_cache", dst_cache)):
+        blocks = views.flat_blocks(name, cache, src_cache)
+        sides.append(blocks.view(torch.uint8) if cache.element_size() == 1 else blocks)
+    ops._convert_cache(*sides, scale=scale, e5m2=dtype == torch.float8_e5m2)

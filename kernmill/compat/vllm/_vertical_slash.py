@@ -1,0 +1,61 @@
+"""The lists that vLLM's sparse attention takes."""
+
+from torch import Tensor
+
+from kernmill import ops
+from kernmill.compat._engine import vllm
+from kernmill.errors import ArgumentError
+
+_LISTS = "block_count block_offset column_count column_index"
+_NOTE = "A row with more blocks than `block_offset` has room for is an error"
+
+
+@vllm("_vertical_slash", writes=_LISTS, note=_NOTE)
+def convert_vertical_slash_indexes_mergehead(
+    block_count: Tensor,
+    block_offset: Tensor,
+    column_count: Tensor,
+    column_index: Tensor,
+    q_seqlens: Tensor,
+    kv_seqlens: Tensor,
+    vertical_indexes: Tensor,
+    slash_indexes: Tensor,
+    vertical_indices_count: Tensor | None,
+    slash_indices_count: Tensor | None,
+    context_size: int,
+    block_size_M: int,
+    block_size_N: int,
+    causal: bool,
+) -> None:
+    if block_size_M < 1 or block_count.shape[2:] != (-(-context_size // block_size_M),):
+        raise ArgumentError(
+            f"block_count: expected a row for each {block_size_M} of {context_size} queries,"
+            f" got {list(block_count.shape)}"
+        )
+    ops._vertical_slash(
+        *(block_count, block_offset, column_count, column_index, q_seqlens, kv_seqlens),
+        *(vertical_indexes, slash_indexes, vertical_indices_count, slash_indices_count),
+        height=block_size_M,
+        width=block_size_N,
+        causal=causal,
+    )
+
+
+@vllm("_vertical_slash", writes=_LISTS, note=_NOTE)
+def convert_vertical_slash_indexes(
+    block_count: Tensor,
+    block_offset: Tensor,
+    column_count: Tensor,
+    column_index: Tensor,
+    q_seqlens: Tensor,
+    kv_seqlens: Tensor,
+    vertical_indexes: Tensor,
+    slash_indexes: Tensor,
+    context_size: int,
+    block_size_M: int,
+    block_size_N: int,
+    causal: bool,
+) -> None:
+    convert_vertical_slash_indexes_mergehead(
+        **locals(), vertical_indices_count=None, slash_indices_count=None
+    )

@@ -1,0 +1,112 @@
+"""Writes to the KV cache. Each kernel is one template for CPUs and GPUs alike."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from kernmill.targets import Target
+from kernmill.templates.kernel import Call, Kernel, Launch, bad_index, team_for
+from kernmill.templates.operands import temporary
+from kernmill.templates.symbolic import ceil_div, most, round_up
+
+_SPLIT_TOKENS = 16
+_CONVERTED_SPAN, _COPIED_SPAN = 4096, 4096
+
+
+def scales(call: Call, kv_heads: int) -> dict[str, Any]:
+    """A call's scales as arguments. A tensor of one serves every head."""
+    tensors = {name: call[name] for name in ("k_scales", "v_scales") if call[name]}
+    numbers = {name: call[name] for name in ("k_scale", "v_scale")}
+    return numbers | {name: view.broadcast_to([kv_heads]) for name, view in tensors.items()}
+
+
+def members_along(size: int) -> int:
+    """GPU threads that share a head: eight elements each, and a power of two."""
+    return 1 << min(int(ceil_div(size, 8) - 1).bit_length(), 6)
+
+
+def _bad_slot(call: Call) -> dict[str, str]:
+    return {"BAD_SLOT": bad_index(call.op, "slots", "-1 or a slot of the cache")}
+
+
+def _write(call: Call, target: Target) -> Iterator[Launch]:
+    (tokens, kv_heads, head_size), (_, block_size, _, size) = call["k"].shape, call["v_cache"].shape
+    sizes = {"kv_heads": kv_heads, "head_size": head_size, "block_size": block_size}
+    along = members_along(max(head_size, size))
+    yield Launch(
+        "kv_cache/write.cc.j2",
+        units=tokens,
+        args={**call.args, **scales(call, kv_heads)},
+        writes=call.writes,
+        constants={**sizes, "value_size": size, "along": along},
+        faults=_bad_slot(call),
+        work=kv_heads * (head_size + size),
+        team=round_up(min(kv_heads * along, 512), 32),
+    )
+
+
+def _write_split(call: Call, target: Target) -> Iterator[Launch]:
+    (tokens, kv_heads, head_size), page = call["k"].shape, call["k_cache"].shape[2]
+    sizes = {"kv_heads": kv_heads, "head_size": head_size, "block_size": page // head_size}
+    yield Launch(
+        "kv_cache/write_split.cc.j2",
+        units=ceil_div(tokens, _SPLIT_TOKENS) * kv_heads,
+        args={**call.args, **scales(call, kv_heads), "piece": None},
+        writes=call.writes,
+        constants={**sizes, "tokens": _SPLIT_TOKENS},
+        faults=_bad_slot(call),
+        work=2 * _SPLIT_TOKENS * head_size,
+        team=team_for(_SPLIT_TOKENS * head_size),
+    )
+
+
+def _write_scaled_latent(call: Call, target: Target) -> Iterator[Launch]:
+    tokens, width = call["latent"].shape
+    yield Launch(
+        "kv_cache/write_scaled_latent.cc.j2",
+        units=tokens,
+        args=call.args,
+        writes=call.writes,
+        constants={"block_size": call["cache"].shape[1]},
+        faults=_bad_slot(call),
+        work=2 * width,
+        team=team_for(width),
+    )
+
+
+def _convert(call: Call, target: Target) -> Iterator[Launch]:
+    blocks, width = call["source"].shape
+    yield Launch(
+        "kv_cache/convert.cc.j2",
+        units=blocks * ceil_div(width, _CONVERTED_SPAN),
+        args={name: call[name] for name in ("source", "destination", "scale")},
+        writes=call.writes,
+        constants={"span": _CONVERTED_SPAN, "code": "e5m2" if call["e5m2"] else "fp8"},
+        work=_CONVERTED_SPAN,
+        team=256,
+    )
+
+
+def _copy_blocks(call: Call, target: Target) -> Iterator[Launch]:
+    copies = call["pairs"].shape[0]
+    spans = ceil_div(most(call["k_cache"].shape[1], call["v_cache"].shape[1]), _COPIED_SPAN)
+    found = {"pairs": call["pairs"], "chained": temporary("i32", copies)}
+    yield Launch("kv_cache/find_chains.cc.j2", copies, found, ("chained",), work=256, team=128)
+    yield Launch(
+        "kv_cache/copy_blocks.cc.j2",
+        units=(copies + 1) * spans,
+        args={**call.args, **found, "spans": spans},
+        writes=call.writes,
+        constants={"span": _COPIED_SPAN},
+        faults={"BAD_BLOCK": bad_index(call.op, "pairs", "-1 or a block of the cache")},
+        work=2 * _COPIED_SPAN,
+        team=128,
+    )
+
+
+KERNELS = (
+    Kernel("write_kv", "rows", "tuned", _write),
+    Kernel("_write_split", "rows", "tuned", _write_split),
+    Kernel("_write_scaled_latent", "rows", "tuned", _write_scaled_latent),
+    Kernel("_convert_cache", "rows", "tuned", _convert),
+    Kernel("_copy_blocks", "rows", "tuned", _copy_blocks),
+)
