@@ -89,6 +89,10 @@ def _floats(product: Product) -> View:
     return product.out if is_quantized(product.x) else product.x
 
 
+def is_sparse(product: Product) -> bool:
+    return isinstance(product.weight, Packed) and product.weight.type.sparse
+
+
 def byte_mode(product: Product) -> str | None:
     """`act_quant`, if the tensor cores multiply the codes of both operands as they lie.
 
@@ -158,7 +162,7 @@ def activations(product: Product) -> Activations:
         "row_scaled": _is_row_scaled(product),
         "is_fine": span < 32 or _has_supers(product.weight),
     }
-    if constants["sparse"] and byte_mode(product):
+    if is_sparse(product) and byte_mode(product):
         constants["zero"] = 0  # The codes are made signed.
     if not product.act_quant:
         return Activations((), {"x": product.x}, constants)

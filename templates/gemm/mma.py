@@ -11,6 +11,7 @@ from kernmill.templates.gemm import gpu
 from kernmill.templates.gemm.gpu import STEP, Activations, Form, Range
 from kernmill.templates.gemm.product import Method, Product
 from kernmill.templates.kernel import Launch
+from kernmill.templates.operands import Packed
 from kernmill.templates.symbolic import ceil_div, round_up
 
 _FEW_ROWS = (Range(0, 8, 8), Range(8, 32, 16))
@@ -30,27 +31,40 @@ def _blocks_a_processor(form: Form, target: Target, panels: int) -> int:
     return ceil_div(ceil_div(form.product.n, 16 * panels) * min(form.experts, 8), target.processors)
 
 
+def _is_narrow(form: Form, shape: Gemv) -> bool:
+    return form.product.bits < 4 and shape.depth > 1 and form.range.tile_rows == 8
+
+
+def _words(product: Product) -> int:
+    """About how many of a lane's registers the codes of a step take."""
+    if not isinstance(product.weight, Packed):
+        return product.bits
+    return 8 if product.weight.type.sparse else product.weight.type.low_bits
+
+
 def _room(form: Form, shape: Gemv) -> int:
     """The blocks that a multiprocessor's registers hold, by an estimate of a thread's needs."""
-    product, octets = form.product, form.range.tile_rows // 8
-    in_flight = shape.depth * (shape.panels * (product.bits + 2) + 8 * octets)
-    registers = round_up(44 + in_flight + 4 * shape.panels * octets, 8)
+    octets, codes = form.range.tile_rows // 8, shape.panels * _words(form.product)
+    rest = (1 if _is_narrow(form, shape) else shape.depth) * (2 * shape.panels + 8 * octets)
+    registers = round_up(44 + shape.depth * codes + rest + 4 * shape.panels * octets, 8)
     return 4 * (512 // registers) // shape.warps
 
 
 def _gemv_rule(form: Form, target: Target) -> Gemv:
     """As many warps as let all blocks run at once, since a second wave would be a thin one."""
     product, per_processor = form.product, partial(_blocks_a_processor, form, target)
+    # Two panels share their loads of x, unless that leaves the processors unevenly loaded.
+    panels = 2 if 2 * per_processor(2) <= 1.15 * per_processor(1) else 1
     is_light = product.bits == 8 and form.range.tile_rows == 8 and not product.groups
-    if product.bits == 16 or is_light:  # Loading x is a small part of the work.
+    if gpu.is_sparse(product):
+        rule = Gemv(panels, 8, 2)
+    elif product.bits == 16 or is_light:  # Loading x is a small part of the work.
         rule = Gemv(1, 8, 2)
     else:
-        # Two panels share their loads of x, unless that leaves the processors unevenly loaded.
-        panels = 2 if 2 * per_processor(2) <= 1.15 * per_processor(1) else 1
-        blocks = per_processor(panels)
-        shapes = [Gemv(panels, *each) for each in ((16, 1), (8, 2), (8, 1), (4, 2), (4, 1))]
-        shapes += [Gemv(panels, 2, 2)] * (product.bits == 4)
-        rule = next((s for s in shapes if _room(form, s) >= blocks), Gemv(panels, 4, 1))
+        sizes = [(16, 2)] * (product.bits < 4) + [(16, 1), (8, 2), (8, 1), (4, 2), (4, 1)]
+        shapes = (Gemv(panels, *size) for size in sizes + [(2, 2)] * (product.bits < 8))
+        fitting = (shape for shape in shapes if _room(form, shape) >= per_processor(panels))
+        rule = next(fitting, Gemv(panels, 4, 1))
     return rule._replace(warps=min(rule.warps, ceil_div(product.k, STEP * rule.depth)))
 
 
@@ -70,6 +84,7 @@ def gemv(form: Form, x: Activations, target: Target) -> Launch:
         "tile_rows": tile_rows,
         "resident": max(1, min(blocks, _room(form, shape))),
         "looks_ahead": prefetches,
+        "is_narrow": _is_narrow(form, shape),
     }
     return Launch(
         "gemm/mma_gemv.cc.j2",

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from operator import itemgetter
@@ -117,12 +117,21 @@ def _as_matrix(product: Product, x: Activations, when: Size) -> Activations:
     return Activations((launch,), args, constants)
 
 
+def _ranges(product: Product) -> tuple[Sequence[Range], Sequence[Range]]:
+    """The GEMV's, and wgmma's."""
+    if product.groups:
+        return mma.FEW_ROWS_AN_EXPERT, _MORE_ROWS_AN_EXPERT
+    if gpu.is_sparse(product):  # mma.sp takes x in small pieces, which are slow to load.
+        return _FEW_ROWS[:1], (_MORE_ROWS[0]._replace(low=_FEW_ROWS[1].low), *_MORE_ROWS[1:])
+    return _FEW_ROWS, _MORE_ROWS
+
+
 def _launches(product: Product, target: Target) -> Iterator[Launch]:
     x = gpu.activations(product)
     yield from x.preparation
-    few = mma.FEW_ROWS_AN_EXPERT if product.groups else _FEW_ROWS
+    few, more = _ranges(product)
     yield from (mma.gemv(form, x, target) for form in gpu.forms(product, few))
-    forms = list(gpu.forms(product, _MORE_ROWS_AN_EXPERT if product.groups else _MORE_ROWS))
+    forms = list(gpu.forms(product, more))
     if forms and not product.act_quant:
         x = _as_matrix(product, x, when=Form(product, forms[0].range._replace(high=None)).when)
         yield from x.preparation

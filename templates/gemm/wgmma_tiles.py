@@ -15,6 +15,7 @@ from kernmill.templates.symbolic import ceil_div, round_up
 _TO_START_A_TILE, _TO_LAUNCH = 600, 8000
 _FEW_ROWS = 256  # Up to here DRAM is the limit, and a cluster's blocks only wait for each other.
 _DRAM_BYTES = 1600  # In a cycle.
+_ALONE = 1.2  # A tall tile has few stages, and with one warpgroup nothing fills its pauses.
 _CLEARLY = 1.15
 
 
@@ -62,7 +63,7 @@ def _candidates(form: Form, target: Target) -> list[Tile]:
         Tile(rows, multipliers, bands, cluster, splits)
         for rows in heights
         for multipliers, bands in ((1, 1), (2, 1), (2, 2))
-        for cluster, splits in ((2, 1), *((1, 1 + more) for more in range(MOST_SPLITS)))
+        for cluster, splits in ((2, 1), (2, 2), *((1, 1 + more) for more in range(MOST_SPLITS)))
         if rows <= tallest and rows * bands <= (128 if _is_decoded(product) and bands > 1 else 256)
     )
 
@@ -94,10 +95,13 @@ def _cycles(form: Form, target: Target, tile: Tile) -> float:
     decoding = (150 + 2.4 * tile.columns + 0.7 * tile.rows) * decoded
     reading = (64 + tile.rows) * tile.columns / 64  # Of shared memory.
     step = max(area / 32, loading, decoding) + 0.1 * (loading + reading) + 50
+    if tile.multipliers == 1 and tile.rows > 128:
+        step *= _ALONE
 
     steps = ceil_div(product.k, STEP * (2 if byte_mode(product) else 1) * tile.splits)
     tiles = form.experts * ceil_div(rows, tile.rows) * tile.across(product.n)
     total = ceil_div(tiles, target.processors) * (steps * step + area / 32 + _TO_START_A_TILE)
     total = math.hypot(total, product.n * product.k * product.bits / 8 / _DRAM_BYTES)
-    summing = _TO_LAUNCH + rows * product.n * tile.splits / 250
+    traffic = rows * product.n * tile.splits / 250
+    summing = max(_TO_LAUNCH, traffic) if rows > _FEW_ROWS else _TO_LAUNCH + traffic
     return total + summing * (tile.splits > 1)

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 
 import kernmill as km
 from benchmarks.cuda.timing import Row, Run
-from kernmill import ops
+from kernmill import formats, ops
 from tests.random_weights import random_weight
 
 _N, _K, _SAMPLE = 28672, 8192, 64
@@ -36,18 +36,11 @@ FORMATS: dict[str, tuple[str, dict[str, Any], str | None]] = {
 }
 
 
-@lru_cache(maxsize=2)
-def _weight(name: str, n: int, k: int, device: str) -> tuple[Tensor, km.Weight]:
-    """A few random rows, dense, and a weight that repeats them. That is quick to make."""
-    encoding, changes, _ = FORMATS[name]
-    torch.manual_seed(0)
-    sample = random_weight((_SAMPLE, k), encoding, **changes)
-    packed = sample.to(device)
-    buffers = [
-        b.repeat(1, n // _SAMPLE, *[1] * (b.ndim - 2)) if b.ndim > 2 else b for b in packed.buffers
-    ]
-    weight = km.Weight(replace(sample._type, shape=(n, k)), packed.layout, buffers)
-    return sample.dequantize().to(device), weight
+def _repeated(sample: km.Weight, n: int, device: str) -> km.Weight:
+    """A weight that repeats a few rows, which is quick to make."""
+    packed, times = sample.to(device), n // _SAMPLE
+    buffers = [b.tile(times, *[1] * (b.ndim - 2)) if b.ndim > 2 else b for b in packed.buffers]
+    return km.Weight(replace(sample._type, shape=(n, sample.shape[1])), packed.layout, buffers)
 
 
 def _activations(m: int, k: int, mode: str | None, device: str) -> Tensor:
@@ -59,9 +52,11 @@ def _activations(m: int, k: int, mode: str | None, device: str) -> Tensor:
     return x
 
 
-def _linear(name: str, m: int, n: int, k: int, device: str) -> Row:
-    mode = FORMATS[name][2]
-    x, (dense, weight) = _activations(m, k, mode, device), _weight(name, n, k, device)
+def _row(samples: dict[str, km.Weight], mode: str | None, m: int, n: int, device: str) -> Row:
+    """The contenders' samples all hold the same values."""
+    dense = samples["kernmill"].dequantize().to(device)
+    weights = {name: _repeated(sample, n, device) for name, sample in samples.items()}
+    x = _activations(m, dense.shape[1], mode, device)
 
     def call(weight: km.Weight) -> Run:
         return partial(ops.linear, x, copy.deepcopy(weight), act_quant=mode)
@@ -69,7 +64,22 @@ def _linear(name: str, m: int, n: int, k: int, device: str) -> Row:
     def reference() -> Tensor:
         return (x.float() @ dense.T).repeat(1, n // _SAMPLE)
 
-    return Row(reference, {"kernmill": partial(call, weight)}, weight.nbytes, 2 * m * n * k)
+    contenders: dict[str, Callable[[], Run]] = {k: partial(call, w) for k, w in weights.items()}
+    return Row(reference, contenders, weights["kernmill"].nbytes, 2 * x.numel() * n)
+
+
+def _linear(name: str, m: int, n: int, k: int, device: str) -> Row:
+    encoding, changes, mode = FORMATS[name]
+    return _row({"kernmill": random_weight((_SAMPLE, k), encoding, **changes)}, mode, m, n, device)
+
+
+def _block_fp8(m: int, n: int, k: int, device: str) -> Row:
+    codes, scales = torch.randn(_SAMPLE, k).to(torch.float8_e4m3fn), torch.full((1, k // 128), 0.02)
+    samples = {
+        "kernmill": formats.from_fp8(codes, scales, block=(128, 128)),
+        "kernmill, row-wise": formats.from_fp8(codes, torch.full((_SAMPLE, 1), 0.02)),
+    }
+    return _row(samples, "fp8", m, n, device)
 
 
 ROWS: dict[str, Callable[[str], Row]] = {
@@ -78,9 +88,5 @@ ROWS: dict[str, Callable[[str], Row]] = {
         for name in FORMATS
         for m in (1, 16, 1024)
     },
-    **{
-        f"format {name} M=4096 N={n}": partial(_linear, name, 4096, n, 4096)
-        for n in (4096, _N)
-        for name in ("fp8_w8a8", "block_fp8_w8a8")
-    },
+    **{f"format block FP8 M=4096 N={n}": partial(_block_fp8, 4096, n, 4096) for n in (4096, _N)},
 }
