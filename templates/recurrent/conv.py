@@ -8,12 +8,13 @@ from kernmill.templates.recurrent import sequences
 from kernmill.templates.symbolic import ceil_div
 
 _STRIP = 1024  # Channels of a unit.
+GPU = {"chunk": 16, "at_once": 4, "ahead": True}
 
 
 def _conv(call: Call, target: Target) -> Iterator[Launch]:
     (batch, tokens, dim), width = call["x"].shape, call["weight"].shape[1]
     strip = min(dim, _STRIP)
-    held, chunk = (ceil_div(strip, target.lanes), 64) if target.device == "cpu" else (1, 16)
+    held, chunk = (ceil_div(strip, target.lanes), 64) if target.device == "cpu" else (1, GPU["chunk"])
     yield sequences.launch(
         "recurrent/conv.cc.j2",
         call,
@@ -26,6 +27,7 @@ def _conv(call: Call, target: Target) -> Iterator[Launch]:
             "held": held,
             "chunk": chunk,
             "at_once": 4,
+            **(GPU if target.device != "cpu" else {}),
         },
         work=8 * strip,
         team=team_for(strip),

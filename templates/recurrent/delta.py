@@ -1,14 +1,18 @@
 """Launches the delta rule, its gates, and the split of its projections."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from kernmill.targets import Target
-from kernmill.templates.kernel import Call, Kernel, Launch, team_for
+from kernmill.templates.kernel import Call, Kernel, Launch, team_for, tensor_core_dtype
+from kernmill.templates.operands import temporary
 from kernmill.templates.recurrent import sequences
-from kernmill.templates.symbolic import ceil_div, round_up
+from kernmill.templates.symbolic import at_most, ceil_div, div, least, round_up
 
-_COLUMNS, _TILE = 32, 16
+_COLUMNS, _TILE = 32, 16  # Of delta_steps.cc.j2.
+_CHUNK, _WARPS, _STAGES = 16, 4, 4  # Of delta_mma.cc.j2.
+_FEW_TOKENS = 4  # A sequence, on average. For no more than these, chunks are mostly padding.
 
 
 def _launch(template: str, call: Call, columns: int, scratch: int, **constants: Any) -> Launch:
@@ -39,9 +43,43 @@ def _on_cpu(call: Call, target: Target) -> Iterator[Launch]:
     yield _launch("recurrent/delta_cpu.cc.j2", call, value_size, scratch, uneven=True)
 
 
-def _on_gpu(call: Call, target: Target) -> Iterator[Launch]:
+def _in_steps(call: Call, target: Target) -> Iterator[Launch]:
     token = 4 * (2 * round_up(call["k"].shape[-1], 32) + 2 * _COLUMNS + 4)
-    yield _launch("recurrent/delta_gpu.cc.j2", call, _COLUMNS, _TILE * token, tile=_TILE)
+    yield _launch("recurrent/delta_steps.cc.j2", call, _COLUMNS, _TILE * token, tile=_TILE)
+
+
+def _in_chunks(call: Call, target: Target) -> Iterator[Launch]:
+    (batch, tokens, key_heads, key_size), heads = call["k"].shape, call["v"].shape[2]
+    seqs = sequences.count(call, batch, tokens)
+    few = at_most(batch * tokens, _FEW_TOKENS * seqs)
+    for launch in _in_steps(call, target):
+        yield replace(launch, when=few, form=f"steps for up to {_FEW_TOKENS} tokens a sequence")
+
+    chunks = (div(batch * tokens, _CHUNK) + seqs) * least(seqs, 1) * (1 - few)
+    keys, terms = 4 * _CHUNK * (round_up(key_size, 16) + 8), 4 * _CHUNK * (_CHUNK + 10)  # Bytes.
+    records = {
+        "keys": temporary("u8", chunks, key_heads, keys),
+        "terms": temporary("u8", chunks, heads, terms),
+    }
+    columns = 16 * _WARPS
+    stage = keys + terms + 2 * _CHUNK * (columns + 8)
+    launch = _launch("recurrent/delta_mma.cc.j2", call, columns, _STAGES * stage, stages=_STAGES)
+    args = {**launch.args, **records}
+    yield replace(
+        launch,
+        template="recurrent/delta_prepare.cc.j2",
+        units=chunks * key_heads,
+        args=args | {"v": None, "out": None},
+        writes=tuple(records),
+        team=32,
+        scratch=keys + 4 * _CHUNK * (_CHUNK + 2),
+    )
+    args |= dict.fromkeys(("q", "k", "g", "beta"))
+    yield replace(launch, args=args, team=32 * _WARPS, when=1 - few, form="chunks on tensor cores")
+
+
+def _tensor_cores(call: Call, target: Target) -> Iterator[str]:
+    return tensor_core_dtype(call["k"])
 
 
 def _gates(call: Call, target: Target) -> Iterator[Launch]:
@@ -76,7 +114,8 @@ def _split(call: Call, target: Target) -> Iterator[Launch]:
 
 KERNELS = (
     Kernel("gated_delta_rule", "vector", "tuned", _on_cpu, "cpu"),
-    Kernel("gated_delta_rule", "steps", "tuned", _on_gpu, "cuda"),
+    Kernel("gated_delta_rule", "mma", "tuned", _in_chunks, "cuda", _tensor_cores),
+    Kernel("gated_delta_rule", "steps", "tuned", _in_steps, "cuda"),
     Kernel("_delta_gates", "rows", "tuned", _gates),
     Kernel("_split_projections", "rows", "tuned", _split),
 )
