@@ -178,7 +178,7 @@ def _fp4_rules(call: Inference) -> None:
     writes=("x",),
     rules=_fp4_rules,
 )
-def _widen_fp4(
+def _widen_ranges(
     codes: Tensor, scales: Tensor, starts: Tensor, sizes: Tensor, scale_starts: Tensor, x: Tensor
 ) -> None:
     """Each expert's rows of NVFP4 as floats, which is exact. The scales are swizzled."""

@@ -65,7 +65,7 @@ def _ids_of_blocks(call: Call, target: Target) -> Iterator[Launch]:
     yield Launch("moe/unalign.cc.j2", 1, call.args, call.writes, faults=faults, team=1024)
 
 
-def _widen_fp4(call: Call, target: Target) -> Iterator[Launch]:
+def _widen_ranges(call: Call, target: Target) -> Iterator[Launch]:
     (rows, k), experts = call["x"].shape, call["starts"].shape[0]
     yield Launch(
         "moe/widen_fp4.cc.j2",
@@ -84,5 +84,5 @@ KERNELS = (
     Kernel("_align_blocks", "sort", "tuned", partial(_stable_sort, "moe/align.cc.j2")),
     Kernel("_expert_problems", "sort", "tuned", partial(_stable_sort, "moe/problems.cc.j2")),
     Kernel("_ids_of_blocks", "sort", "tuned", _ids_of_blocks),
-    Kernel("_widen_fp4", "rows", "tuned", _widen_fp4),
+    Kernel("_widen_ranges", "rows", "tuned", _widen_ranges),
 )

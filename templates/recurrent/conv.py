@@ -14,7 +14,9 @@ GPU = {"chunk": 16, "at_once": 4, "ahead": True}
 def _conv(call: Call, target: Target) -> Iterator[Launch]:
     (batch, tokens, dim), width = call["x"].shape, call["weight"].shape[1]
     strip = min(dim, _STRIP)
-    held, chunk = (ceil_div(strip, target.lanes), 64) if target.device == "cpu" else (1, GPU["chunk"])
+    held, chunk = (
+        (ceil_div(strip, target.lanes), 64) if target.device == "cpu" else (1, GPU["chunk"])
+    )
     yield sequences.launch(
         "recurrent/conv.cc.j2",
         call,

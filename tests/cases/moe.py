@@ -65,7 +65,7 @@ def _ranged_linear(dtype, n, k):
         yield x | ranges | {"weight": weight(dtype, (3, n, k), FP8), "y": randn(dtype, rows, n)}
 
 
-def _widen_fp4(dtype, k):
+def _widen_ranges(dtype, k):
     for rows, ranges in _ranges(8, k):
         yield ranges | {
             "codes": torch.randint(256, (rows, k // 2), dtype=torch.uint8),
@@ -88,7 +88,7 @@ def _ids_of_blocks(dtype):
 
 CASES = [
     case(_ranged_linear, BF16, 48, 128),
-    case(_widen_fp4, BF16, 80, compare=identical),
+    case(_widen_ranges, BF16, 80, compare=identical),
     case(_ids_of_blocks, F32),
     case(batched_linear, BF16, 40, 64, strided=True),
     case(grouped_linear, F16, 40, 64, strided=True),

@@ -49,7 +49,7 @@ def _ranged_linear(x, weight, starts, sizes, y, x_scale):
         y[rows] = (x[rows] * x_scale[rows]) @ weight[e].T
 
 
-def _widen_fp4(codes, scales, starts, sizes, scale_starts, x):
+def _widen_ranges(codes, scales, starts, sizes, scale_starts, x):
     numbers = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])
     values = np.append(numbers, -numbers)[np.stack([codes % 16, codes // 16], -1)]
     tiles = scales.reshape(-1, scales.shape[1] // 4, 32, 4, 4).transpose(0, 3, 2, 1, 4)

@@ -1,0 +1,110 @@
+"""Products in which each row meets an expert's weight."""
+
+import torch
+from torch import Tensor
+
+from kernmill import formats, ops
+from kernmill.compat import _gemm
+from kernmill.compat._engine import vllm
+from kernmill.compat._gemm import REPACKED
+from kernmill.compat._weights import packed
+from kernmill.errors import ArgumentError
+from kernmill.runtime.weight import Weight
+
+
+@vllm(
+    "_ranged_linear",
+    writes="out",
+    note=f"Strides are the tensors' own. A problem's first two sizes may be swapped. {REPACKED}",
+)
+def cutlass_moe_mm(
+    out: Tensor,
+    a: Tensor,
+    b: Tensor,
+    a_scales: Tensor,
+    b_scales: Tensor,
+    expert_offsets: Tensor,
+    problem_sizes: Tensor,
+    a_strides: Tensor,
+    b_strides: Tensor,
+    c_strides: Tensor,
+    per_act_token: bool,
+    per_out_ch: bool,
+) -> None:
+    if b.dim() == 3 and b.stride(2) != 1:
+        b = b.mT  # Its sizes are those of the product's right side.
+    for name, scales, due in (
+        ("a_scales", a_scales, len(a) if per_act_token else 1),
+        ("b_scales", b_scales, len(b) * (b.shape[1] if per_out_ch else 1)),
+    ):
+        if scales.numel() != due:
+            raise ArgumentError(f"{name}: expected {due} values, got {list(scales.shape)}")
+    weight, scales = packed(_fp8_weight, b, b_scales), _gemm.per_row("a_scales", a_scales, a)
+    ops._ranged_linear(a, weight, expert_offsets[: len(b)], problem_sizes, out, scales)
+
+
+def _fp8_weight(codes: Tensor, scales: Tensor) -> Weight:
+    return formats.from_fp8(codes, scales.reshape(len(codes), -1).expand(codes.shape[:2]))
+
+
+@vllm("_ranged_linear", writes="output", note=f"a is widened, which is exact. {REPACKED}")
+def cutlass_fp4_group_mm(
+    output: Tensor,
+    a: Tensor,
+    b: Tensor,
+    a_blockscale: Tensor,
+    b_blockscales: Tensor,
+    alphas: Tensor,
+    problem_sizes: Tensor,
+    expert_offsets: Tensor,
+    sf_offsets: Tensor,
+) -> None:
+    weight = packed(_gemm.fp4_weight, b, b_blockscales, alphas)
+    x, ranges = output.new_empty(len(a), 2 * a.shape[-1]), (expert_offsets[: len(b)], problem_sizes)
+    ops._widen_ranges(a, a_blockscale.view(torch.float8_e4m3fn), *ranges, sf_offsets[: len(b)], x)
+    ops._ranged_linear(x, weight, *ranges, output)
+
+
+def _ggml_product(X: Tensor, W: Tensor, ids: Tensor, type: int, row: int) -> Tensor:
+    weight = packed(_gemm.ggml_weight, W, type=type, shape=(len(W), row, X.shape[-1]))
+    return ops.grouped_linear(X, weight, ids, act_quant="int8").flatten(0, 1)
+
+
+@vllm(
+    "grouped_linear",
+    note=f"Blocks have 4 rows, and a row that is not listed gives zeros. {REPACKED}",
+    fake=lambda X, W, rows, ids, total, type, row, top_k, tokens: X.new_empty(tokens * top_k, row),
+)
+def ggml_moe_a8(
+    X: Tensor,
+    W: Tensor,
+    sorted_token_ids: Tensor,
+    expert_ids: Tensor,
+    num_tokens_post_padded: Tensor,
+    type: int,
+    row: int,
+    top_k: int,
+    tokens: int,
+) -> Tensor:
+    ids, block = sorted_token_ids.new_empty(tokens, top_k), ggml_moe_get_block_size(type)
+    ops._ids_of_blocks(sorted_token_ids, expert_ids, num_tokens_post_padded, ids.view(-1), block)
+    return _ggml_product(X, W, ids, type, row)
+
+
+@vllm(
+    "grouped_linear",
+    note=f"An id of -1 gives zeros. {REPACKED}",
+    fake=lambda X, W, ids, top_k, type, row, tokens: X.new_empty(tokens * top_k, row),
+)
+def ggml_moe_a8_vec(
+    X: Tensor, W: Tensor, topk_ids: Tensor, top_k: int, type: int, row: int, tokens: int
+) -> Tensor:
+    if topk_ids.numel() != tokens * top_k:
+        raise ArgumentError(f"topk_ids: expected {tokens * top_k} ids, got {topk_ids.numel()}")
+    return _ggml_product(X, W, topk_ids.reshape(tokens, top_k), type, row)
+
+
+@vllm(note="4 for every type, as upstream's CUDA build has it.")
+def ggml_moe_get_block_size(type: int) -> int:
+    _gemm.ggml_type(type)
+    return 4
