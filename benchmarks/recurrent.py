@@ -1,5 +1,6 @@
 """The recurrent ops and the sum of experts, for both devices' benchmarks. All are in bf16."""
 
+import importlib
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -39,10 +40,12 @@ def _randn(device: str, *shape: int) -> Tensor:
     return torch.randn(shape, dtype=torch.bfloat16, device=device)
 
 
+def _from_transformers(model: str, name: str) -> Any:
+    return getattr(importlib.import_module(f"transformers.models.{model}.modeling_{model}"), name)
+
+
 def scan(batch: int, tokens: int, dim: int, device: str) -> Work:
     """A layer of Mamba, with 16 states a channel."""
-    from transformers.models.mamba import modeling_mamba
-
     u, delta, z = _randn(device, 3, batch, dim, tokens)
     b, c = _randn(device, 2, batch, 1, 16, tokens)
     rates = -torch.arange(1.0, 17, device=device).repeat(dim, 1)
@@ -52,7 +55,7 @@ def scan(batch: int, tokens: int, dim: int, device: str) -> Work:
         return ops.selective_scan(u, delta, rates, b, c, D=d, z=z, delta_bias=bias, softplus=True)
 
     def theirs(u: Tensor, delta: Tensor, b: Tensor, c: Tensor, z: Tensor) -> Any:
-        function: Any = modeling_mamba.mamba_selective_scan
+        function = _from_transformers("mamba", "mamba_selective_scan")
         return function(u, delta, rates, b[:, 0], c[:, 0], d, z, bias, delta_softplus=True)
 
     return Work((u, delta, b, c, z), ours, {"transformers": theirs}, u.nbytes, 6 * 16 * u.numel())
@@ -60,17 +63,15 @@ def scan(batch: int, tokens: int, dim: int, device: str) -> Work:
 
 def delta_rule(batch: int, tokens: int, device: str) -> Work:
     """A layer of Qwen3-Next: 16 key heads and 32 value heads of 128."""
-    from transformers.models.qwen3_next import modeling_qwen3_next as qwen
-
     (q, k), v = _randn(device, 2, batch, tokens, 16, 128), _randn(device, batch, tokens, 32, 128)
     g, beta = -torch.rand(v.shape[:3], device=device) / 4, _randn(device, *v.shape[:3]).sigmoid()
     states = torch.randn(batch, 32, 128, 128, device=device)
-    path: Any = qwen.torch_chunk_gated_delta_rule
-    path = path if tokens > 1 else qwen.torch_recurrent_gated_delta_rule
+    name = f"torch_{'chunk' if tokens > 1 else 'recurrent'}_gated_delta_rule"
 
     def theirs(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, states: Tensor) -> Any:
         q, k = (t.repeat_interleave(2, 2) for t in (q, k))
         options = {"output_final_state": True, "use_qk_l2norm_in_kernel": True}
+        path = _from_transformers("qwen3_next", name)
         return path(q, k, v, g, beta, initial_state=states, **options)[0]
 
     ours = partial(ops.gated_delta_rule, normalize=True)

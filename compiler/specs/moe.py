@@ -5,7 +5,7 @@ from torch import Tensor
 
 from kernmill.compiler.specs.gemm import check_act_quant
 from kernmill.compiler.specs.rows import gated_activation
-from kernmill.compiler.specs.spec import Inference, Scalar, op
+from kernmill.compiler.specs.spec import Inference, op
 from kernmill.errors import ArgumentError
 
 MAX_EXPERTS = 4096
@@ -82,15 +82,3 @@ def sum_experts(x: Tensor, weights: Tensor | None = None) -> Tensor:
     """The sum of each token's k rows, each times its weight."""
     rows = x.float() if weights is None else x.float() * weights[..., None]
     return rows.sum(1).to(x.dtype)
-
-
-@op(
-    types={"x": "T[tokens, hidden]", "other": "T[tokens, hidden]"},
-    results={"out": "T[tokens, hidden]"},
-    dynamic=("tokens",),
-    scalars={"scale": Scalar("f32")},
-    out_may_be="other",
-)
-def _add_scaled(x: Tensor, other: Tensor, scale: float) -> Tensor:
-    """x + scale * other, which joins a shared expert to the routed ones."""
-    return (x.float() + scale * other.float()).to(x.dtype)

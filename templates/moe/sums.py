@@ -31,20 +31,4 @@ def _sum_experts(call: Call, target: Target) -> Iterator[Launch]:
     yield combine(call["x"], call["out"], target, call["weights"])
 
 
-def _add_scaled(call: Call, target: Target) -> Iterator[Launch]:
-    tokens, hidden = call["x"].shape
-    yield Launch(
-        "moe/add_scaled.cc.j2",
-        units=tokens,
-        args=call.args,
-        writes=("out",),
-        constants={"hidden": hidden},
-        work=2 * hidden,
-        team=team_for(hidden),
-    )
-
-
-KERNELS = (
-    Kernel("sum_experts", "rows", "tuned", _sum_experts),
-    Kernel("_add_scaled", "rows", "tuned", _add_scaled),
-)
+KERNELS = (Kernel("sum_experts", "rows", "tuned", _sum_experts),)

@@ -45,12 +45,6 @@ def sum_experts(dtype, k, hidden, weighted=False):
         yield {"x": randn(dtype, tokens, k, hidden), "weights": weights}
 
 
-def _add_scaled(dtype, hidden):
-    for tokens in (3, 0):
-        x, other = randn(dtype, 2, tokens, hidden)
-        yield {"x": x, "other": other, "scale": 2.5}
-
-
 def _ranges(n, k):
     """Some rows are no expert's."""
     for counts in ([2, 0, 1], [140, 30, 0], [0, 0, 0]):
@@ -95,7 +89,6 @@ CASES = [
     case(grouped_linear, BF16, 48, 128, INT8, act_quant="int8"),
     case(sum_experts, BF16, 3, 1096),
     case(sum_experts, F32, 2, 21, weighted=True, strided=True),
-    case(_add_scaled, BF16, 100),
     case(
         fused_experts,
         F32,

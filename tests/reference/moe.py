@@ -36,10 +36,6 @@ def sum_experts(x, weights=None):
     return x.sum(1) if weights is None else np.einsum("tkh,tk->th", x, weights)
 
 
-def _add_scaled(x, other, scale):
-    return x + scale * other
-
-
 def _ranges(starts, sizes):
     return [slice(start, start + m) for start, (m, _, _) in zip(starts, sizes, strict=True)]
 

@@ -72,4 +72,4 @@ def shared_expert_cpu(
     gate_up = ops.linear(hidden_states, first, act_quant=ACT_QUANT[method])
     own = ops.linear(ops.silu_and_mul(gate_up), second, act_quant=ACT_QUANT[method])
     out = hidden_states if inplace else None
-    return ops._add_scaled(own, fused_experts_out, routed_scaling_factor, out=out)
+    return ops._add_branch(own, fused_experts_out, scale=routed_scaling_factor, out=out)
