@@ -42,7 +42,15 @@ def _on_gpu(call: Call, target: Target) -> Iterator[Launch]:
     parts = min(32, max(4, 1 << (ceil_div(state_size, _EACH) - 1).bit_length()))
     channels, each, tile = _TEAM // parts, ceil_div(state_size, parts), _TILE if parts < 16 else 16
     rows = 3 * channels + 2 * each * parts
-    yield _launch(call, target, channels, scratch=4 * rows * (tile + 4), each=each, tile=tile, resident=_RESIDENT)
+    yield _launch(
+        call,
+        target,
+        channels,
+        scratch=4 * rows * (tile + 4),
+        each=each,
+        tile=tile,
+        resident=_RESIDENT,
+    )
 
 
 KERNELS = tuple(
