@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import statistics
 import tempfile
 import time
 from collections.abc import Callable
@@ -12,9 +11,10 @@ import torch
 import torch.distributed as dist
 
 from kernmill import distributed
+from kernmill.runtime.dtypes import short_name
 
 SIZES = (8 << 10, 64 << 10, 1 << 20, 8 << 20)
-ROUNDS, ROUND_SECONDS = 7, 0.04
+ROUNDS, CALLS = 5, 20
 Call = Callable[[], object]
 
 
@@ -36,22 +36,17 @@ def all_gather(x: torch.Tensor) -> tuple[Call, Call]:
     return calls
 
 
-def _seconds(call: Call, count: int) -> float:
-    """For each call, on the slowest rank."""
+def _microseconds(call: Call) -> torch.Tensor:
+    """Of each of a round's calls, on the rank where it took longest."""
     dist.barrier()
     call()  # The ranks leave a barrier further apart than a small call takes.
-    start = time.perf_counter()
-    for _ in range(count):
+    times = []
+    for _ in range(CALLS):
+        start = time.perf_counter()
         call()
-    elapsed = torch.tensor(time.perf_counter() - start)
-    dist.all_reduce(elapsed, dist.ReduceOp.MAX)
-    return float(elapsed) / count
-
-
-def _race(*calls: Call) -> list[list[float]]:
-    counts = [max(3, int(ROUND_SECONDS / _seconds(call, 3))) for call in calls]
-    rounds = [list(map(_seconds, calls, counts)) for _ in range(ROUNDS)]
-    return [[1e6 * seconds for seconds in own] for own in zip(*rounds, strict=True)]
+        times.append(1e6 * (time.perf_counter() - start))
+    dist.all_reduce(slowest := torch.tensor(times), dist.ReduceOp.MAX)
+    return slowest
 
 
 def _rank(rank: int, ranks: int, store: str) -> None:
@@ -61,13 +56,14 @@ def _rank(rank: int, ranks: int, store: str) -> None:
     rows = (all_reduce, torch.float32), (all_reduce, torch.bfloat16), (all_gather, torch.bfloat16)
     for collective, dtype in rows:
         for size in SIZES:
-            ours, gloo = _race(*collective(torch.randn(size // dtype.itemsize).to(dtype)))
-            median, other = statistics.median(ours), statistics.median(gloo)
+            calls = collective(torch.randn(size // dtype.itemsize).to(dtype))
+            rounds = [torch.stack([_microseconds(call) for call in calls]) for _ in range(ROUNDS)]
+            ours, gloo = torch.cat(rounds, 1)
+            median, best = ours.median(), gloo.quantile(0.1)
             if rank == 0:
                 print(
-                    f"| `{collective.__name__}` | {str(dtype).removeprefix('torch.')}"
-                    f" | {size >> 10} | {median:.1f} | {other:.0f} | {other / median:.1f}"
-                    f" | {min(gloo) / max(ours):.1f} |",
+                    f"| `{collective.__name__}` | {short_name(dtype)} | {size >> 10} | {median:.0f}"
+                    f" | {gloo.median():.0f} | {best:.0f} | {best / median:.1f} |",
                     flush=True,
                 )
     dist.destroy_process_group()
@@ -78,11 +74,11 @@ def main() -> None:
     parser.add_argument("--ranks", type=int, default=2, help="each needs a core")
     ranks = parser.parse_args().ranks
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    print("| Call | dtype | KiB a rank | kernmill, µs | Gloo, µs | Ratio | Least ratio |")
+    print("| Call | dtype | KiB a rank | kernmill, µs | Gloo, µs | Gloo's fastest tenth | Ratio |")
     print("|---|---|--:|--:|--:|--:|--:|", flush=True)
     with tempfile.TemporaryDirectory() as folder:
         arguments = ranks, f"{folder}/store"
-        torch.multiprocessing.start_processes(_rank, arguments, ranks, start_method="fork")
+        torch.multiprocessing.spawn(_rank, arguments, ranks)
 
 
 if __name__ == "__main__":

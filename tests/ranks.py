@@ -10,6 +10,8 @@ import torch
 import torch.distributed as dist
 from processes import HANG_SECONDS
 
+import kernmill as km
+
 # Ranks are forked from one process that has paid for the imports.
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
@@ -21,6 +23,7 @@ def _main(environment, function, *arguments):
     os.environ.update(environment, GLOO_SOCKET_IFNAME="lo")
     torch.manual_seed(0)
     torch.set_num_threads(1)
+    km.set_num_threads(1)
     function(*arguments)
 
 
