@@ -18,6 +18,7 @@ import kernmill as km
 from kernmill import distributed, ops
 from kernmill.compiler.specs import OPS
 from kernmill.distributed import Communicator, _host_memory
+from kernmill.runtime import threads
 
 # Nothing, tails, one step, several slotfuls, and two steps on some channels and on all.
 SHAPES = [(0, 5), (1, 1), (3, 37), (4, 1024), (7, 5001), (5, 70001), (3, 800003)]
@@ -28,7 +29,8 @@ def no_backend():
 
 
 def _sums(rank, size, dtypes):
-    km.set_num_threads(1 + rank % 2)  # The ranks need not agree on it.
+    km.set_num_threads(1 + rank)  # The ranks need not agree on it, nor on whose threads they are.
+    threads._forked = rank != 1
     for dtype in dtypes:
         for seed, shape in enumerate(SHAPES):
             xs = inputs(size, shape, dtype, seed)
@@ -94,7 +96,8 @@ def _compiled(rank):
         return small.all_gather(small.all_reduce(x * 2), dim=-1)
 
     jitted = km.jit(step, dynamic={"x": {0: "tokens"}})
-    for function in (jitted, torch.compile(methods, fullgraph=True, backend="aot_eager")):
+    compiled = [torch.compile(f, fullgraph=True, backend="aot_eager") for f in (step, methods)]
+    for function in (jitted, *compiled):
         for tokens in (3, 1, 900):
             xs = inputs(2, (tokens, 40))
             with no_backend():
@@ -108,6 +111,18 @@ def _compiled(rank):
 
 def test_inside_jit_and_torch_compile():
     ranks.run(_compiled, 2)
+
+
+def _precompiled(rank):
+    communicator, x = Communicator(device="meta"), torch.empty(3, 8, device="meta")
+    with km.precompile("cuda-sm90"):
+        assert communicator.all_gather(communicator.all_reduce(x)).shape == (3, 8)
+
+
+def test_meta_tensors_precompile(tmp_path, monkeypatch):
+    monkeypatch.setenv("KERNMILL_CACHE", str(tmp_path))
+    ranks.run(_precompiled, 1)
+    assert len(list(tmp_path.glob("cuda-sm90/_all_*.vmfb"))) == 2
 
 
 def _through_the_group(communicator):
