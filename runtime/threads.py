@@ -32,10 +32,11 @@ def get_num_threads() -> int:
 
 def pool() -> tuple[int, int]:
     """The thread count, and the address of torch's GOMP_parallel, or 0 for IREE's workers."""
-    if (torch := sys.modules.get("torch")) and not _forked:
+    if torch := sys.modules.get("torch"):
         count, quota = _requested or torch.get_num_threads(), host.core_quota()
         # torch heeds the affinity mask, but not a container's quota.
-        return min(count, quota) if quota and not _requested else count, _gomp_parallel()
+        count = min(count, quota) if quota and not _requested else count
+        return count, 0 if _forked else _gomp_parallel()
     return _requested or host.usable_cores(), 0
 
 
