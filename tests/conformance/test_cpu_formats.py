@@ -59,6 +59,23 @@ def test_decoder(backend, encoding, act_quant, k):
             assert error_of(backend, x, weight, act_quant) < 2e-6, rows
 
 
+@pytest.mark.parametrize("encoding", ["q5_k", "nvfp4"])
+def test_each_expert_has_its_own_part_of_every_array(encoding):
+    weights = {
+        name: random_weight((3, n, 256), encoding) for name, n in (("w13", 512), ("w2", 256))
+    }
+    for tokens in (1, 40):
+        ids = torch.randint(3, (tokens, 2), dtype=torch.int32)
+        args = {
+            "x": torch.randn(tokens, 256),
+            "topk_weights": torch.rand(tokens, 2),
+            "topk_ids": ids,
+        }
+        exact = {name: reference.exact(value) for name, value in (args | weights).items()}
+        y = km.ops.fused_experts(**args, **weights)
+        assert reference.error(y, reference.fused_experts(**exact)) < 2e-6
+
+
 @pytest.mark.parametrize("backend", TIERS, indirect=True)
 def test_every_fp8_code_is_decoded(backend):
     codes = torch.arange(256, dtype=torch.uint8).diag().view(torch.float8_e4m3fn)
