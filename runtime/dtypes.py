@@ -1,6 +1,7 @@
 """Element types, and the types of tensors and quantized weights."""
 
 import math
+import sys
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
@@ -36,6 +37,12 @@ def short_name(dtype: object) -> str:
     """Our name for a torch or NumPy dtype. One that we lack keeps its own."""
     name = str(dtype).removeprefix("torch.")
     return _SHORT_NAMES.get(name, name)
+
+
+def viewed(array: Any, dtype: str) -> Any:
+    """The bytes of a torch tensor or a NumPy array as another dtype."""
+    name, is_numpy = DTYPES[dtype].long_name, hasattr(array, "astype")
+    return array.view(name if is_numpy else getattr(sys.modules["torch"], name))
 
 
 @dataclass(frozen=True)

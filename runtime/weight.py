@@ -2,7 +2,6 @@
 
 import ast
 import math
-import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +15,7 @@ from kernmill.errors import ArgumentError
 from kernmill.runtime import arrays, devices, layouts
 from kernmill.runtime.arrays import Family
 from kernmill.runtime.decoding import values_of
-from kernmill.runtime.dtypes import DTYPES, TensorType, WeightType
+from kernmill.runtime.dtypes import DTYPES, TensorType, WeightType, viewed
 from kernmill.targets.host import usable_cores
 
 _SLAB_ELEMENTS = 1 << 18
@@ -96,7 +95,7 @@ class Weight:
     def __reduce__(self) -> tuple[Any, ...]:
         if self._type.scale == "fp8":  # `pickle` cannot load a torch tensor of that dtype.
             codes, scales, *others = self.buffers
-            return _restore_fp8, (self.descriptor, codes, _viewed(scales, "u8"), others)
+            return _restore_fp8, (self.descriptor, codes, viewed(scales, "u8"), others)
         return restore, (self.descriptor, self.buffers)
 
     def __getitem__(self, index: Any) -> "Weight":
@@ -154,15 +153,15 @@ class Weight:
     def _rows(self) -> RowSource:
         with _PACKING:
             layout, host = self.layout, self._on_host(self._type.parts)
+        height = layouts.height(layout)
 
         def source(expert: int, rows: Any) -> dict[str, Any]:
             """`rows` is a slice or an array of indices."""
-            panels, within = np.divmod(np.arange(self.shape[-2])[rows], layouts.height(layout))
+            panels, within = np.divmod(np.arange(self.shape[-2])[rows], height)
             panels, order = np.unique(panels, return_inverse=True)
-            found = layouts.decode(
-                self._type, layout, {n: a[expert, panels] for n, a in host.items()}
-            )
-            return {name: a[order * layouts.height(layout) + within] for name, a in found.items()}
+            stored = {name: buffer[expert, panels] for name, buffer in host.items()}
+            found = layouts.decode(self._type, layout, stored)
+            return {name: a[order * height + within] for name, a in found.items()}
 
         return source
 
@@ -171,15 +170,8 @@ def _shape(tensor: TensorType) -> tuple[int, ...]:
     return cast(tuple[int, ...], tensor.shape)
 
 
-def _viewed(array: Any, dtype: str) -> Any:
-    name = DTYPES[dtype].long_name
-    return array.view(
-        name if isinstance(array, np.ndarray) else getattr(sys.modules["torch"], name)
-    )
-
-
 def _restore_fp8(descriptor: str, codes: Any, scales: Any, others: Sequence[Any]) -> Weight:
-    return restore(descriptor, [codes, _viewed(scales, "fp8"), *others])
+    return restore(descriptor, [codes, viewed(scales, "fp8"), *others])
 
 
 def _slabs(weight: WeightType) -> Iterator[tuple[int, slice]]:

@@ -162,6 +162,20 @@ def test_tuning_makes_finite_weights(encoding):
         assert _tune_inputs._weight(Packed(kind, layout, ()), "cpu").dequantize().isfinite().all()
 
 
+def test_a_library_and_a_jitted_function_take_any_encoding(tmp_path):
+    x, first = torch.randn(3, 64), random_weight((32, 64), "nvfp4", inputs="static")
+    second = random_weight((8, 32), "act_order")
+    (tmp_path / "spec.toml").write_text(
+        '[kernels.up]\nop = "linear"\nx = "f32[tokens, 64]"\n'
+        'weight = { format = "nvfp4", shape = [32, 64], inputs = "static" }'
+    )
+    km.compile(tmp_path / "spec.toml", targets=["host"], out=tmp_path / "dist")
+    middle = x @ first.dequantize().T
+    torch.testing.assert_close(km.load(tmp_path / "dist").up(x, first), middle)
+    both = km.jit(lambda x, weight: km.ops.linear(km.ops.linear(x, weight), second))
+    torch.testing.assert_close(both(x, first), middle @ second.dequantize().T)
+
+
 def test_joining_what_differs_only_by_its_data():
     g_idx = torch.arange(64) // 32
     made = [packers.gptq(8, 64, g_idx, 8, symmetric=True), packers.gptq(8, 64, g_idx.flip(0), 8)]

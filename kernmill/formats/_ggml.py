@@ -1,7 +1,6 @@
 """The types of GGUF's tensors."""
 
 import math
-import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +9,7 @@ import numpy as np
 from kernmill.errors import ArgumentError, UnsupportedError, _unknown
 from kernmill.formats._raw import Raw
 from kernmill.runtime import arrays
-from kernmill.runtime.dtypes import DTYPES
+from kernmill.runtime.dtypes import DTYPES, viewed
 from kernmill.runtime.ggml import BLOCKS
 
 DENSE = {"F32": "f32", "F16": "f16", "BF16": "bf16"}
@@ -24,7 +23,7 @@ def from_gguf(data: Any, type: str, shape: Sequence[int]) -> Any:
     name = getattr(type, "name", type)  # The `gguf` package's own enum serves too.
     if not isinstance(name, str) or name not in (*DENSE, *BLOCKS):
         raise UnsupportedError("type: " + _unknown("GGUF type", name, (*DENSE, *BLOCKS)))
-    family, facts = arrays.describe("data", data)
+    _, facts = arrays.describe("data", data)
     if facts.dtype != "u8":
         raise ArgumentError(f"data: expected dtype u8, got {facts.dtype}")
     if np.ndim(shape) != 1 or not all(isinstance(n, int | np.integer) and n > 0 for n in shape):
@@ -35,9 +34,7 @@ def from_gguf(data: Any, type: str, shape: Sequence[int]) -> Any:
     if name in BLOCKS:
         raw, block = Raw("data", data.reshape(*shape[:-1], -1), "u8"), BLOCKS[name]
         return raw.weight(block.type(*shape), lambda *slab: block.arrays(raw.first[slab]))
-    dtype = DTYPES[DENSE[name]].long_name
-    element = dtype if family is arrays.NUMPY else getattr(sys.modules["torch"], dtype)
-    return data.reshape(-1).view(element).reshape(shape)
+    return viewed(data.reshape(-1), DENSE[name]).reshape(shape)
 
 
 def size_of(name: str, shape: Sequence[int]) -> int:

@@ -28,10 +28,8 @@ def load(
         with blaming(path):
             config, items = (_gguf_file if _is_gguf(path) else _safetensors).contents(path)
             checkpoint = Checkpoint(config)
-            total = sum(item.size for item in items)
-            with tqdm(
-                desc=path.name, total=total, unit="B", unit_scale=True, disable=not progress
-            ) as bar:
+            total, hidden = sum(item.size for item in items), not progress
+            with tqdm(None, path.name, total, unit="B", unit_scale=True, disable=hidden) as bar:
                 for item in items:
                     value, act_quant = item.read()
                     checkpoint[item.name] = value.to(place) if place else value

@@ -2,7 +2,6 @@
 
 import math
 import numbers
-import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +9,7 @@ import numpy as np
 
 from kernmill.errors import ArgumentError
 from kernmill.runtime import arrays, layouts
-from kernmill.runtime.dtypes import DTYPES, FLOATS, WeightType
+from kernmill.runtime.dtypes import DTYPES, FLOATS, WeightType, viewed
 from kernmill.runtime.weight import RowSource, Weight, assemble
 
 _BYTES = ("float8_e8m0fnu", "float4_e2m1fn_x2")  # Taken as the u8 that files hold them in.
@@ -39,8 +38,7 @@ class Raw:
             tensor = np.array(tensor, np.int32 if "i32" in dtypes else np.float32)
         family, facts = arrays.describe(name, tensor)
         if facts.dtype in _BYTES:
-            byte = np.uint8 if family is arrays.NUMPY else sys.modules["torch"].uint8
-            return self.host(name, tensor.view(byte), dtypes)
+            return self.host(name, viewed(tensor, "u8"), dtypes)
         if facts.dtype not in dtypes:
             raise ArgumentError(f"{name}: expected dtype {' or '.join(dtypes)}, got {facts.dtype}")
         if facts.device != "meta":

@@ -8,8 +8,15 @@ import torch
 from random_weights import random_weight
 
 F16 = torch.float16
-BACKENDS = ["host", "emulated", pytest.param("cuda", marks=pytest.mark.gpu)]
-pytestmark = pytest.mark.parametrize("backend", BACKENDS, indirect=True)
+
+
+def on_backends(emulated, others):
+    """Emulating is slow, so it gets one scheme for each template."""
+    runs = [(name, *scheme) for name in ("host", "cuda") for scheme in (*emulated, *others)]
+    runs += [("emulated", *scheme) for scheme in emulated]
+    marked = [pytest.param(*run, marks=[pytest.mark.gpu] * (run[0] == "cuda")) for run in runs]
+    names = "backend", "encoding", "inputs", "mode"
+    return pytest.mark.parametrize(names, marked, indirect=["backend"])
 
 
 def nearest(x, dtype):
@@ -60,17 +67,14 @@ def activations(rows, k):
     return x.half()
 
 
-@pytest.mark.parametrize(
-    ("encoding", "inputs", "mode"),
-    [
+@on_backends(
+    emulated=[("w8", "tensor_asymmetric", "int8"), ("nvfp4", None, "nvfp4")],
+    others=[
         ("w8", "static", "int8"),
         ("w8", "asymmetric", "int8"),
-        ("w8", "tensor_asymmetric", "int8"),
         ("awq", "static_asymmetric", "int8"),
         ("block_fp8", "static", "fp8"),
         ("sparse_fp8", "tensor", "fp8"),
-        ("nvfp4", "static", "nvfp4"),
-        ("nvfp4", None, "nvfp4"),
         ("mxfp4", None, "mxfp4"),
         ("mxfp8", None, "mxfp8"),
     ],
@@ -85,11 +89,10 @@ def test_linear(backend, encoding, inputs, mode):
     assert backend("linear", args | {"x": activations(0, 200)}).shape == (0, 40)
 
 
-@pytest.mark.parametrize(
-    ("encoding", "inputs", "mode"),
-    [
+@on_backends(
+    emulated=[("w8", "static_asymmetric", "int8")],
+    others=[
         ("act_order", None, None),
-        ("w8", "static_asymmetric", "int8"),
         ("w8", "tensor_asymmetric", "int8"),
         ("nvfp4", "static", "nvfp4"),
         ("q6_k", None, None),
