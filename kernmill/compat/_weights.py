@@ -2,19 +2,22 @@
 
 import ctypes
 import threading
+import warnings
 import weakref
+from collections import Counter
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from kernmill.errors import ArgumentError
+from kernmill.errors import ArgumentError, SlowPathWarning
 from kernmill.runtime import devices
 from kernmill.runtime.weight import Weight
 
 _Made = TypeVar("_Made")
 _SAMPLE = 32
+_SUSPICIOUS_BUILDS = 8
 
 
 class _Entry(NamedTuple):
@@ -24,6 +27,7 @@ class _Entry(NamedTuple):
 
 
 _CACHE: dict[Hashable, _Entry] = {}
+_BUILDS = weakref.WeakKeyDictionary[torch.UntypedStorage, Counter[Hashable]]()
 _BUILDING = threading.RLock()
 
 
@@ -50,12 +54,26 @@ def packed(build: Callable[..., _Made], *tensors: Tensor | None, **options: Hash
     with _BUILDING:
         if (entry := _CACHE.get(key)) and entry.contents == contents:
             return entry.made
+        if entry is None:
+            _count_build(given[0], build)
         made: Any = build(*tensors, **options)
         if isinstance(made, Weight):
             made = _refilled(entry and entry.made, made.to(made.device))
         watchers = [weakref.ref(tensor.untyped_storage(), drop) for tensor in given]
         _CACHE[key] = _Entry(contents, made, watchers)
     return made
+
+
+def _count_build(weight: Tensor, build: Hashable) -> None:
+    counts = _BUILDS.setdefault(weight.untyped_storage(), Counter())
+    counts[key := (build, _place(weight))] += 1
+    if counts[key] == _SUSPICIOUS_BUILDS:
+        warnings.warn(
+            f"a weight {list(weight.shape)} is repacked again and again, since its scales or zero"
+            " points are new tensors at each call: keep them, and pass the same ones",
+            SlowPathWarning,
+            stacklevel=4,
+        )
 
 
 def _place(tensor: Tensor | None) -> Hashable:

@@ -272,3 +272,10 @@ def test_a_weight_is_packed_once_until_it_changes_or_is_freed():
         assert [reference() for reference in watched] == [None, None]
     finally:
         gc.enable()
+
+
+def test_repacking_at_every_call_warns():
+    b = codes(torch.int8, N, K)
+    with pytest.warns(km.SlowPathWarning, match="repacked again and again"):
+        for _ in range(8):
+            _weights.packed(km.formats.from_int8, b, scales(N))
