@@ -38,15 +38,17 @@ def _one_file(path: Path) -> tuple[dict[str, Any], list[Item]]:
     try:
         header = _Header(path)
         config = {name: field.contents() for name, field in header.fields.items()}
-        listed = [(field.name, *(p.tolist() for p in field.parts[3:])) for field in header.listed]
+        listed = {field.name: [p.tolist() for p in field.parts[3:]] for field in header.listed}
     except (ValueError, IndexError, KeyError, OverflowError) as why:
         raise ArgumentError(f"its GGUF header is truncated or damaged ({why})") from None
     if header.byte_order != "I":
         raise UnsupportedError("expected a little-endian GGUF file")
     if header.listed and header.data_offset > path.stat().st_size:
         raise ArgumentError("its GGUF header is truncated")
+    if len(listed) < len(header.listed):
+        raise ArgumentError("its GGUF header names a tensor twice")
     items, length = [], path.stat().st_size
-    for name, sizes, (number,), (offset,) in listed:
+    for name, (sizes, [number], [offset]) in listed.items():
         shape = sizes[::-1]
         with blaming(name):
             if (kind := _NAMES.get(number, number)) not in (*DENSE, *BLOCKS):
