@@ -25,7 +25,7 @@ def rotation(call: Call, knob: Knob, device: str) -> list[list[Any]]:
     """Sets of values, in the op's order. Each reads other weights or pages than the one before."""
     op, sizes = OPS[call.op], _sizes(call, knob)
     first = {name: _value(call, name, sizes, device) for name in op.signature.parameters}
-    held = sum(first[name].nbytes for name in op.pinned)
+    held = sum(first[name].nbytes for name in op.pinned if first[name] is not None)
     count = min(_MOST_COPIES, math.ceil(_ROTATION_BYTES / max(held, 1)))
     renewed = [op.pinned] * (count - 1)
     if "topk_ids" in first:  # A few tokens read only a few experts.
