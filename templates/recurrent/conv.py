@@ -8,14 +8,13 @@ from kernmill.templates.recurrent import sequences
 from kernmill.templates.symbolic import ceil_div
 
 _STRIP = 1024  # Channels of a unit.
-GPU = {"chunk": 16, "at_once": 4, "ahead": True}
 
 
 def _conv(call: Call, target: Target) -> Iterator[Launch]:
     (batch, tokens, dim), width = call["x"].shape, call["weight"].shape[1]
     strip = min(dim, _STRIP)
     held, chunk = (
-        (ceil_div(strip, target.lanes), 64) if target.device == "cpu" else (1, GPU["chunk"])
+        (ceil_div(strip, target.lanes), 64) if target.device == "cpu" else (1, 16)
     )
     yield sequences.launch(
         "recurrent/conv.cc.j2",
@@ -28,8 +27,6 @@ def _conv(call: Call, target: Target) -> Iterator[Launch]:
             "activation": call["activation"],
             "held": held,
             "chunk": chunk,
-            "at_once": 4,
-            **(GPU if target.device != "cpu" else {}),
         },
         work=8 * strip,
         team=team_for(strip),

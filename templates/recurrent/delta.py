@@ -11,7 +11,7 @@ from kernmill.templates.recurrent import sequences
 from kernmill.templates.symbolic import at_most, ceil_div, div, least, round_up
 
 _COLUMNS, _TILE = 32, 16  # Of delta_steps.cc.j2.
-_CHUNK, _WARPS, _STAGES = 16, 4, 4  # Of delta_mma.cc.j2.
+_CHUNK, _WARPS, _STAGES = 16, 2, 4  # Of delta_mma.cc.j2.
 _FEW_TOKENS = 4  # A sequence, on average. For no more than these, chunks are mostly padding.
 
 

@@ -8,7 +8,7 @@ from kernmill.templates.kernel import Call, Kernel, Launch
 from kernmill.templates.recurrent import sequences
 from kernmill.templates.symbolic import ceil_div, round_up
 
-_TEAM, _EACH, _TILE, _RESIDENT = 128, 2, 64, 3
+_TEAM = 128
 
 
 def _launch(call: Call, target: Target, channels: int, scratch: int, **constants: Any) -> Launch:
@@ -38,19 +38,13 @@ def _on_cpu(call: Call, target: Target) -> Iterator[Launch]:
 
 
 def _on_gpu(call: Call, target: Target) -> Iterator[Launch]:
+    """Two numbers of the state a lane give a single sequence enough warps to hide their latency."""
     state_size = call["A"].shape[1]
-    parts = min(32, max(4, 1 << (ceil_div(state_size, _EACH) - 1).bit_length()))
-    channels, each, tile = _TEAM // parts, ceil_div(state_size, parts), _TILE if parts < 16 else 16
-    rows = 3 * channels + 2 * each * parts
-    yield _launch(
-        call,
-        target,
-        channels,
-        scratch=4 * rows * (tile + 4),
-        each=each,
-        tile=tile,
-        resident=_RESIDENT,
-    )
+    parts = min(32, max(4, 1 << (ceil_div(state_size, 2) - 1).bit_length()))
+    channels, each = _TEAM // parts, ceil_div(state_size, parts)
+    tile = 64 if state_size <= 16 else 32 if state_size <= 64 else 16
+    scratch = 4 * (3 * channels + 2 * each * parts) * (tile + 4)
+    yield _launch(call, target, channels, scratch, each=each, tile=tile, resident=3)
 
 
 KERNELS = tuple(
