@@ -1,15 +1,11 @@
 """The forms in which engines list each expert's rows. Row r is choice r % k of token r // k."""
 
-from collections.abc import Iterator
-
 import torch
 from torch import Tensor
 
 from kernmill.compiler.specs.moe import MAX_EXPERTS, check_expert_count
 from kernmill.compiler.specs.routing import check_count
 from kernmill.compiler.specs.spec import Inference, Scalar, op
-from kernmill.errors import ArgumentError
-from kernmill.runtime.dtypes import WeightType
 
 _SIZE = Scalar("i32", positive=True)
 
@@ -112,81 +108,3 @@ def _ids_of_blocks(
     listed = (sorted_rows[: int(total)] < len(ids)).nonzero()[:, 0]
     ids[:] = -1
     ids[sorted_rows[listed]] = block_experts[listed // block_size]
-
-
-_RANGES = {"starts": "index[experts]", "sizes": "i32[experts, 3]"}
-
-
-def _ranges(starts: Tensor, counts: Tensor) -> Iterator[slice]:
-    return map(slice, starts.tolist(), (starts + counts).tolist())
-
-
-def _ranged_rules(call: Inference) -> None:
-    check_expert_count(call, "weight")
-    x, weight = call.args["x"], call.args["weight"]
-    if (x.dtype == "fp8") != (call.args["x_scale"] is not None):
-        raise ArgumentError(f"x_scale: expected one for fp8 and only then, and x is {x}")
-    if x.dtype == "fp8" and not (isinstance(weight, WeightType) and weight.format == "fp8"):
-        raise ArgumentError(f"weight: expected an fp8 Weight for {x}, got {weight}")
-
-
-@op(
-    types={
-        "y": "T[rows, n]",
-        "x": "T|fp8[rows, k]",
-        "weight": "T[experts, n, k]",
-        **_RANGES,
-        "x_scale": "f32[rows, 1]",
-    },
-    dynamic=("rows",),
-    writes=("y",),
-    pinned=("weight",),
-    quantizable=("weight",),
-    rules=_ranged_rules,
-    heavy=True,
-)
-def _ranged_linear(
-    x: Tensor,
-    weight: Tensor,
-    starts: Tensor,
-    sizes: Tensor,
-    y: Tensor,
-    x_scale: Tensor | None = None,
-) -> None:
-    """`linear` of a range of rows for each expert. Its sizes are (rows, n, k) or (n, rows, k)."""
-    counts = sizes[:, :2].sum(1) - y.shape[1]
-    for expert, rows in enumerate(_ranges(starts, counts)):
-        scaled = x[rows].float() * (1 if x_scale is None else x_scale[rows])
-        y[rows] = scaled @ weight[expert].float().T
-
-
-def _fp4_rules(call: Inference) -> None:
-    k, columns = 2 * call.sizes["pairs"], call.sizes["columns"]
-    if k % 16 or columns != -(-k // 64) * 4:
-        raise ArgumentError(f"scales: expected one for every 16 of {k}, in fours, got {columns}")
-
-
-@op(
-    types={
-        "codes": "u8[rows, pairs]",
-        "scales": "fp8[scale_rows, columns]",
-        **_RANGES,
-        "scale_starts": "index[experts]",
-        "x": "T[rows, 2*pairs]",
-    },
-    dynamic=("rows", "scale_rows"),
-    writes=("x",),
-    rules=_fp4_rules,
-)
-def _widen_ranges(
-    codes: Tensor, scales: Tensor, starts: Tensor, sizes: Tensor, scale_starts: Tensor, x: Tensor
-) -> None:
-    """Each expert's rows of NVFP4 as floats, which is exact. The scales are swizzled."""
-    nibbles = torch.stack([codes & 15, codes >> 4], -1).flatten(1).long()
-    values = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])[nibbles & 7] * (1 - 2 * (nibbles >> 3))
-    block = torch.arange(x.shape[1]) // 16
-    for first, rows in zip(scale_starts, _ranges(starts, sizes[:, 0]), strict=True):
-        m = first + torch.arange(rows.stop - rows.start)[:, None]
-        tile = m // 128 * (scales.shape[1] // 4) + block // 4
-        place = tile * 512 + m % 32 * 16 + m // 32 % 4 * 4 + block % 4
-        x[rows] = values[rows] * scales.float().flatten()[place]

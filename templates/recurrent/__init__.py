@@ -1,5 +1,5 @@
-"""Convolution, Mamba's scan and the delta rule, and the helpers of those."""
+"""Convolution, Mamba's scan and the delta rule."""
 
-from kernmill.templates.recurrent import conv, delta, scan
+from kernmill.templates.recurrent import conv, delta, projections, scan
 
-KERNELS = (*conv.KERNELS, *scan.KERNELS, *delta.KERNELS)
+KERNELS = (*conv.KERNELS, *scan.KERNELS, *delta.KERNELS, *projections.KERNELS)

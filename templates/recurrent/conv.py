@@ -13,9 +13,7 @@ _STRIP = 1024  # Channels of a unit.
 def _conv(call: Call, target: Target) -> Iterator[Launch]:
     (batch, tokens, dim), width = call["x"].shape, call["weight"].shape[1]
     strip = min(dim, _STRIP)
-    held, chunk = (
-        (ceil_div(strip, target.lanes), 64) if target.device == "cpu" else (1, 16)
-    )
+    held, chunk = (ceil_div(strip, target.lanes), 64) if target.device == "cpu" else (1, 16)
     yield sequences.launch(
         "recurrent/conv.cc.j2",
         call,

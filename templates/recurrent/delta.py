@@ -1,11 +1,11 @@
-"""Launches the delta rule, its gates, and the split of its projections."""
+"""Launches the delta rule."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 from kernmill.targets import Target
-from kernmill.templates.kernel import Call, Kernel, Launch, team_for, tensor_core_dtype
+from kernmill.templates.kernel import Call, Kernel, Launch, tensor_core_dtype
 from kernmill.templates.operands import temporary
 from kernmill.templates.recurrent import sequences
 from kernmill.templates.symbolic import at_most, ceil_div, div, least, round_up
@@ -82,40 +82,8 @@ def _tensor_cores(call: Call, target: Target) -> Iterator[str]:
     return tensor_core_dtype(call["k"])
 
 
-def _gates(call: Call, target: Target) -> Iterator[Launch]:
-    tokens, heads = call["a"].shape
-    yield Launch(
-        "recurrent/gates.cc.j2",
-        units=tokens,
-        args=call.args,
-        writes=call.writes,
-        constants={"heads": heads},
-        work=8 * heads,
-        team=team_for(heads),
-    )
-
-
-def _split(call: Call, target: Target) -> Iterator[Launch]:
-    (tokens, key_heads, width), (_, heads, value_size) = call["qkvz"].shape, call["z"].shape
-    yield Launch(
-        "recurrent/split.cc.j2",
-        units=tokens * key_heads,
-        args={name: value for name, value in call.args.items() if name != "key_size"},
-        writes=call.writes,
-        constants={
-            "key_heads": key_heads,
-            "per_key": heads // key_heads,
-            "key_size": call["key_size"],
-            "value_size": value_size,
-        },
-        work=width,
-    )
-
-
 KERNELS = (
     Kernel("gated_delta_rule", "vector", "tuned", _on_cpu, "cpu"),
     Kernel("gated_delta_rule", "mma", "tuned", _in_chunks, "cuda", _tensor_cores),
     Kernel("gated_delta_rule", "steps", "tuned", _in_steps, "cuda"),
-    Kernel("_delta_gates", "rows", "tuned", _gates),
-    Kernel("_split_projections", "rows", "tuned", _split),
 )

@@ -55,15 +55,15 @@ def _ranges(n, k):
 
 def _ranged_linear(dtype, n, k):
     for rows, ranges in _ranges(n, k):
-        x = {"x": randn(E4M3, rows, k), "x_scale": torch.rand(rows, 1)}
-        yield x | ranges | {"weight": weight(dtype, (3, n, k), FP8), "y": randn(dtype, rows, n)}
+        x, y = randn(dtype, rows, k), randn(dtype, rows, n)
+        yield ranges | {"x": x, "weight": weight(dtype, (3, n, k), None), "y": y}
 
 
 def _widen_ranges(dtype, k):
     for rows, ranges in _ranges(8, k):
         yield ranges | {
             "codes": torch.randint(256, (rows, k // 2), dtype=torch.uint8),
-            "scales": randn(E4M3, 512, -(-k // 64) * 4),
+            "scales": randn(E4M3, 512, -(-k // 64) * 4).view(torch.uint8),
             "scale_starts": torch.tensor([0, 256, 384]),
             "x": randn(dtype, rows, k),
         }
@@ -81,7 +81,7 @@ def _ids_of_blocks(dtype):
 
 
 CASES = [
-    case(_ranged_linear, BF16, 48, 128),
+    case(_ranged_linear, BF16, 48, 128, strided=True),
     case(_widen_ranges, BF16, 80, compare=identical),
     case(_ids_of_blocks, F32),
     case(batched_linear, BF16, 40, 64, strided=True),

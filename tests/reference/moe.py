@@ -1,5 +1,6 @@
 """The experts' layer."""
 
+import ml_dtypes
 import numpy as np
 
 from reference.rows import gated_activation
@@ -40,14 +41,15 @@ def _ranges(starts, sizes):
     return [slice(start, start + m) for start, (m, _, _) in zip(starts, sizes, strict=True)]
 
 
-def _ranged_linear(x, weight, starts, sizes, y, x_scale):
+def _ranged_linear(x, weight, starts, sizes, y):
     for e, rows in enumerate(_ranges(starts, sizes)):
-        y[rows] = (x[rows] * x_scale[rows]) @ weight[e].T
+        y[rows] = x[rows] @ weight[e].T
 
 
 def _widen_ranges(codes, scales, starts, sizes, scale_starts, x):
     numbers = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])
     values = np.append(numbers, -numbers)[np.stack([codes % 16, codes // 16], -1)]
+    scales = scales.astype(np.uint8).view(ml_dtypes.float8_e4m3fn).astype(float)
     tiles = scales.reshape(-1, scales.shape[1] // 4, 32, 4, 4).transpose(0, 3, 2, 1, 4)
     plain = tiles.reshape(scales.shape).repeat(16, 1)[:, : x.shape[1]]
     for first, rows in zip(scale_starts, _ranges(starts, sizes), strict=True):

@@ -61,7 +61,7 @@ def cutlass_fp4_group_mm(
 ) -> None:
     weight = packed(_gemm.fp4_weight, b, b_blockscales, alphas)
     x, ranges = output.new_empty(len(a), 2 * a.shape[-1]), (expert_offsets[: len(b)], problem_sizes)
-    ops._widen_ranges(a, a_blockscale.view(torch.float8_e4m3fn), *ranges, sf_offsets[: len(b)], x)
+    ops._widen_ranges(a, a_blockscale.view(torch.uint8), *ranges, sf_offsets[: len(b)], x)
     ops._ranged_linear(x, weight, *ranges, output)
 
 
