@@ -117,7 +117,7 @@ def _route(
 ) -> None:
     """`select_experts` in place. `places` gets each choice's position in a [k, tokens] matrix."""
     tokens, k = ids.shape
-    chosen = select_experts.definition(
+    weights[:], ids[:] = select_experts.definition(
         logits, k, scoring=scoring, bias=bias, renormalize=renormalize
     )
-    weights[:], ids[:], places[:] = *chosen, torch.arange(k * tokens).view(k, tokens).T
+    places[:] = torch.arange(k * tokens).view(k, tokens).T
