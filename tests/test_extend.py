@@ -8,6 +8,7 @@ import re
 import shutil
 import sys
 from contextlib import redirect_stdout
+from functools import partial
 from pathlib import Path
 
 import backends
@@ -141,7 +142,8 @@ def _on_the_gpu(precompiling):
     if precompiling:
         _lookup(backends.emulated), backends.artifact_for("acme_center", {"x": x}, "cuda-sm90")
     else:
-        _lookup(backends.cuda), assert_close(center(x.cuda()).cpu(), center.definition(x))
+        _lookup(partial(backends.cuda, as_emulated=True))
+        assert_close(center(x.cuda()).cpu(), center.definition(x))
 
 
 @pytest.mark.gpu
