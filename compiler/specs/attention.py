@@ -40,8 +40,14 @@ _NEEDS = {
 
 
 def _attention_rules(call: Inference) -> None:
+    args, sizes = call.args, call.sizes
     kv_cache.cache_rules(call)
-    sizes = call.sizes
+    if (args["v_cache"] is None) == (args.get("value_size") is None):
+        raise ArgumentError("value_size: expected it if and only if v_cache is None")
+    if args["v_cache"] is None:
+        size = sizes["value_size"] = args["value_size"]
+        if type(size) is not int or not 0 < size <= sizes["head_size"]:
+            raise ArgumentError(f"value_size: expected 1 to {sizes['head_size']}, got {size!r}")
     if sizes["heads"] % sizes["kv_heads"]:
         raise ArgumentError(
             f"q: expected a multiple of the caches' {sizes['kv_heads']} heads, got {sizes['heads']}"
@@ -51,7 +57,7 @@ def _attention_rules(call: Inference) -> None:
             f"q: expected a head size of at most {MAX_HEAD_SIZE}, and {MAX_VALUE_SIZE} for values,"
             f" got {sizes['head_size']} and {sizes['value_size']}"
         )
-    if call.args.get("query_start") is None:
+    if args.get("query_start") is None:
         message = "q: expected {} tokens, one for each sequence unless query_start is given, got {}"
         call.equal(sizes["seqs"], sizes["tokens"], message)
 
@@ -69,7 +75,7 @@ def _attention_rules(call: Inference) -> None:
 def paged_attention(
     q: Tensor,
     k_cache: Tensor,
-    v_cache: Tensor,
+    v_cache: Tensor | None,
     block_table: Tensor,
     seq_lens: Tensor,
     query_start: Tensor | None = None,
@@ -85,6 +91,7 @@ def paged_attention(
     k_scales: Tensor | None = None,
     v_scales: Tensor | None = None,
     first_key: Tensor | None = None,
+    value_size: int | None = None,
     return_lse: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attention over a paged cache, for decode, prefill or a mix of them.
@@ -93,18 +100,13 @@ def paged_attention(
     `query_start[s + 1]` of q, or just row s. `window` hides keys that many or more positions before
     the query, and `first_key[s]` those before it. A page of -1 holds no keys, and a row that sees
     none, or is in no sequence, is zero. The scales are those that an fp8 cache was written with.
+    If `v_cache` is None, a value is the first `value_size` columns of its key, as in MLA.
     """
     return _attention.definition(**locals())
 
 
 def _general_rules(call: Inference) -> None:
     args, sizes = call.args, call.sizes
-    if (args["v_cache"] is None) == (args["value_size"] is None):
-        raise ArgumentError("expected either v_cache or value_size")
-    if args["v_cache"] is None:
-        size = sizes["value_size"] = args["value_size"]
-        if not 0 < size <= sizes["head_size"]:
-            raise ArgumentError(f"value_size: expected 1 to {sizes['head_size']}, got {size}")
     _attention_rules(call)
     for name, needed in _NEEDS.items():
         if args[name] is not None and args[needed] is None:
@@ -168,7 +170,6 @@ def _attention(
 ) -> Tensor | tuple[Tensor, Tensor]:
     """`paged_attention`, with more ways to find a sequence's queries and keys.
 
-    - Without `v_cache`, a value is the first `value_size` columns of its key, as in MLA.
     - Sequence s uses row `table_rows[s]` of the table. With no table, key j is in slot j.
     - With `query_counts`, it owns that many rows of q from `query_start[s]` on.
     - The queries' own keys and values are in `k_new` and `v_new`, and not in the cache.

@@ -1,5 +1,7 @@
 """The paged KV cache: writing it in each layout, and copying and converting its blocks."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -73,20 +75,21 @@ def _put(cache: Tensor, slots: Tensor, rows: Tensor) -> None:
     cache[slots[real] // block_size, slots[real] % block_size] = rows[real]
 
 
-@op(
-    types={
-        "k": "T[tokens, kv_heads, head_size]",
-        "v": "T[tokens, kv_heads, value_size]",
-        **CACHES,
-        "slots": "index[tokens]",
-        **SCALE_TENSORS,
-    },
-    dynamic=("tokens", "blocks"),
-    scalars=SCALES,
-    writes=("k_cache", "v_cache"),
-    pinned=("k_cache", "v_cache"),
-    rules=cache_rules,
-)
+_WRITING: dict[str, Any] = {
+    "dynamic": ("tokens", "blocks"),
+    "writes": (*CACHES,),
+    "pinned": (*CACHES,),
+}
+_WRITTEN = {
+    "k": "T[tokens, kv_heads, head_size]",
+    "v": "T[tokens, kv_heads, value_size]",
+    **CACHES,
+    "slots": "index[tokens]",
+    **SCALE_TENSORS,
+}
+
+
+@op(types=_WRITTEN, scalars=SCALES, rules=cache_rules, **_WRITING)
 def write_kv(
     k: Tensor,
     v: Tensor,
@@ -108,19 +111,22 @@ def write_kv(
     _put(v_cache, slots, _stored(v, v_cache.dtype, scale_of(v_scale, v_scales)))
 
 
-@op(
-    types={
-        "k": "T[tokens, kv_heads, head_size]",
-        "v": "T[tokens, kv_heads, head_size]",
-        **SPLIT_CACHES,
-        "slots": "index[tokens]",
-        **SCALE_TENSORS,
-    },
-    dynamic=("tokens", "blocks"),
-    writes=("k_cache", "v_cache"),
-    pinned=("k_cache", "v_cache"),
-    rules=split_rules,
-)
+@op(types=_WRITTEN, rules=cache_rules, **_WRITING)
+def _write_rows(
+    k: Tensor,
+    v: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    slots: Tensor,
+    *,
+    k_scales: Tensor | None = None,
+    v_scales: Tensor | None = None,
+) -> None:
+    """`write_kv` for vLLM, in which any negative slot is padding. So it is in the next two."""
+    write_kv.definition(k, v, k_cache, v_cache, slots, k_scales=k_scales, v_scales=v_scales)
+
+
+@op(types={**_WRITTEN, "v": _WRITTEN["k"], **SPLIT_CACHES}, rules=split_rules, **_WRITING)
 def _write_split(
     k: Tensor,
     v: Tensor,
@@ -132,7 +138,7 @@ def _write_split(
     k_scales: Tensor | None = None,
     v_scales: Tensor | None = None,
 ) -> None:
-    """`write_kv` for the x-split layout."""
+    """`_write_rows` for the x-split layout."""
     keys, values = unsplit(k_cache, v_cache, k.shape[2], piece)
     _put(keys, slots, _stored(k, keys.dtype, scale_of(None, k_scales)))
     _put(values, slots, _stored(v, values.dtype, scale_of(None, v_scales)))

@@ -41,6 +41,10 @@ def _for_vector(call: Call, target: Target) -> Iterator[str]:
 def _for_mma(call: Call, target: Target) -> Iterator[str]:
     yield from tensor_core_dtype(call["q"])
     yield from _for_layout(mma.split_unmet, call)
+    if (shape := shape_of(call)).is_wide and mma.skeleton(
+        shape, target
+    ).scratch > target.shared_bytes:
+        yield f"needs more shared memory for such heads than {target.name} has"
 
 
 def _attention_kernels(op: str) -> Iterator[Kernel]:

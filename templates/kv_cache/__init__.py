@@ -37,7 +37,13 @@ def _write(call: Call, target: Target) -> Iterator[Launch]:
         units=tokens,
         args={**call.args, **scales(call, kv_heads)},
         writes=call.writes,
-        constants={**sizes, "value_size": size, "along": along, "looks_ahead": target.device != "cpu"},
+        constants={
+            **sizes,
+            "value_size": size,
+            "along": along,
+            "skips_negatives": call.op != "write_kv",
+            "looks_ahead": target.device != "cpu",
+        },
         faults=_bad_slot(call),
         work=kv_heads * (head_size + size),
         team=round_up(min(kv_heads * along, 512), 32),
@@ -105,6 +111,7 @@ def _copy_blocks(call: Call, target: Target) -> Iterator[Launch]:
 
 KERNELS = (
     Kernel("write_kv", "rows", "tuned", _write),
+    Kernel("_write_rows", "rows", "tuned", _write),
     Kernel("_write_split", "rows", "tuned", _write_split),
     Kernel("_write_scaled_latent", "rows", "tuned", _write_scaled_latent),
     Kernel("_convert_cache", "rows", "tuned", _convert),

@@ -92,6 +92,7 @@ CASES = [
     case(paged_attention, BF16, 8, 2, 128, 16, DECODE, **SCALES, return_lse=True, portable=True),
     case(paged_attention, F16, 3, 1, 72, 5, MIXED, value_size=40, **SCALES, strided=True),
     case(paged_attention, F32, 4, 2, 48, 16, MIXED, **SCALES),
+    case(paged_attention, BF16, 2, 1, 320, 16, MIXED, value_size=264, **SCALES),
     case(merge_attention, F16, 3, 8),
     case(merge_attention, F32, 3, 100, return_lse=True, strided=True),
     case(_merge_heads_first, BF16, 40, 128),

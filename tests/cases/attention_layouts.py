@@ -96,7 +96,7 @@ CASES = [
     case(_split_attention, F32, 2, 2, 36, 16),
     case(_attention, BF16, "pooled", 16, 1, 576, 1, DECODE, latent=512),
     case(_attention, F16, "paged", 40, 1, 576, 16, DECODE, latent=512, return_lse=True),
-    case(_attention, BF16, "extending", 4, 1, 64, 1, EXTEND, softcap=2.0),
+    case(_attention, BF16, "extending", 4, 1, 64, 1, EXTEND, softcap=2.0, portable=True),
     case(_attention, F16, "extending", 3, 1, 576, 1, EXTEND, latent=512, strided=True),
     case(_attention, BF16, "packed", 4, 2, 72, 1, MIXED, value_size=40, top_left=True),
     case(_attention, F16, "paged", 4, 2, 64, 16, MIXED, lookahead=20, window=9),

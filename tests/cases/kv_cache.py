@@ -24,6 +24,12 @@ def write_kv(dtype, size, value_size, block_size, index=torch.int64, **scales):
         }
 
 
+def _write_rows(dtype, *sizes):
+    for args in write_kv(dtype, *sizes):
+        args["slots"][3:4] = -5
+        yield args
+
+
 def _write_split(dtype, size, block_size, **scales):
     cached = E4M3 if scales else dtype
     for tokens, blocks in ((37, 9), (1, 4), (0, 2)):
@@ -70,7 +76,7 @@ CASES = [
     case(
         write_kv, F16, 100, 36, 5, index=torch.int32, strided=True, portable=True, compare=identical
     ),
-    case(write_kv, BF16, 128, 128, 16, compare=identical),
+    case(_write_rows, BF16, 128, 128, 16, compare=identical),
     case(
         write_kv,
         BF16,

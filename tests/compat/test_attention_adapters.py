@@ -113,6 +113,7 @@ def test_merge_attn_states(call):
     assert_close(out, [attend(q, k, v)])
     torch.testing.assert_close(lse, torch.logaddexp(sides[1], sides[3]))
 
+    call(vllm.merge_attn_states, *[out[:0], lse[:, :0]] * 3)
     for empty in (-math.inf, math.inf):
         call(vllm.merge_attn_states, out, lse, *[0 * q, torch.full_like(lse, empty)] * 2)
         assert not out.any() and (lse == -math.inf).all()
@@ -147,6 +148,7 @@ def test_cpu_attention_with_kv_cache(call, causal, left, right):
     )
     plan = vllm.get_scheduler_metadata(4, 4, 2, 64, lengths, F16, starts, causal, -1, "amx", True)
     options = 0.2, causal, slopes, left, right, table, cap, plan, sinks
+    call(vllm.cpu_attention_with_kv_cache, q[:0], *caches, out[:0], 0 * starts, lengths, *options)
     call(vllm.cpu_attention_with_kv_cache, q, *caches, out, starts, lengths, *options)
     assert_close(out, expected)
 
@@ -220,7 +222,9 @@ def test_extend_attention(call, shape, cap):
         bias = hide(torch.arange(len(own)) > prefix + torch.arange(len(rows))[:, None])
         expected.append(attend(q[rows], *seen, bias, 0.1, cap))
     rows = ints(*counts), ints(0, *itertools.accumulate(counts))[:-1]
-    call(sglang.extend_attention_cpu, q, k, v, out, keys, values, *batch, *rows, 33, 0.1, cap)
+    for tokens, seqs in ((0, 0), (None, None)):
+        new, own = [x[:tokens] for x in (q, k, v, out)], [x[:seqs] for x in (*batch[1:], *rows)]
+        call(sglang.extend_attention_cpu, *new, keys, values, batch[0], *own, 33, 0.1, cap)
     assert_close(out, expected)
 
 

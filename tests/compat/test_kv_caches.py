@@ -12,7 +12,7 @@ from kernmill.compat import vllm
 call = cache_calls.call
 FP8 = {"fp8": E4M3, "fp8_e4m3": E4M3, "fp8_e5m2": torch.float8_e5m2}
 ONE = torch.tensor(1.0)
-SLOTS = torch.tensor([37, -1, 0, 15, 16, 63, 38])
+SLOTS = torch.tensor([37, -1, 0, 15, -16, 63, 38])
 REAL = SLOTS >= 0
 BLOCKS, OFFSETS = SLOTS[REAL] // 16, SLOTS[REAL] % 16
 

@@ -18,6 +18,9 @@ def write_kv(k, v, k_cache, v_cache, slots, **scales):
             k_cache[place], v_cache[place] = k[token], v[token]
 
 
+_write_rows = write_kv
+
+
 def split_places(size, block_size, piece):
     """Where in a page of keys, and in one of values, each offset's columns lie."""
     offset, column = np.ogrid[:block_size, :size]

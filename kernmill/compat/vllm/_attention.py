@@ -81,8 +81,12 @@ def paged_attention_v2(
     blocksparse_block_size: int = 64,
     blocksparse_head_sliding_step: int = 0,
 ) -> None:
-    scratch = "exp_sums", "max_logits", "tmp_out", "scratch"
-    paged_attention_v1(**{name: value for name, value in locals().items() if name not in scratch})
+    paged_attention_v1(
+        *(out, query, key_cache, value_cache, num_kv_heads, scale, block_tables, seq_lens),
+        *(block_size, max_seq_len, alibi_slopes, kv_cache_dtype, k_scale, v_scale, tp_rank),
+        *(blocksparse_local_blocks, blocksparse_vert_stride, blocksparse_block_size),
+        blocksparse_head_sliding_step,
+    )
 
 
 @vllm("merge_attention", writes="output output_lse")
@@ -165,10 +169,8 @@ def mla_decode_kvcache(
     seq_lens: Tensor,
 ) -> None:
     keys = views.with_axes("kv_cache", kv_cache, "blocks", "block_size", "size").unsqueeze(2)
-    size = out.shape[-1]
-    ops._attention(
-        query, keys, seq_lens, value_size=size, block_table=block_tables, scale=scale, out=out
-    )
+    options = {"value_size": out.shape[-1], "scale": scale, "out": out}
+    ops.paged_attention(query, keys, None, block_tables, seq_lens, **options)
 
 
 @jit(dynamic={"first": {0: "tokens"}, "second": {0: "tokens"}})

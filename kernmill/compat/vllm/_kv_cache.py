@@ -43,7 +43,7 @@ def reshape_and_cache_flash(
     tokens = slot_mapping.numel()
     caches = (views.typed(cache, kv_cache_dtype) for cache in (key_cache, value_cache))
     scales = views.scales(kv_cache_dtype, k_scale, v_scale)
-    ops.write_kv(key[:tokens], value[:tokens], *caches, slot_mapping, **scales)
+    ops._write_rows(key[:tokens], value[:tokens], *caches, slot_mapping, **scales)
 
 
 @vllm("write_kv", "_write_scaled_latent", writes="kv_cache", namespace=_CACHE_OPS)
@@ -64,7 +64,7 @@ def concat_and_cache_mla(
     views.with_axes("kv_cache", kv_cache, "blocks", "block_size", "size")
     parts = views.typed(kv_cache, kv_cache_dtype).unsqueeze(2).tensor_split([kv_c.shape[-1]], 3)
     scales = views.scales(kv_cache_dtype, scale, scale)
-    ops.write_kv(*(part.unsqueeze(1) for part in rows), *parts, slot_mapping, **scales)
+    ops._write_rows(*(part.unsqueeze(1) for part in rows), *parts, slot_mapping, **scales)
 
 
 def head_major(key_cache: Tensor, value_cache: Tensor) -> list[Tensor]:
@@ -89,7 +89,7 @@ def cpu_attn_reshape_and_cache(
 ) -> None:
     check_isa(isa)
     tokens = slot_mapping.numel()
-    ops.write_kv(key[:tokens], value[:tokens], *head_major(key_cache, value_cache), slot_mapping)
+    ops._write_rows(key[:tokens], value[:tokens], *head_major(key_cache, value_cache), slot_mapping)
 
 
 def _sized_blocks(name: str, cache: Tensor, size: int) -> Tensor:

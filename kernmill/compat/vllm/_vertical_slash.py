@@ -57,5 +57,7 @@ def convert_vertical_slash_indexes(
     causal: bool,
 ) -> None:
     convert_vertical_slash_indexes_mergehead(
-        **locals(), vertical_indices_count=None, slash_indices_count=None
+        *(block_count, block_offset, column_count, column_index, q_seqlens, kv_seqlens),
+        *(vertical_indexes, slash_indexes, None, None),
+        *(context_size, block_size_M, block_size_N, causal),
     )
