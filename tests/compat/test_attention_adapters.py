@@ -273,14 +273,17 @@ def test_vertical_slash_lists_cover_the_dense_mask_once(call, counts):
         assert covered[diagonals[diagonals >= 0]].all() and covered[columns[columns <= last]].all()
 
 
-def test_bad_indices_are_reported():
+def test_padding_is_skipped_and_bad_indices_are_reported():
     keys, values, _, (table, rows, lengths) = pool([3, 5], 1, 64, 64)
     q, k = randn(BF16, 4, 5, 64).split(4, 1)
+    out = torch.empty_like(q)
 
     def extend(rows=rows, starts=(0, 2)):
         batch = table, rows, lengths, ints(2, 2), ints(*starts), 2
-        sglang.extend_attention_cpu(q, k, k, torch.empty_like(q), keys, values, *batch, 0.1, 2.0)
+        sglang.extend_attention_cpu(q, k, k, out, keys, values, *batch, 0.1, 2.0)
 
+    extend(rows=torch.tensor([-1, 1]))
+    assert not out[:2].any() and out[2:].all()
     with pytest.raises(km.ArgumentError, match="table_rows: expected -1 or a row"):
         extend(rows=rows + 1)
     for starts in ((2, 0), (0, 1), (0, 3), (-1, 2)):
@@ -325,3 +328,11 @@ def test_the_torch_ops_pass_opcheck():
     opcheck(sglang.extend_attention_cpu, q, k, k.clone(), 0 * q, *rest)
     packed = randn(BF16, 1, 4, 72), *randn(BF16, 1, 2, 112).split(72, 2), starts, starts
     opcheck(sglang.flash_attn_varlen_func, *packed, 1, 1, True)
+
+
+def test_an_odd_x_split_block_size_is_a_reported_slow_path():
+    q, (k, v) = randn(BF16, 1, 1, 8), randn(BF16, 2, 1, 5, 1, 8)
+    out, batch = torch.empty_like(q), (ints(0)[None], ints(4), 5, 4, None, "auto", ONE, ONE)
+    with pytest.warns(km.SlowPathWarning, match="needs blocks of 8, 16, 32 or 64 keys, not 5"):
+        vllm.paged_attention_v1(out, q, *cases.to_split(k, v), 1, 0.3, *batch)
+    assert_close(out, [attend(q, k[0, :4], v[0, :4], scale=0.3)])

@@ -5,7 +5,7 @@ from functools import partial
 
 from torch import Tensor
 
-from benchmarks import kv_layouts
+from benchmarks import kv_layouts, kv_writes
 from benchmarks.cpu.case import Case
 from benchmarks.cpu.rows import Row
 from benchmarks.cpu.workloads import Workload
@@ -43,8 +43,8 @@ ROWS = [
     _row("mla 16 heads 16x1024", partial(kv_layouts.mla, 16, 16, 1024), *_SDPA),
     _row("mla 128 heads 4x1024", partial(kv_layouts.mla, 128, 4, 1024), *_SDPA),
     *(
-        _row(f"cache write {kind}", partial(kv_layouts.write, kind, 2048), *_TORCH)
-        for kind in kv_layouts.WRITES
+        _row(f"cache write {kind}", partial(kv_writes.write, kind, 2048), *_TORCH)
+        for kind in kv_writes.LAYOUTS
     ),
-    _row("cache merge", partial(kv_layouts.merge, 2048), *_TORCH),
+    _row("cache merge", partial(kv_writes.merge, 2048), *_TORCH),
 ]

@@ -3,14 +3,14 @@
 from collections.abc import Callable
 from functools import partial
 
-from benchmarks import kv_layouts
+from benchmarks import kv_layouts, kv_writes
 from benchmarks.cuda.timing import Row
 from benchmarks.kv_layouts import Work, attention
 
 _WORK: dict[str, Callable[[str], Work]] = {
     **{
         f"layout {layout} {seqs}x{length}": partial(attention, layout, seqs, length, 1)
-        for layout in ("x-split", "x-split fp8", "token pool")
+        for layout in ("x-split", "x-split fp8", "head-major", "token pool")
         for seqs, length in ((1, 8192), (32, 2048))
     },
     "layout token pool, extend 4x1024 of 2048": partial(attention, "token pool", 4, 2048, 1024),
@@ -20,8 +20,9 @@ _WORK: dict[str, Callable[[str], Work]] = {
         for heads in (16, 128)
         for seqs, length in ((4, 8192), (128, 2048))
     },
-    **{f"cache write {kind}": partial(kv_layouts.write, kind, 2048) for kind in kv_layouts.WRITES},
-    "cache merge": partial(kv_layouts.merge, 2048),
+    **{f"cache write {kind}": partial(kv_writes.write, kind, 2048) for kind in kv_writes.LAYOUTS},
+    "cache write mla, 16384 tokens": partial(kv_writes.write, "mla", 16384),
+    "cache merge": partial(kv_writes.merge, 2048),
 }
 
 
