@@ -10,6 +10,7 @@ from kernmill.compiler.specs.spec import Scalar, op
     results={"out": "T[tokens, hidden]"},
     dynamic=("tokens",),
     scalars={"scale": Scalar("f32")},
+    out_may_be="branch",
 )
 def _add_branch(
     x: Tensor, branch: Tensor, gate: Tensor | None = None, *, scale: float = 1.0

@@ -105,7 +105,9 @@ def _rounding(format: str | None, group: int | None, act_quant: str | None) -> _
 
 def _for_head(rounding: _Rounding) -> _Rounding:
     """The logits suffer most from 4 bits, so the head keeps 8."""
-    return rounding._replace(format="int8", group=None) if rounding.format == "int4" else rounding
+    if not rounding.format.endswith("4"):
+        return rounding
+    return _Rounding("int8", None, "int8" if rounding.act_quant == "int8" else None)
 
 
 def _replace_attention(model: Any, report: Report) -> str | None:
