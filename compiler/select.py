@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+import torch
+
 from kernmill.compiler.graph import Graph, Output, Region
 from kernmill.compiler.indexing import copy
 from kernmill.compiler.opaque import torch_dtype
@@ -85,7 +87,8 @@ def _refuse_fp8(region: Region) -> None:
     """IREE's conversions mishandle overflow and NaN on a CPU, and do not compile for a GPU."""
     options = (value for i in region.instructions for value in (*i.args, *i.kwargs.values()))
     dtypes = [view.dtype for view in region.views()] + [o.storage.dtype for o in region.outputs]
-    if "fp8" in dtypes or any(o is torch_dtype("fp8") for o in options):
+    named = [option for option in options if isinstance(option, torch.dtype)]
+    if any(name in dtypes or torch_dtype(name) in named for name in ("fp8", "e5m2")):
         raise UnsupportedError("torch ops cannot compute with fp8 here: only kernmill's ops can")
 
 

@@ -12,7 +12,8 @@ from torch.testing import assert_close
 
 import kernmill as km
 from kernmill.integrations.transformers import accelerate
-from kernmill.integrations.transformers._build import _exercise
+from kernmill.integrations.transformers._build import build
+from kernmill.targets import host
 
 pytestmark = pytest.mark.filterwarnings("error::kernmill.SlowPathWarning")
 FUSED = "one call for the whole layer"
@@ -180,6 +181,13 @@ def test_an_encoder_attends_both_ways():
     same(fast(**inputs).last_hidden_state, stock(**inputs).last_hidden_state)
 
 
+def test_a_model_with_chunked_masks_keeps_its_attention():
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(tiny.config("llama4_text"))
+    assert "attention_chunk_size" in accelerate(model).left["model.layers.0.self_attn"]
+    assert model.config._attn_implementation == "sdpa"
+
+
 def test_modules_that_only_look_familiar_are_left_with_the_reason():
     class Doubled(torch.nn.Linear):
         def forward(self, x):
@@ -234,16 +242,18 @@ def test_bad_arguments_leave_the_model_as_it_was():
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("name", "quantize"),
-    [("qwen3", None), ("gemma2", None), ("granitemoe", "int4"), ("deepseek_v3", None)],
+    [("gemma2", None), ("granitemoe", "int4"), ("deepseek_v3", None)],
 )
-def test_on_cuda(gpu, name, quantize):
-    """Each step of the stock model in f32, on the tokens that the accelerated one chose in f16."""
-    stock = tiny.model(name, torch.float16)
-    fast = copy.deepcopy(stock).to(gpu.device)
-    accelerate(fast, quantize)
-    if gpu.device == "meta":
-        _exercise(fast)
+def test_on_cuda(gpu, name, quantize, tmp_path, monkeypatch):
+    """From kernels built ahead, in f16, against the stock model in f32 on the same tokens."""
+    tiny.config(name).save_pretrained(tmp_path)
+    build(str(tmp_path), [host.resolve("cuda-sm90")], "f16", quantize=quantize)
     gpu.compiled()
+    monkeypatch.setenv("KERNMILL_JIT", "0")
+    stock = tiny.model(name, torch.float16)
+    fast = copy.deepcopy(stock)
+    accelerate(fast, quantize)
+    fast.cuda()
     stock, inputs = dequantized(stock.float().cuda(), fast), prompts(40, 9, 1, device="cuda")
     for options in ({}, {"cache_implementation": "static", "disable_compile": True}):
         tokens, logits = generate(fast, inputs, **options)

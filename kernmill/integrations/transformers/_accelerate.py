@@ -20,6 +20,7 @@ from kernmill.integrations.transformers._report import Report
 _NAME = "kernmill"
 _INT4_GROUP = 32
 _ROUTERS = ("gate", "router", "shared_expert_gate")  # Small, and a rounded one picks other experts.
+_ODD_MASKS = ("attention_chunk_size", "use_bidirectional_attention", "local_attention")
 _MATRICES = {parts.Linear: ("weight",), parts.Experts: ("gate_up_proj", "down_proj")}
 _RUNS = {
     parts.Linear: "linear",
@@ -123,6 +124,10 @@ def _replace_attention(model: Any, report: Report) -> str | None:
     obstacle = None
     if not all(m._supports_attention_backend and m._can_set_attn_implementation() for m in models):
         obstacle = "the model does not take an attention function from outside"
+    elif odd := [key for key in _ODD_MASKS for m in models if getattr(m.config, key, None)]:
+        obstacle = f"its {odd[0]} asks for masks that the kernels lack"
+    elif any(hasattr(module, "_hf_hook") for module in model.modules()):
+        obstacle = "its device_map moves masks between devices"
     elif any(isinstance(size, int) and size > MAX_HEAD_SIZE for size in sizes):
         obstacle = f"a head is larger than {MAX_HEAD_SIZE}"
     else:

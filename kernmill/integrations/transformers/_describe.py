@@ -93,15 +93,14 @@ def _bias(module: nn.Module) -> Any:
 
 def _matrix(module: nn.Module, name: str) -> tuple[Any, str | None]:
     """The weight, and its `act_quant`."""
-    held = getattr(module, name, None)
-    return (
-        (held.value, held.act_quant)
-        if type(held) is Quantized
-        else (_parameter(module, name), None)
-    )
+    if isinstance(held := getattr(module, name, None), Quantized):
+        return held.value, held.act_quant
+    return _parameter(module, name), None
 
 
 def _expect(module: nn.Module, *children: str) -> None:
+    if not architecture(type(module)):
+        raise Unsuited(f"{type(module).__name__} is of no known architecture")
     if others := sorted(set(module._modules) - set(children)):
         raise Unsuited(f"{type(module).__name__} has submodules that are not known: {others}")
 
@@ -175,10 +174,10 @@ def experts(module: Any) -> parts.Experts:
 
 def _mixture(module: Any) -> parts.Mixture:
     _expect(module, "gate", "router", "experts", "shared_expert", "shared_expert_gate")
-    router, shared = (
-        getattr(module, "gate", None) or module.router,
-        hasattr(module, "shared_expert"),
-    )
+    router = getattr(module, "gate", None) or module.router
+    shared = hasattr(module, "shared_expert")
+    _expect(router)
+    _expect(module.experts, "act_fn", "gate_up_proj", "down_proj")
     return parts.Mixture(
         parts.Linear(_parameter(router, "weight"), None, None),
         router.top_k,
@@ -196,8 +195,6 @@ def layer(module: Any) -> parts.Layer:
     if family in _LATENT:
         raise Unsuited("it has latent attention, so its submodules run one by one")
     attention, block = module.self_attn, getattr(module, "mlp", None) or module.block_sparse_moe
-    if any(architecture(type(child)) != family for child in (attention, block)):
-        raise Unsuited("its attention or its MLP is not the architecture's own")
     norms = ["input_layernorm", None, "post_attention_layernorm", None]
     if family in ("gemma2", "gemma3"):
         norms[1:] = norms[2], "pre_feedforward_layernorm", "post_feedforward_layernorm"

@@ -1,5 +1,6 @@
 """What runs in place of a module's `forward`."""
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import chain
@@ -65,7 +66,7 @@ class Replacement:
         self.module: Any = module
         self.part: Any = None
         self._run: Callable[..., Tensor] | None = None
-        self._watch = _Watch(module)
+        self._watch, self._lock = _Watch(module), threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.module,)
@@ -73,12 +74,13 @@ class Replacement:
     def compiled(self) -> Callable[..., Tensor] | None:
         if is_tracing():
             return self.part
-        if self._watch.changed():
-            self.part = self._run = None
-            with suppress(Unsuited):
-                self.part = describe(self.module)
-                self._run = parts.COMPILED[type(self.part)].bind(self.part)
-        return self._run
+        with self._lock:
+            if self._watch.changed():
+                self.part = self._run = None
+                with suppress(Unsuited):
+                    self.part = describe(self.module)
+                    self._run = parts.COMPILED[type(self.part)].bind(self.part)
+            return self._run
 
     def original(self, *args: Any, **kwargs: Any) -> Any:
         return type(self.module).forward(self.module, *args, **kwargs)
@@ -111,10 +113,9 @@ class Layer(Replacement):
         past_key_values: Any = None,  # The cache's name in older releases.
         **options: Any,
     ) -> Tensor | None:
-        mask, attention = (
-            getattr(attention_mask, "_kernmill", None),
-            self.module._modules["self_attn"],
-        )
+        """None if the step is not one that a single call serves."""
+        mask = getattr(attention_mask, "_kernmill", None)
+        attention = self.module._modules["self_attn"]
         if not mask or not mask.causal or attention.training or _attention.unhonoured(options):
             return None
         if (run := self.compiled()) is None or self._records_routing(options):
