@@ -88,7 +88,8 @@ def speed(args: argparse.Namespace) -> Iterator[str]:
             times.append(time.perf_counter())
             return scores
 
-        for count in (2, args.tokens):  # The first run compiles, or loads.
+        # The first run compiles or loads. On a GPU, torch's attention also plans for each length.
+        for count in (2 if args.device == "cpu" else args.tokens, args.tokens):
             times = [time.perf_counter()]
             options = {"max_new_tokens": count, "eos_token_id": None, "logits_processor": [note]}
             model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, **options)
