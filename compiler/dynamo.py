@@ -38,7 +38,7 @@ def retrace(module: fx.GraphModule) -> Retraced:
     _refuse_autocast(module)
     _fix_floats(module)
     nodes = module.graph.find_nodes(op="placeholder")
-    given = [node.meta["example_value"] if node.users else None for node in nodes]
+    given: list[Any] = [node.meta["example_value"] if node.users else None for node in nodes]
     orders = {n: _order(value) for n, value in enumerate(given) if isinstance(value, Tensor)}
     returned = fx.map_arg(module.graph.output_node().args[0], lambda n: n.meta.get("example_value"))
     device = _device(module)
@@ -75,7 +75,9 @@ def retrace(module: fx.GraphModule) -> Retraced:
 
 
 def _refuse_autocast(module: fx.GraphModule) -> None:
-    inside = any(node.target is torch.amp._enter_autocast for node in module.graph.nodes)
+    inside = any(
+        node.target is torch.amp.autocast_mode._enter_autocast for node in module.graph.nodes
+    )
     if inside or torch._C._is_any_autocast_enabled():
         raise UnsupportedError("the kernmill backend does not apply autocast: convert the model")
 
@@ -161,7 +163,7 @@ def _fix_weights(traced: fx.GraphModule) -> None:
 
 def _types(tensors: list[Tensor]) -> tuple[dict[str, TensorType], dict[str, int]]:
     """The arguments' types, and examples of their dynamic sizes. These must be plain symbols."""
-    sizes = [size for tensor in tensors for size in tensor.shape if isinstance(size, torch.SymInt)]
+    sizes: list[Any] = [n for t in tensors for n in t.shape if isinstance(n, torch.SymInt)]
     for size in sizes:
         if not size.node.expr.free_symbols <= {other.node.expr for other in sizes}:
             guard_scalar(size)

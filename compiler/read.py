@@ -49,7 +49,8 @@ def read(function: Function, trace: Trace) -> Graph:
             reader.argument(node, *next(inputs))
         elif node.op == "call_function":
             reader.instruction(node)
-    graph.returned = [reader.view(node) for node in nodes.output_node().args[0]]
+    returned: Any = nodes.output_node().args[0]
+    graph.returned = [reader.view(node) for node in returned]
     reader.close_region()
     graph.checks += small_sizes.checks(trace, reader.sizes.names)
     return graph

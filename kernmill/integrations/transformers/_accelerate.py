@@ -71,7 +71,7 @@ def accelerate(
     obstacle = _replace_attention(model, report)
     found = _find_parts(model, report, obstacle)
     for name, kind in found.items():
-        module = model.get_submodule(name)
+        module: Any = model.get_submodule(name)
         if kind is parts.Experts:
             module.config._experts_implementation_internal = _NAME
         else:

@@ -6,6 +6,7 @@ the architectures that the tests compare with transformers' own code.
 
 import copy
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -23,7 +24,7 @@ ARCHITECTURES = (
     *("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3", "granite"),
     *("mixtral", "qwen2_moe", "qwen3_moe", "granitemoe", *_LATENT),
 )
-_ACTIVATIONS = {
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu": functional.gelu,
     "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
@@ -183,8 +184,7 @@ def _mixture(module: Any) -> parts.Mixture:
         router.top_k,
         bool(getattr(router, "norm_topk_prob", True)),
         experts(module.experts),
-        mlp(module.shared_expert) if shared else None,
-        linear(module.shared_expert_gate) if shared else None,
+        (mlp(module.shared_expert), linear(module.shared_expert_gate)) if shared else None,
     )
 
 

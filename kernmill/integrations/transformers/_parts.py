@@ -4,7 +4,6 @@ Each part compiles to one artifact, of microkernels alone. This file's text is i
 they must use no code of ours from outside it but the ops.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -75,15 +74,15 @@ class Mixture(NamedTuple):
     k: int
     renormalize: bool
     experts: Experts
-    shared: Mlp | None
-    shared_gate: Linear | None
+    shared: tuple[Mlp, Linear] | None  # An expert for all tokens, and its gate.
 
     def __call__(self, x: Tensor) -> Tensor:
         routing = ops.topk_softmax(self.router(x), self.k, renormalize=self.renormalize)
         routed = self.experts(x, *routing)
         if self.shared is None:
             return routed
-        return ops._add_branch(routed, self.shared(x), _apply(self.shared_gate, x, None))
+        shared, gate = self.shared
+        return ops._add_branch(routed, shared(x), gate(x))
 
 
 class Attention(NamedTuple):
@@ -116,7 +115,7 @@ class Branch(NamedTuple):
     scale: float
 
     def add(self, x: Tensor, result: Tensor) -> Tensor:
-        return ops._add_branch(x, _apply(self.after, result, result), scale=self.scale)
+        return ops._add_branch(x, _normed(self.after, result), scale=self.scale)
 
 
 class Layer(NamedTuple):
@@ -146,7 +145,7 @@ class Layer(NamedTuple):
     ) -> Tensor:
         normed = self.first.before(x)
         q, k, v = (p(normed).unflatten(1, (-1, keys.shape[3])) for p in (self.q, self.k, self.v))
-        q, k = _apply(self.q_norm, q, q), _apply(self.k_norm, k, k)
+        q, k = _normed(self.q_norm, q), _normed(self.k_norm, k)
         ops.rotary_embedding(rows, q, k, rotations)
         ops.write_kv(k, v, keys, values, slots)
         mixed = self.attention(q, keys, values, table, lengths, starts, True, window)
@@ -154,8 +153,8 @@ class Layer(NamedTuple):
         return self.second.add(x, self.mlp(self.second.before(x)))
 
 
-def _apply(part: Callable[[Tensor], Tensor] | None, x: Tensor, otherwise: Any) -> Any:
-    return otherwise if part is None else part(x)
+def _normed(norm: RmsNorm | None, x: Tensor) -> Tensor:
+    return x if norm is None else norm(x)
 
 
 def _seal(part: Any) -> Sealed:
