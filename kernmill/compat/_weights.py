@@ -2,32 +2,35 @@
 
 import ctypes
 import threading
-import warnings
 import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple, TypeVar
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from kernmill.errors import ArgumentError, SlowPathWarning
+from kernmill.errors import ArgumentError
 from kernmill.runtime import devices
+from kernmill.runtime.status import slow_path
 from kernmill.runtime.weight import Weight
 
 _Made = TypeVar("_Made")
 _SAMPLE = 32
-_SUSPICIOUS_BUILDS = 8
+_MOST_WASTED = 100
 
 
-class _Entry(NamedTuple):
+@dataclass
+class _Entry:
     contents: list[Any]
     made: Any
     watchers: list[Any]  # Weak references, which drop the entry with any of its tensors' storage.
+    reused: bool = False
 
 
 _CACHE: dict[Hashable, _Entry] = {}
-_BUILDS = weakref.WeakKeyDictionary[torch.UntypedStorage, Counter[Hashable]]()
+_WASTED = Counter[Hashable]()  # Entries that served one call, by builder and shape.
 _BUILDING = threading.RLock()
 
 
@@ -41,39 +44,34 @@ def packed(build: Callable[..., _Made], *tensors: Tensor | None, **options: Hash
     key = build, *map(_place, tensors), *options.items()
     contents = [_contents(tensor) for tensor in given]
     if (entry := _CACHE.get(key)) and entry.contents == contents:
+        entry.reused = True
         return entry.made
     if devices.is_capturing(str(given[0].device)):
         raise ArgumentError(
             "a weight cannot be packed while a CUDA graph is being captured:"
             " call the op on it once beforehand"
         )
+    if _WASTED[kind := (build, given[0].shape)] >= _MOST_WASTED:
+        del _WASTED[kind]
+        slow_path(
+            f"a weight {list(given[0].shape)} is repacked again and again, since it or its scales"
+            " are new tensors at each call: keep them, and pass the same ones"
+        )
 
-    def drop(_: object, cache: dict[Hashable, _Entry] = _CACHE) -> None:
-        cache.pop(key, None)
+    # The defaults outlast the module's globals when Python exits.
+    def drop(_: object, cache: Any = _CACHE, wasted: Any = _WASTED) -> None:
+        if (dropped := cache.pop(key, None)) and not dropped.reused:
+            wasted[kind] += 1
 
     with _BUILDING:
         if (entry := _CACHE.get(key)) and entry.contents == contents:
             return entry.made
-        if entry is None:
-            _count_build(given[0], build)
         made: Any = build(*tensors, **options)
         if isinstance(made, Weight):
-            made = _refilled(entry and entry.made, made.to(made.device))
+            made = _refilled(entry.made if entry else None, made.to(made.device))
         watchers = [weakref.ref(tensor.untyped_storage(), drop) for tensor in given]
         _CACHE[key] = _Entry(contents, made, watchers)
     return made
-
-
-def _count_build(weight: Tensor, build: Hashable) -> None:
-    counts = _BUILDS.setdefault(weight.untyped_storage(), Counter())
-    counts[key := (build, _place(weight))] += 1
-    if counts[key] == _SUSPICIOUS_BUILDS:
-        warnings.warn(
-            f"a weight {list(weight.shape)} is repacked again and again, since its scales or zero"
-            " points are new tensors at each call: keep them, and pass the same ones",
-            SlowPathWarning,
-            stacklevel=4,
-        )
 
 
 def _place(tensor: Tensor | None) -> Hashable:

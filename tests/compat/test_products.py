@@ -189,7 +189,7 @@ def test_onednn():
 
     x, dense = torch.randn(9, K).half(), torch.randn(K, N).half()
     handler = vllm.create_onednn_mm_handler(dense, 8)
-    vllm.onednn_mm(c, x, bias, torch.tensor([handler]))
+    vllm.onednn_mm(c.view(3, 3, N), x, bias, torch.tensor([handler]))
     assert_product(c, x, dense.T, bias)
     for engine in vllm, sglang:
         weight = engine.convert_weight_packed(dense.T)
@@ -226,6 +226,7 @@ def test_fused_linear_sigmoid_mul(call):
 def test_the_registered_ops():
     vllm.register(), sglang.register()
     assert torch.ops._C.cutlass_scaled_mm_supports_fp8(90)
+    assert not torch.ops._C.is_onednn_acl_supported()
     assert not torch.ops._C.cutlass_sparse_scaled_mm_supported(75)
     x, (awq, _), data = (
         torch.randn(5, 96).half(),
@@ -277,5 +278,5 @@ def test_a_weight_is_packed_once_until_it_changes_or_is_freed():
 def test_repacking_at_every_call_warns():
     b = codes(torch.int8, N, K)
     with pytest.warns(km.SlowPathWarning, match="repacked again and again"):
-        for _ in range(8):
-            _weights.packed(km.formats.from_int8, b, scales(N))
+        for _ in range(101):
+            _weights.packed(km.formats.from_int8, b[:, :64].contiguous(), scales(N))

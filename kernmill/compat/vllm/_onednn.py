@@ -10,6 +10,7 @@ from kernmill import ops
 from kernmill.compat import _gemm
 from kernmill.compat._engine import vllm
 from kernmill.compat._gemm import per_row
+from kernmill.compat._rows import view
 from kernmill.errors import ArgumentError
 from kernmill.runtime.weight import Weight
 
@@ -26,6 +27,11 @@ def _kept(handle: int, *kinds: type) -> Any:
     if not isinstance(weight := _WEIGHTS.get(handle), kinds):
         raise ArgumentError(f"handler: expected a live one that was made for this op, got {handle}")
     return weight
+
+
+def _like_rows(c: Tensor, a: Tensor) -> Tensor:
+    """vLLM flattens the leading axes of a, but not those of c."""
+    return view("c", c, *a.shape[:-1], *c.shape[-1:])
 
 
 def _matrix(b: Tensor) -> Tensor:
@@ -60,7 +66,7 @@ def onednn_scaled_mm(
     if (azp is not None) != (use_azp := weight._type.asymmetric_inputs):
         raise ArgumentError(f"azp: expected {'one' if use_azp else 'None'} for use_azp={use_azp}")
     zeros = None if azp is None else per_row("azp", azp, a)
-    _gemm.scaled_mm(c, a, per_row("a_scales", a_scales, a), weight, bias, zeros)
+    _gemm.scaled_mm(_like_rows(c, a), a, per_row("a_scales", a_scales, a), weight, bias, zeros)
 
 
 @vllm()
@@ -70,13 +76,18 @@ def create_onednn_mm_handler(b: Tensor, primitive_cache_size: int) -> int:
 
 @vllm("linear", writes="c")
 def onednn_mm(c: Tensor, a: Tensor, bias: Tensor | None, handler_tensor: Tensor) -> None:
-    ops.linear(a, _kept(int(handler_tensor), Tensor), bias, out=c)
+    ops.linear(a, _kept(int(handler_tensor), Tensor), bias, out=_like_rows(c, a))
 
 
 @vllm()
 def release_dnnl_matmul_handler(handler: int) -> None:
     _kept(handler, Tensor, Weight)
     del _WEIGHTS[handler]
+
+
+@vllm(note="False: kernmill does not use the Arm Compute Library.")
+def is_onednn_acl_supported() -> bool:
+    return False
 
 
 vllm(note=_gemm.AS_IT_IS)(_gemm.convert_weight_packed)

@@ -127,7 +127,8 @@ def _ggml_product(W: Tensor, X: Tensor, type: int, row: int) -> Tensor:
 
 _ggml = vllm(
     "linear",
-    note=f"X is rounded to int8 only on a CPU, and for K types in blocks of 256. {REPACKED}",
+    note=f"X is rounded to int8 only on a CPU, and for K types in blocks of 256. {REPACKED}"
+    " So keep each shard of a layer of mixed types in a tensor of its own.",
     fake=lambda W, X, type, row: product_like(X, row),
 )
 
@@ -140,3 +141,15 @@ def ggml_mul_mat_a8(W: Tensor, X: Tensor, type: int, row: int) -> Tensor:
 @_ggml
 def ggml_mul_mat_vec_a8(W: Tensor, X: Tensor, type: int, row: int) -> Tensor:
     return _ggml_product(W, X, type, row)
+
+
+vllm.left_out |= dict.fromkeys(
+    (
+        "gptq_marlin_gemm",
+        "gptq_marlin_24_gemm",
+        "machete_mm",
+        "cutlass_w4a8_mm",
+        "allspark_w8a16_gemm",
+    ),
+    "Its weights have a kernel's private layout. Load the checkpoint with `km.formats`.",
+)
