@@ -8,10 +8,10 @@ from kernmill.compat._engine import sglang
 from kernmill.compat._recurrent import check_padding, resuming
 from kernmill.errors import ArgumentError, UnsupportedError
 
-_PADDING = "pad_slot_id must be -1. A padding sequence gives zeros, and touches no state"
+_PADDING = "pad_slot_id must be -1. A padding sequence gives zeros, and touches no state."
 
 
-@sglang(note="The kernel reads the weight as it lies, so this is a copy")
+@sglang(note="The kernel reads the weight as it lies, so this is a copy.")
 def causal_conv1d_weight_pack(weight: Tensor) -> Tensor:
     return weight.clone(memory_format=torch.contiguous_format)
 
@@ -43,7 +43,7 @@ def causal_conv1d_fwd_cpu(
     return y.mT if query_start_loc is None else y[0].mT
 
 
-@sglang("causal_conv1d", writes="conv_states", note=f"{_PADDING}. cache_seqlens must be None")
+@sglang("causal_conv1d", writes="conv_states", note=f"{_PADDING} cache_seqlens must be None.")
 def causal_conv1d_update_cpu(
     x: Tensor,
     conv_states: Tensor,
@@ -65,7 +65,7 @@ def causal_conv1d_update_cpu(
     )[:, 0]
 
 
-@sglang("gated_delta_rule", note="The final state is always returned, as a new tensor")
+@sglang("gated_delta_rule", note="The final state is always returned, as a new tensor.")
 def chunk_gated_delta_rule_cpu(
     query: Tensor,
     key: Tensor,
@@ -91,7 +91,7 @@ def chunk_gated_delta_rule_cpu(
     return out, states
 
 
-@sglang("_delta_gates", note="g is f32, and beta has b's dtype")
+@sglang("_delta_gates", note="g is f32, and beta has b's dtype.")
 def fused_gdn_gating_cpu(
     A_log: Tensor, a: Tensor, b: Tensor, dt_bias: Tensor
 ) -> tuple[Tensor, Tensor]:
@@ -103,7 +103,7 @@ def fused_gdn_gating_cpu(
 @sglang(
     "gated_delta_rule",
     writes="initial_state_source",
-    note="The result is [1, batch, heads, D], like v. cu_seqlens may give a sequence more tokens",
+    note="The result is [1, batch, heads, D], like v. cu_seqlens may give a sequence more tokens.",
 )
 def fused_sigmoid_gating_delta_rule_update_cpu(
     A_log: Tensor,

@@ -6,7 +6,7 @@ from kernmill import ops
 from kernmill.compat._engine import sglang
 from kernmill.errors import UnsupportedError
 
-_ONLY = "As upstream, the last three must be 0, None or 1, and None"
+_ONLY = "As upstream, the last three must be 0, None or 1, and None."
 
 
 def _check_unused(name: str, shared: int, factor: float | None, tokens: Tensor | None) -> None:
@@ -24,7 +24,7 @@ def topk_softmax_cpu(
     return ops.topk_softmax(gating_output, topk, renormalize=renormalize)
 
 
-@sglang("select_experts", note="topk may be above 1")
+@sglang("select_experts", note="topk may be above 1.")
 def topk_sigmoid_cpu(
     hidden_states: Tensor, gating_output: Tensor, topk: int, renormalize: bool
 ) -> tuple[Tensor, Tensor]:
@@ -53,7 +53,7 @@ def grouped_topk_cpu(
 @sglang(
     "select_experts",
     note="As upstream, routed_scaling_factor is left for shared_expert_cpu to apply,"
-    " num_fused_shared_experts must be 0, and num_token_non_padded None",
+    " num_fused_shared_experts must be 0, and num_token_non_padded None.",
 )
 def biased_grouped_topk_cpu(
     hidden_states: Tensor,

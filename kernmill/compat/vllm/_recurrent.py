@@ -10,7 +10,7 @@ from kernmill.compat._recurrent import check_padding, resuming
 @vllm(
     "selective_scan",
     writes="delta z ssm_states",
-    note="pad_slot_id must be -1. With prefix caching, the last column's slot marks padding",
+    note="pad_slot_id must be -1. With prefix caching, the last column's slot marks padding.",
 )
 def selective_scan_fwd(
     u: Tensor,

@@ -68,7 +68,7 @@ def grouped_topk(
     )
 
 
-@vllm("sum_experts", writes="output", namespace="_moe_C", note="Sums are f32")
+@vllm("sum_experts", writes="output", namespace="_moe_C", note="Sums are f32.")
 def moe_sum(input: Tensor, output: Tensor) -> None:
     ops.sum_experts(input, out=output)
 
@@ -77,7 +77,7 @@ def moe_sum(input: Tensor, output: Tensor) -> None:
     "_align_blocks",
     writes="sorted_token_ids experts_ids num_tokens_post_pad",
     namespace="_moe_C",
-    note="An expert's rows keep their order. An id of -1 is dropped",
+    note="An expert's rows keep their order. An id of -1 is dropped.",
 )
 def moe_align_block_size(
     topk_ids: Tensor,
@@ -96,7 +96,7 @@ def moe_align_block_size(
     "_expert_problems",
     writes="expert_offsets problem_sizes1 problem_sizes2 input_permutation output_permutation"
     " blockscale_offsets",
-    note="An expert's rows keep their order",
+    note="An expert's rows keep their order.",
 )
 def get_cutlass_moe_mm_data(
     topk_ids: Tensor,
