@@ -88,8 +88,9 @@ def test_shared_expert_cpu(call, method):
     expected = mixtral(x, a.values, b.values, first + 1.0, first) + 2.5 * routed
     scales = (None, None) if method == 0 else (a.scale[0], b.scale[0])
     rest = method == 1, method == 2, *scales, [64, 128] if method == 2 else None, True
-    y = call(sglang.shared_expert_cpu, x, a.weight[0], b.weight[0], routed, 2.5, True, *rest)
-    assert reference.error(y, expected) < (ROUNDED if method == 1 else FLOAT) and torch.equal(x, y)
+    y = call(sglang.shared_expert_cpu, x, a.weight[0], b.weight[0], routed, 2.5, method > 0, *rest)
+    assert reference.error(y, expected) < (ROUNDED if method == 1 else FLOAT)
+    assert torch.equal(x, y) == (method > 0)
 
 
 def test_cpu_fused_moe_is_gpt_oss(call):
@@ -164,6 +165,13 @@ def test_cutlass_moe_mm(call, counts, each):
     sizes[2, int(few)] += 1
     with pytest.raises(km.Error, match="sizes: expected ranges of rows"):
         call(vllm.cutlass_moe_mm, out, a, b, sa, sb, *ranges, *strides, each, each)
+
+
+def test_shuffle_rows(call):
+    for tokens, index in (3, ints(2, 0, 2, 1)), (1, ints(0)), (0, ints()):
+        x, out = randn(BF16, tokens, H), torch.zeros(len(index), H, dtype=BF16)
+        call(vllm.shuffle_rows, x, index, out)
+        assert torch.equal(out, x[index])
 
 
 def nvfp4(rows):

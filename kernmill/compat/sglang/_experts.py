@@ -6,7 +6,7 @@ from torch import Tensor
 
 from kernmill import formats, ops
 from kernmill.compat._engine import sglang
-from kernmill.compat._experts import ACT_QUANT, like_first, method_of, weight_for
+from kernmill.compat._experts import ACT_QUANT, IN_PLACE, like_first, method_of, weight_for
 from kernmill.compat._gemm import REPACKED
 from kernmill.compat._weights import packed
 
@@ -22,7 +22,7 @@ def bmm_cpu(
 @sglang(
     "fused_experts",
     writes="hidden_states",
-    note=f"An id of -1 adds nothing. Method 3 takes stacks of AWQ's tensors. {REPACKED}",
+    note=f"An id of -1 adds nothing. Method 3 takes stacks of AWQ's tensors. {IN_PLACE} {REPACKED}",
     fake=like_first,
 )
 def fused_experts_cpu(
@@ -51,7 +51,9 @@ def fused_experts_cpu(
     )
 
 
-@sglang("linear", "silu_and_mul", writes="hidden_states", note=REPACKED, fake=like_first)
+@sglang(
+    "linear", "silu_and_mul", writes="hidden_states", note=f"{IN_PLACE} {REPACKED}", fake=like_first
+)
 def shared_expert_cpu(
     hidden_states: Tensor,
     w1: Tensor,

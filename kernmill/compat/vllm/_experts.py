@@ -7,19 +7,24 @@ from torch import Tensor
 
 from kernmill import formats, ops
 from kernmill.compat._engine import vllm
-from kernmill.compat._experts import ACT_QUANT, like_first, method_of, weight_for
+from kernmill.compat._experts import ACT_QUANT, IN_PLACE, like_first, method_of, weight_for
 from kernmill.compat._gemm import REPACKED
 from kernmill.compat._weights import packed
+from kernmill.compat.vllm._kv_cache import check_isa
 from kernmill.errors import ArgumentError, UnsupportedError, _unknown
 from kernmill.runtime.weight import Weight
 
 _GATES = {"silu": "first", "swigluoai": "even"}
+vllm.left_out |= dict.fromkeys(
+    ("moe_wna16_gemm", "moe_wna16_marlin_gemm"),
+    "A step of one GPU back end's layer, all of which `fused_experts` does",
+)
 
 
 @vllm(
     "fused_experts",
     writes="hidden_states",
-    note=f"An id of -1 adds nothing. a1_scale and a2_scale must be None. {REPACKED}",
+    note=f"An id of -1 adds nothing. a1_scale and a2_scale must be None. {IN_PLACE} {REPACKED}",
     fake=like_first,
 )
 def fused_experts_cpu(
@@ -54,6 +59,7 @@ def fused_experts_cpu(
 
 @vllm(writes="packed_weight", note="The packed form is a plain copy, whatever `isa` says.")
 def prepack_moe_weight(weight: Tensor, packed_weight: Tensor, isa: str) -> None:
+    check_isa(isa)
     if (found := (packed_weight.dtype, packed_weight.shape)) != (weight.dtype, weight.shape):
         raise ArgumentError(f"packed_weight: expected the weight's dtype and shape, got {found}")
     packed_weight.copy_(weight)
@@ -72,6 +78,7 @@ def cpu_fused_moe(
     act: str,
     isa: str,
 ) -> None:
+    check_isa(isa)
     if act not in _GATES:
         raise UnsupportedError(f"cpu_fused_moe: {_unknown('activation', act, _GATES)}")
     ops.fused_experts(

@@ -1,15 +1,20 @@
 """Products in which each row meets an expert's weight."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from kernmill import formats, ops
+from kernmill._jit import jit
 from kernmill.compat import _gemm
 from kernmill.compat._engine import vllm
 from kernmill.compat._gemm import REPACKED
 from kernmill.compat._weights import packed
 from kernmill.errors import ArgumentError
 from kernmill.runtime.weight import Weight
+
+_GGML = f"X is rounded to int8 on both devices. {REPACKED}"
 
 
 @vllm(
@@ -43,6 +48,16 @@ def cutlass_moe_mm(
     ops._ranged_linear(a, weight, expert_offsets[: len(b)], problem_sizes, out, scales)
 
 
+@vllm("jit", writes="output", namespace="_moe_C", note="An index of -1 gives zeros.")
+def shuffle_rows(input: Tensor, dst2src_map: Tensor, output: Tensor) -> None:
+    _gather(input.view(torch.uint8), dst2src_map, output.view(torch.uint8))
+
+
+@partial(jit, dynamic={"x": {0: "tokens"}, "index": {0: "rows"}, "out": {0: "rows"}})
+def _gather(x: Tensor, index: Tensor, out: Tensor) -> None:
+    out.copy_(x[index])
+
+
 def _fp8_weight(codes: Tensor, scales: Tensor) -> Weight:
     return formats.from_fp8(codes, scales.reshape(len(codes), -1).expand(codes.shape[:2]))
 
@@ -72,7 +87,7 @@ def _ggml_product(X: Tensor, W: Tensor, ids: Tensor, type: int, row: int) -> Ten
 
 @vllm(
     "grouped_linear",
-    note=f"Blocks have 4 rows, and a row that is not listed gives zeros. {REPACKED}",
+    note=f"Blocks have 4 rows, and a row that is not listed gives zeros. {_GGML}",
     fake=lambda X, W, rows, ids, total, type, row, top_k, tokens: X.new_empty(tokens * top_k, row),
 )
 def ggml_moe_a8(
@@ -93,7 +108,7 @@ def ggml_moe_a8(
 
 @vllm(
     "grouped_linear",
-    note=f"An id of -1 gives zeros. {REPACKED}",
+    note=f"An id of -1 gives zeros. {_GGML}",
     fake=lambda X, W, ids, top_k, type, row, tokens: X.new_empty(tokens * top_k, row),
 )
 def ggml_moe_a8_vec(
