@@ -7,10 +7,11 @@ import emulator
 import pytest
 import reference
 import torch
-from cases import BF16, F16, randn
+from cases import BF16, E4M3, F16, randn
 from random_weights import random_weight
 
 import kernmill as km
+from kernmill import formats
 from kernmill.runtime.program import Program
 
 # Each has partial tiles, and all but the K-quants' a partial step or group.
@@ -74,6 +75,15 @@ def test_linear(where, dtype, k, encoding, changes, mode):
     args = {"weight": random_weight((n, k), encoding, **changes), "bias": randn(dtype, n)}
     for rows in counts:
         check(where, "linear", args | {"x": randn(dtype, rows, k), "act_quant": mode})
+
+
+def test_fp8_in_blocks_that_share_a_scale(where):
+    """K is long enough to be split among blocks."""
+    n, k, counts = (300, 4200, (30, 100, 300, 2100)) if where == "cuda" else (40, 300, (13,))
+    codes, scales = randn(E4M3, n, k), torch.rand(-(-n // 128), -(-k // 128)) * k**-0.5
+    args = {"weight": formats.from_fp8(codes, scales, block=(128, 128)), "bias": randn(BF16, n)}
+    for rows in counts:
+        check(where, "linear", args | {"x": randn(BF16, rows, k), "act_quant": "fp8"})
 
 
 @pytest.mark.parametrize(("dtype", "encoding", "mode"), EXPERTS, ids=name)

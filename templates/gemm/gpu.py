@@ -13,7 +13,6 @@ from kernmill.templates.operands import Packed, View, temporary
 from kernmill.templates.symbolic import Size, at_most, ceil_div, round_up
 
 STEP = 64  # Columns of K in a block of the weight's layout.
-MOST_SPLITS = 4  # Of K, among blocks. Each may end with a step of padding.
 _LONGEST_EXACT_K = 1 << 16  # For a whole row's products of bytes, summed in 32 bits.
 
 
@@ -106,6 +105,11 @@ def byte_mode(product: Product) -> str | None:
     return product.act_quant if weight.groups == 1 and product.k <= _LONGEST_EXACT_K else None
 
 
+def has_blocks(product: Product) -> bool:
+    """Whether bytes are multiplied, and their sums scaled after every 128 columns."""
+    return bool(byte_mode(product)) and not _is_row_scaled(product)
+
+
 class Array(NamedTuple):
     """One of a weight's, as a panel needs it for a block."""
 
@@ -177,11 +181,10 @@ def gather(product: Product, when: Size) -> tuple[Launch, dict[str, Any]]:
     constants = {name: known[name] for name in ("k", "fanout", "act_quant", "act_group")}
     dtype = product.quantized_dtype if byte_mode(product) else _floats(product).dtype
     values, scales = temporary(dtype, rows * when, padded), {}
-    if byte_mode(product) and _is_row_scaled(product):
-        scales["terms"] = temporary("f32", rows, 2)
+    if has_blocks(product):
+        scales["act_scales"] = temporary("f32", ceil_div(product.k, 2 * STEP), round_up(rows, 4))
     elif byte_mode(product):
-        shape = ceil_div(product.k, 2 * STEP) + MOST_SPLITS - 1, round_up(rows, 4)
-        scales = {name: temporary("f32", *shape) for name in ("act_scales", "ratios")}
+        scales["terms"] = temporary("f32", rows, 2)
     order = groups.order if groups and groups.fanout else None
     launch = Launch(
         "gemm/gather.cc.j2",

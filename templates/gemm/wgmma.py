@@ -34,7 +34,7 @@ def _unmet(product: Product, target: Target) -> Iterator[str]:
 def _maps(product: Product, x: Activations) -> int:
     """How many tensors the copy engine reads."""
     arrays = len(gpu.per_block(product) + gpu.per_group(product))
-    return 1 + max(arrays, 1) + ("ratios" in x.args)
+    return 1 + max(arrays, 1) + ("act_scales" in x.args)
 
 
 def _shared_memory(product: Product, tile: Tile, x: Activations, target: Target) -> tuple[int, int]:
@@ -43,10 +43,10 @@ def _shared_memory(product: Product, tile: Tile, x: Activations, target: Target)
     sizes = [blocks * panels * array.bytes for array in gpu.per_block(product)]
     sizes = sizes or [128 * tile.columns]
     sizes += [panels * array.bytes for array in gpu.per_group(product)]
-    sizes += [128 * tile.rows, (4 * tile.rows + 16) * ("ratios" in x.args)]
+    sizes += [128 * tile.rows, (4 * tile.rows + 16) * ("act_scales" in x.args)]
     stage = round_up(sum(round_up(size, 128) for size in sizes), 1024)
     results = 2 * tile.rows * tile.columns if tile.splits == 1 else 0
-    terms = (16 * bool(gpu.byte_mode(product)) + 8 * bool(product.x_zero)) * tile.rows
+    terms = (16 * ("terms" in x.args) + 8 * bool(product.x_zero)) * tile.rows
     rest = round_up(results + terms + 128 * _maps(product, x) + 256, 1024)
     stages = min(_MOST_STAGES, (target.shared_bytes - rest) // stage)
     return stages, stages * stage + rest

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from kernmill.targets import Target
 from kernmill.templates import tuning
-from kernmill.templates.gemm.gpu import MOST_SPLITS, STEP, Form, byte_mode
+from kernmill.templates.gemm.gpu import STEP, Form, byte_mode, has_blocks
 from kernmill.templates.gemm.product import Product
 from kernmill.templates.operands import Packed
 from kernmill.templates.symbolic import ceil_div, round_up
@@ -63,8 +63,9 @@ def _candidates(form: Form, target: Target) -> list[Tile]:
         Tile(rows, multipliers, bands, cluster, splits)
         for rows in heights
         for multipliers, bands in ((1, 1), (2, 1), (2, 2))
-        for cluster, splits in ((2, 1), (2, 2), *((1, 1 + more) for more in range(MOST_SPLITS)))
+        for cluster, splits in ((2, 1), (2, 2), (1, 1), (1, 2), (1, 3), (1, 4))
         if rows <= tallest and rows * bands <= (128 if _is_decoded(product) and bands > 1 else 256)
+        if rows <= 64 * multipliers or not has_blocks(product)
     )
 
     def may_split(tile: Tile) -> bool:

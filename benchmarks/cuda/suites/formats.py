@@ -29,7 +29,7 @@ FORMATS: dict[str, tuple[str, dict[str, Any], str | None]] = {
     "int8_w8a8": ("w8", {}, "int8"),
     "int8_w8a8_azp": ("w8", {"inputs": "asymmetric"}, "int8"),
     "fp8_w8a8": ("block_fp8", {"group": None}, "fp8"),
-    "block_fp8_w8a8": ("block_fp8", {}, "fp8"),
+    "group_fp8_w8a8": ("block_fp8", {}, "fp8"),  # Each row has its own scales.
     **{name: (name, {}, None) for name in ("sparse_bf16", "sparse_int8")},
     "sparse_int8_w8a8": ("sparse_int8", {}, "int8"),
     "sparse_fp8_w8a8": ("sparse_fp8", {}, "fp8"),
@@ -88,5 +88,6 @@ ROWS: dict[str, Callable[[str], Row]] = {
         for name in FORMATS
         for m in (1, 16, 1024)
     },
-    **{f"format block FP8 M=4096 N={n}": partial(_block_fp8, 4096, n, 4096) for n in (4096, _N)},
+    **{f"format block_fp8_w8a8 M={m}": partial(_block_fp8, m, _N, _K) for m in (1, 16, 1024)},
+    **{f"format block_fp8_w8a8 M=4096 N={n}": partial(_block_fp8, 4096, n, 4096) for n in (4096, _N)},
 }
