@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from kernmill.targets import Target
 from kernmill.templates import tuning
-from kernmill.templates.gemm import gpu
-from kernmill.templates.gemm.gpu import STEP, Activations, Form, Range
+from kernmill.templates.gemm import gpu, gpu_operands
+from kernmill.templates.gemm.gpu import Form, Range
+from kernmill.templates.gemm.gpu_operands import STEP, Activations
 from kernmill.templates.gemm.product import Method, Product
 from kernmill.templates.kernel import Launch
 from kernmill.templates.operands import Packed
@@ -56,7 +57,7 @@ def _gemv_rule(form: Form, target: Target) -> Gemv:
     # Two panels share their loads of x, unless that leaves the processors unevenly loaded.
     panels = 2 if 2 * per_processor(2) <= 1.15 * per_processor(1) else 1
     is_light = product.bits == 8 and form.range.tile_rows == 8 and not product.groups
-    if gpu.is_sparse(product):
+    if gpu_operands.is_sparse(product):
         rule = Gemv(panels, 8, 2)
     elif product.bits == 16 or is_light:  # Loading x is a small part of the work.
         rule = Gemv(1, 8, 2)
@@ -115,7 +116,7 @@ def _gemm(form: Form, x: Activations) -> Launch:
 
 
 def _launches(product: Product, target: Target) -> Iterator[Launch]:
-    x = gpu.activations(product)
+    x = gpu_operands.activations(product)
     yield from x.preparation
     few = FEW_ROWS_AN_EXPERT if product.groups else _FEW_ROWS
     yield from (gemv(form, x, target) for form in gpu.forms(product, few))
@@ -124,5 +125,7 @@ def _launches(product: Product, target: Target) -> Iterator[Launch]:
 
 
 METHOD = Method(
-    _launches, partial(gpu.tile_rows, (*FEW_ROWS_AN_EXPERT, _MORE_ROWS_AN_EXPERT)), gpu.unmet
+    _launches,
+    partial(gpu.tile_rows, (*FEW_ROWS_AN_EXPERT, _MORE_ROWS_AN_EXPERT)),
+    gpu_operands.unmet,
 )

@@ -9,8 +9,9 @@ from operator import itemgetter
 from typing import Any
 
 from kernmill.targets import Target
-from kernmill.templates.gemm import gpu, mma, wgmma_tiles
-from kernmill.templates.gemm.gpu import Activations, Form, Range
+from kernmill.templates.gemm import gpu, gpu_operands, mma, wgmma_tiles
+from kernmill.templates.gemm.gpu import Form, Range
+from kernmill.templates.gemm.gpu_operands import Activations
 from kernmill.templates.gemm.product import Method, Product
 from kernmill.templates.gemm.wgmma_tiles import Tile
 from kernmill.templates.kernel import Launch, hopper
@@ -26,23 +27,25 @@ _MOST_STAGES = 12
 
 def _unmet(product: Product, target: Target) -> Iterator[str]:
     yield from hopper(target)
-    yield from gpu.unmet(product, target)
+    yield from gpu_operands.unmet(product, target)
+    if product.out.dtype != (dtype := gpu_operands.float_view(product).dtype):
+        yield f"needs a result of {dtype}, like x, not {product.out.dtype}"
     if isinstance(product.weight, View) and product.k % 8:
         yield f"needs a dense weight's K to be a multiple of 8, not {product.k}"
 
 
 def _maps(product: Product, x: Activations) -> int:
     """How many tensors the copy engine reads."""
-    arrays = len(gpu.per_block(product) + gpu.per_group(product))
+    arrays = len(gpu_operands.per_block(product) + gpu_operands.per_group(product))
     return 1 + max(arrays, 1) + ("act_scales" in x.args)
 
 
 def _shared_memory(product: Product, tile: Tile, x: Activations, target: Target) -> tuple[int, int]:
     """The stages that fit, and the bytes of `Shared` with them."""
-    panels, blocks = tile.columns // 16, 2 if gpu.byte_mode(product) else 1
-    sizes = [blocks * panels * array.bytes for array in gpu.per_block(product)]
+    panels, blocks = tile.columns // 16, 2 if gpu_operands.byte_mode(product) else 1
+    sizes = [blocks * panels * array.bytes for array in gpu_operands.per_block(product)]
     sizes = sizes or [128 * tile.columns]
-    sizes += [panels * array.bytes for array in gpu.per_group(product)]
+    sizes += [panels * array.bytes for array in gpu_operands.per_group(product)]
     sizes += [128 * tile.rows, (4 * tile.rows + 16) * ("act_scales" in x.args)]
     stage = round_up(sum(round_up(size, 128) for size in sizes), 1024)
     results = 2 * tile.rows * tile.columns if tile.splits == 1 else 0
@@ -73,7 +76,7 @@ def _gemm(form: Form, tile: Tile, x: Activations, target: Target) -> Iterator[La
         "splits": tile.splits,
         "stages": stages,
         "maps": _maps(product, x),
-        "spare_registers": 40 if gpu.byte_mode(product) == "fp8" else 56,
+        "spare_registers": 40 if gpu_operands.byte_mode(product) == "fp8" else 56,
         "resident": 1,
         "looks_ahead": True,
     }
@@ -112,7 +115,7 @@ def _as_matrix(product: Product, x: Activations, when: Size) -> Activations:
     args: dict[str, Any] = {"x": replace(view, shape=(view.rows, product.k), strides=(pitch, 1))}
     if fits == 1:
         return Activations((), args, constants)
-    launch, gathered = gpu.gather(product, when * (1 - fits))
+    launch, gathered = gpu_operands.gather(product, when * (1 - fits))
     args = gathered if fits == 0 else args | {"gathered": gathered["x"]}
     return Activations((launch,), args, constants)
 
@@ -121,13 +124,13 @@ def _ranges(product: Product) -> tuple[Sequence[Range], Sequence[Range]]:
     """The GEMV's, and wgmma's."""
     if product.groups:
         return mma.FEW_ROWS_AN_EXPERT, _MORE_ROWS_AN_EXPERT
-    if gpu.is_sparse(product):  # mma.sp takes x in small pieces, which are slow to load.
+    if gpu_operands.is_sparse(product):  # mma.sp takes x in small pieces, which are slow to load.
         return _FEW_ROWS[:1], (_MORE_ROWS[0]._replace(low=_FEW_ROWS[1].low), *_MORE_ROWS[1:])
     return _FEW_ROWS, _MORE_ROWS
 
 
 def _launches(product: Product, target: Target) -> Iterator[Launch]:
-    x = gpu.activations(product)
+    x = gpu_operands.activations(product)
     yield from x.preparation
     few, more = _ranges(product)
     yield from (mma.gemv(form, x, target) for form in gpu.forms(product, few))

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from kernmill.targets import Target
 from kernmill.templates import tuning
-from kernmill.templates.gemm.gpu import STEP, Form, byte_mode, has_blocks
+from kernmill.templates.gemm.gpu import Form
+from kernmill.templates.gemm.gpu_operands import STEP, byte_mode, has_blocks
 from kernmill.templates.gemm.product import Product
 from kernmill.templates.operands import Packed
 from kernmill.templates.symbolic import ceil_div, round_up

@@ -82,12 +82,19 @@ def _block_fp8(m: int, n: int, k: int, device: str) -> Row:
     return _row(samples, "fp8", m, n, device)
 
 
+_MAKERS: dict[str, Callable[[int, int, int, str], Row]] = {
+    **{name: partial(_linear, name) for name in FORMATS},
+    "block_fp8_w8a8": _block_fp8,
+}
+# The short rows come first, since the long ones leave the card's clock low for a while.
 ROWS: dict[str, Callable[[str], Row]] = {
     **{
-        f"format {name} M={m}": partial(_linear, name, m, _N, _K)
-        for name in FORMATS
+        f"format {name} M={m}": partial(make, m, _N, _K)
         for m in (1, 16, 1024)
+        for name, make in _MAKERS.items()
     },
-    **{f"format block_fp8_w8a8 M={m}": partial(_block_fp8, m, _N, _K) for m in (1, 16, 1024)},
-    **{f"format block_fp8_w8a8 M=4096 N={n}": partial(_block_fp8, 4096, n, 4096) for n in (4096, _N)},
+    **{
+        f"format block_fp8_w8a8 M=4096 N={n}": partial(_block_fp8, 4096, n, 4096)
+        for n in (4096, _N)
+    },
 }
