@@ -91,7 +91,7 @@ def _on_cpus(group: Any, timeout: float) -> Tensor:
 
 def _on_gpus(group: Any, device: str, timeout: float) -> Tensor:
     """The memory stays until the process ends: a peer or a captured graph may use it any time."""
-    rank, regions = group.rank(), []
+    rank, regions = group.rank(), list[int]()
 
     def open_all() -> None:
         for peer, (address, handle) in enumerate(offers):
