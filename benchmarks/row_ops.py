@@ -16,7 +16,7 @@ from kernmill import ops
 from kernmill.compat import vllm
 
 TOKENS, HIDDEN, HEADS, KV_HEADS, HEAD = 2048, 4096, 32, 8, 128
-FP8 = torch.float8_e4m3fn
+EXPERTS, FP8 = 16, torch.float8_e4m3fn
 
 
 class Work(NamedTuple):
@@ -63,6 +63,9 @@ _INPUTS: dict[str, Callable[[], Tensor]] = {
     "cache": _rotations,
     "scale": partial(torch.full, (1,), 0.0123),
     "global_scale": partial(torch.full, (1,), 497.3),
+    "order": partial(torch.randperm, HIDDEN, dtype=torch.int32),
+    "global_scales": partial(torch.full, (EXPERTS,), 97.3),
+    "starts": lambda: torch.arange(0, TOKENS + 1, TOKENS // EXPERTS, dtype=torch.int32),
 }
 
 
@@ -104,9 +107,10 @@ def _our_rotary(
     return q, k
 
 
-def _fp8(x: Tensor, group: int = HIDDEN) -> tuple[Tensor, Tensor]:
+def _fp8(x: Tensor, group: int = HIDDEN, power_of_two: bool = False) -> tuple[Tensor, Tensor]:
     y = x.float().view(-1, group)
     scales = y.abs().amax(-1, keepdim=True) / 448
+    scales = scales.log2().ceil().exp2() if power_of_two else scales
     return (y / scales).clamp(-448, 448).to(FP8), scales
 
 
@@ -135,10 +139,11 @@ def _nvfp4(x: Tensor, factor: Tensor) -> tuple[Tensor, Tensor]:
 
 def _hadamard(x: Tensor) -> Tensor:
     """As two products with the matrix of 64, which is faster in torch than butterflies are."""
-    matrix = x.new_ones(1, 1) / 8
+    y = x.float() if x.is_cpu else x  # Not every CPU multiplies bf16 quickly.
+    matrix = y.new_ones(1, 1) / 8
     for _ in range(6):
         matrix = torch.cat((torch.cat((matrix, matrix), 1), torch.cat((matrix, -matrix), 1)))
-    return matrix @ (x.view(-1, 64, 64) @ matrix)
+    return (matrix @ (y.view(-1, 64, 64) @ matrix)).to(x.dtype)
 
 
 def _into(adapter: Callable[..., None], x: Tensor, *more: Any) -> Tensor:
@@ -156,6 +161,18 @@ def _swizzled(x: Tensor, factor: Tensor) -> tuple[Tensor, Tensor]:
     codes, scales = (x.new_empty(TOKENS, HIDDEN // n, dtype=torch.uint8) for n in (2, 16))
     vllm.scaled_fp4_quant(codes, x, scales, factor, True)
     return codes, scales
+
+
+def _experts(x: Tensor, factors: Tensor, starts: Tensor) -> tuple[Tensor, Tensor]:
+    codes, scales = (x.new_empty(TOKENS, HIDDEN // n, dtype=torch.uint8) for n in (2, 16))
+    vllm.silu_and_mul_scaled_fp4_experts_quant(codes, scales, x, factors, starts, starts)
+    return codes, scales
+
+
+def _packed(x: Tensor) -> tuple[Tensor, Tensor]:
+    results = x.new_empty(x.shape, dtype=FP8), x.new_empty(8, TOKENS, dtype=torch.int32).T
+    vllm.per_token_group_quant_8bit_packed(x, *results, 128, 1e-10, -448.0, 448.0)
+    return results
 
 
 _silu_and_mul = partial(_gated, functional.silu)
@@ -197,6 +214,11 @@ WORK = {
     "rms_norm-fp8": Work(
         "x weight", lambda x, w: _to_fp8(x, norm_weight=w), lambda x, w: _fp8(_norm(x, w))
     ),
+    "rms_norm-add-fp8-group": Work(
+        "x x weight",
+        lambda x, r, w: (*_to_fp8(x, group=128, norm_weight=w, residual=r), r),
+        lambda x, r, w: _fp8(_add_norm(x, r, w)[0], 128),
+    ),
     "silu-fp8-group": Work(
         "gate_up",
         partial(_to_fp8, group=128, activation="silu"),
@@ -210,4 +232,9 @@ WORK = {
     "vllm-gelu_new": Work("x", partial(_into, vllm.gelu_new), _gelu_tanh),
     "vllm-fp8-tensor": Work("x", _per_tensor, partial(_fp8, group=TOKENS * HIDDEN)),
     "vllm-nvfp4": Work("x global_scale", _swizzled, _nvfp4),
+    "vllm-silu-nvfp4-experts": Work(
+        "gate_up global_scales starts", _experts, lambda x, g, _: _nvfp4(_silu_and_mul(x), g[0])
+    ),
+    "vllm-fp8-packed": Work("x", _packed, partial(_fp8, group=128, power_of_two=True)),
+    "vllm-permute_cols": Work("x order", vllm.permute_cols, lambda x, order: x[:, order]),
 }

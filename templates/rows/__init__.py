@@ -27,7 +27,7 @@ def _norm(kind: str, call: Call, target: Target) -> Iterator[Launch]:
 
 
 def _activation(call: Call, target: Target) -> Iterator[Launch]:
-    yield pipeline.launch(Stages(call["activation"]), _tensors(call) | {"threshold": Real.of(0)})
+    yield pipeline.launch(Stages(call["activation"]), _tensors(call))
 
 
 def gated_activation(
@@ -42,7 +42,7 @@ def gated_activation(
 ) -> Launch:
     """With `experts`, a row whose entry there is negative is not read, and comes out zero."""
     args = {"x": x, "out": out, "experts": experts, "alpha": alpha, "limit": limit}
-    return pipeline.launch(Stages(activation, gate), args | {"threshold": Real.of(0)})
+    return pipeline.launch(Stages(activation, gate), args)
 
 
 def _gated_activation(call: Call, target: Target) -> Iterator[Launch]:
@@ -59,16 +59,19 @@ def _rotary_embedding(call: Call, target: Target) -> Iterator[Launch]:
     kv_heads = call["k"].shape[1] if call["k"] else 0
     crew = min(32, pipeline.power_of_two_from(ceil_div(pairs, 8)))
     threads = (heads + kv_heads) * crew
+    team = round_up(ceil_div(threads, ceil_div(threads, 512)), 32)
     sizes = {"heads": heads, "kv_heads": kv_heads, "head_size": head_size, "pairs": pairs}
+    options = {name: call[name] for name in ("neox", "stepwise")}
+    resident = pipeline.resident_blocks(call["q"], team, 40)
     yield Launch(
         "rows/rotary_embedding.cc.j2",
         units=tokens,
         args=_tensors(call),
         writes=("q", "k"),
-        constants=sizes | {"crew": crew, "neox": call["neox"], "stepwise": call["stepwise"]},
+        constants=sizes | options | {"crew": crew, "resident": resident},
         faults={"BAD_POSITION": bad_index(call.op, "positions", "-1 or a row of cos_sin_cache")},
         work=2 * (heads + kv_heads) * pairs,
-        team=round_up(ceil_div(threads, ceil_div(threads, 512)), 32),
+        team=team,
     )
 
 

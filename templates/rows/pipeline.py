@@ -3,13 +3,15 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from kernmill.runtime.dtypes import DTYPES
 from kernmill.targets import Target
 from kernmill.templates.kernel import Launch
-from kernmill.templates.operands import temporary
+from kernmill.templates.operands import Real, View, temporary
 from kernmill.templates.symbolic import ceil_div, round_up
 
-_STREAMED = 2048  # Columns of a span, where no stage needs the whole row.
-_IN_REGISTERS = 32768  # The longest span that a GPU block can hold.
+_ON_THE_STACK = 8192  # The longest span that a CPU thread holds without scratch.
+_IN_REGISTERS = 32768  # The longest that a GPU block holds without a temporary.
+_REGISTERS = 65536  # Of a multiprocessor.
 _SMALL_TEAM = 128
 
 
@@ -21,20 +23,36 @@ class Stages(NamedTuple):
     stepwise: bool = False
     round_sum: bool = False  # The norm sees the sum as the residual stores it.
     sink: str = "floats"
+    codes: str | None = None  # What a quantizing sink stores.
 
 
 def power_of_two_from(count: int) -> int:
     return 1 << (count - 1).bit_length()
 
 
-def streamed_span(width: int) -> int:
+def resident_blocks(x: View, team: int, registers: int) -> int:
+    """Caps a thread's registers at what aligned rows of 16-bit numbers need.
+
+    The code for unaligned rows would take more, and cost every call its occupancy.
+    """
+    usual = DTYPES[x.dtype].size == 2 and x.shape[-1] % 8 == 0
+    return max(1, _REGISTERS // (team * registers * (1 if usual else 2)))
+
+
+def _streamed_span(width: int, longest: int) -> int:
     """Spans of about equal length, which cut no group of up to 256 columns."""
-    return min(width, round_up(ceil_div(width, ceil_div(width, _STREAMED)), 256))
+    return min(width, round_up(ceil_div(width, ceil_div(width, longest)), 256))
 
 
-def _crew(span: int, least: int) -> int:
-    """GPU threads for a span: a part of a warp, or whole warps."""
-    threads = ceil_div(span, 16 if span <= 4096 else 32)
+def _share(stages: Stages, span: int | None) -> int:
+    """A GPU thread's columns. It takes more where it has much else to do, such as find a scale."""
+    if span and (span > 4096 or not stages.norm):
+        return 32
+    return 8 if stages.gate and stages.codes != "e2m1" else 16
+
+
+def _crew(threads: int, least: int) -> int:
+    """A part of a warp, or whole warps."""
     if threads <= 32:
         return max(power_of_two_from(threads), least)
     return min(round_up(threads, 32), 1024)
@@ -48,26 +66,29 @@ def launch(
     span: int | None = None,
     least_crew: int = 1,
     faults: Mapping[str, str] | None = None,
-    writes: tuple[str, ...] = ("out", "residual"),
     **constants: Any,
 ) -> Launch:
-    """`target` is needed if a stage holds its span, as norms and dynamic quantizers do."""
+    """`span` is the columns that the sink must see at once. With one, or a norm, give `target`."""
     x = args["x"]
     width = x.shape[-1] // (2 if stages.gate else 1)
-    span = width if stages.norm else span or streamed_span(width)
-    crew = _crew(span, least_crew)
+    span = width if stages.norm else span
+    share = _share(stages, span)
+    span = span or _streamed_span(width, share * _SMALL_TEAM)
+    crew = _crew(ceil_div(span, share), least_crew)
     team, spans = crew if crew > 32 else _SMALL_TEAM, x.rows * ceil_div(width, span)
+    registers = 40 if share < 32 else 72 if stages.gate or args.get("residual") else 56
+    constants |= {"width": width, "span": span, "crew": crew}
     on_cpu = target is not None and target.device == "cpu"
     spills = span > _IN_REGISTERS and not on_cpu
     held = temporary("f32", spans, round_up(span, 8 * crew)) if spills else None
     return Launch(
         "rows/pipeline.cc.j2",
         units=ceil_div(spans, team // crew),
-        args={**args, "rows": x.rows, "held": held},
-        writes=(*writes, "held"),
-        constants={**stages._asdict(), "width": width, "span": span, "crew": crew, **constants},
+        args={"threshold": Real.of(0), **args, "rows": x.rows, "held": held},
+        writes=("out", "residual", "scales", "zeros", "held"),
+        constants=stages._asdict() | constants | {"resident": resident_blocks(x, team, registers)},
         faults=faults or {},
         work=span * (team // crew) * (2 if stages.gate else 1),
         team=team,
-        scratch=4 * round_up(span, 256) if on_cpu else 0,
+        scratch=4 * round_up(span, 16) if on_cpu and span > _ON_THE_STACK else 0,
     )

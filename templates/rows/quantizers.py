@@ -13,8 +13,7 @@ from kernmill.templates.rows.pipeline import Stages
 from kernmill.templates.symbolic import ceil_div, least, most
 
 _WITHIN_A_WARP = (16, 32, 64, 128, 256)  # Groups that a span can hold several of.
-_WRITES = ("out", "residual", "scales", "zeros")
-_CODES = {"fp8": "fp8", "int8": "i8", "uint8": "u8", "nvfp4": "e2m1"}
+_CODES = {"fp8": "fp8", "int8": "i8", "nvfp4": "e2m1"}
 
 
 def _width(call: Call) -> int:
@@ -25,25 +24,23 @@ def _group(call: Call) -> int:
     return min(call["group"] or _width(call), _width(call))
 
 
-def _source(call: Call, sink: str) -> tuple[Stages, dict[str, Any]]:
+def _source(call: Call, sink: str, codes: str) -> tuple[Stages, dict[str, Any]]:
     """What comes before the quantizer, and the arguments of that."""
     stepwise, weight = bool(call["stepwise"]), call["norm_weight"]
     gate, norm = "first" if call["activation"] else None, "rms" if weight else None
-    round_sum = stepwise and sink == "static"
-    stages = Stages(call["activation"], gate, norm, False, stepwise, round_sum, sink)
+    round_sum = stepwise and sink == "static"  # As in vLLM, whose dynamic ones do not round it.
+    stages = Stages(call["activation"], gate, norm, False, stepwise, round_sum, sink, codes)
     args = {name: call[name] for name in ("x", "residual", "eps", "counts", "out")}
-    return stages, args | {"weight": weight, "threshold": Real.of(0)}
+    return stages, args | {"weight": weight}
 
 
 def _static(call: Call, target: Target, scale: View, **more: View | None) -> Launch:
-    stages, args = _source(call, "static")
+    stages, args = _source(call, "static", call["out"].dtype)
     scale_rows = most(ceil_div(call["x"].rows, most(scale.shape[0], 1)), 1)
     return pipeline.launch(
         stages,
         args | more | {"scale": scale, "scale_rows": scale_rows},
         target,
-        writes=_WRITES,
-        codes=call["out"].dtype,
         group=_width(call) // scale.shape[1],
         truncate=False,
     )
@@ -56,7 +53,7 @@ def _dynamic(
     more: Mapping[str, Any],
     faults: Mapping[str, str] | None = None,
 ) -> Launch:
-    stages, args = _source(call, "dynamic")
+    stages, args = _source(call, "dynamic", codes)
     group = 16 if codes == "e2m1" else _group(call)
     shared = group in _WITHIN_A_WARP
     return pipeline.launch(
@@ -66,10 +63,8 @@ def _dynamic(
         span=None if shared else group,
         least_crew=group // 8 if shared else 1,
         faults=faults,
-        writes=_WRITES,
-        codes=codes,
         group=group,
-        swizzled=bool(faults),
+        swizzled=call.op == "_quantize_swizzled",
         truncate=bool(call["truncate"]),
         power_of_two=bool(call["power_of_two"]),
     )

@@ -112,6 +112,38 @@ def test_dynamic_int8_with_azp(call):
     torch.testing.assert_close(((out - azp) * scales)[~varied], x.float()[~varied])
 
 
+def test_results_may_have_spare_rows_or_other_leading_axes():
+    x, limit = randn(BF16, 6, 520), torch.tensor(10.5)
+    found = [(torch.ones(n, 520).to(E4M3), torch.ones(n, 1)) for n in (6, 17)]
+    for out, scales in found:
+        vllm.dynamic_per_token_scaled_fp8_quant(out, x, scales, limit)
+    for exact, padded in zip(*found, strict=True):
+        same(padded[:6], exact)
+        assert padded[6:].float().eq(1).all()
+    x, out, scales = randn(F16, 6, 67), torch.ones(2, 3, 67, dtype=I8), torch.ones(6, 1)
+    vllm.dynamic_scaled_int8_quant(out, x, scales, None)
+    same(out.view(6, 67), over(x, scales).round().to(I8))
+    with pytest.raises(km.ArgumentError, match=r"out: expected .* viewed as \[6, 67\]"):
+        vllm.dynamic_scaled_int8_quant(out[:1], x, scales, None)
+
+
+def test_the_registered_fp8_ops_trace():
+    """opcheck's other checks compare values, which torch cannot do for fp8."""
+    vllm.register()
+    x, packed, bounds = (
+        randn(BF16, 7, 640),
+        torch.ones(2, 8, dtype=I32).T[:7],
+        (1e-10, -448.0, 448.0),
+    )
+    small = randn(BF16, 6, 96)
+    for name, *args in (
+        ("static_scaled_fp8_quant", like(small, E4M3), small, torch.ones(6), (1, -1)),
+        ("per_token_group_fp8_quant_packed", x, like(x, E4M3), packed, 128, *bounds),
+    ):
+        op = getattr(torch.ops._C, name).default
+        torch.library.opcheck(op, tuple(args), test_utils=["test_faketensor"])
+
+
 def group_scales(x, group, top, ue8m0):
     scales = peaks(x, group).clamp(min=1e-10) / top
     return scales.clamp(min=1e-10).double().log2().ceil().exp2().float() if ue8m0 else scales
@@ -234,6 +266,17 @@ def test_fusing_changes_no_bit():
     fused = ops.quantize_rows(x, "fp8", norm_weight=weight, residual=residuals[0])
     apart = ops.quantize_rows(ops.rms_norm(x, weight, residual=residuals[1]), "fp8")
     for actual, expected in (*zip(fused, apart, strict=True), residuals):
+        same(actual, expected)
+
+
+def test_a_norm_with_a_residual_and_a_quantizer_in_one_artifact():
+    def step(x, residual, weight):
+        return ops.quantize_rows(ops.rms_norm(x, weight, residual=residual), "fp8")
+
+    x, weight = randn(BF16, 9, 264), randn(BF16, 264)
+    residuals = randn(BF16, 9, 264).repeat(2, 1, 1)
+    joined, apart = km.jit(step)(x, residuals[0], weight), step(x, residuals[1], weight)
+    for actual, expected in (*zip(joined, apart, strict=True), residuals):
         same(actual, expected)
 
 

@@ -106,6 +106,7 @@ def test_vllm_fused_add_rms_norm(call, hidden):
         close(x, llama_norm(weight, total), (1e-3, 3e-3))
 
 
+@pytest.mark.filterwarnings("ignore::kernmill.SlowPathWarning")
 def test_vllm_rms_norm_with_65536_rows_on_either_axis(call):
     weight = randn(BF16, 8)
     for leading in ((0, 3), (65536, 1), (1, 65536), (3, 5)):

@@ -48,9 +48,6 @@ def gated_activation(
     return gates / (1 + np.exp(-alpha * gates)) * (np.clip(up, -limit, limit) + 1)
 
 
-activate = gated_activation
-
-
 def silu_and_mul(x):
     return gated_activation(x)
 

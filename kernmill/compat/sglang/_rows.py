@@ -74,7 +74,7 @@ def fused_add_layernorm_cpu(input: Tensor, residual: Tensor, weight: Tensor, eps
 @sglang(
     "rotary_embedding",
     writes="query key",
-    note="Inputs of three axes are copied and then rotated, and may have a partial rotation",
+    note="Inputs of three axes are copied first; others are returned themselves",
 )
 def rotary_embedding_cpu(
     positions: Tensor,

@@ -25,6 +25,18 @@ def _codes(out: Tensor, *dtypes: torch.dtype) -> Tensor:
     return out
 
 
+def _fitted(name: str, tensor: Tensor, input: Tensor, columns: int) -> Tensor:
+    """With the input's leading axes. vLLM's callers pass results with others, or spare rows."""
+    if tensor.shape == (shape := (*input.shape[:-1], columns)):
+        return tensor
+    matrix = view(name, tensor, tensor.numel() // max(columns, 1), columns)
+    return view(name, matrix[: input.shape[:-1].numel()], *shape)
+
+
+def _out(out: Tensor, input: Tensor, dtype: torch.dtype) -> Tensor:
+    return _fitted("out", _codes(out, dtype), input, input.shape[-1])
+
+
 def _one(name: str, tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else view(name, tensor, 1)
 
@@ -94,26 +106,26 @@ def static_scaled_fp8_quant(
             f"scale: expected one value, a group_shape, or a shape that divides {list(sizes)},"
             f" got {list(scale.shape)}"
         )
-    ops._quantize_static(input, _codes(out, _FP8), scale)
+    ops._quantize_static(input, _out(out, input, _FP8), scale)
 
 
 @vllm("_quantize_tensor", writes="out scale", note=f"{_NAN}. All zeros give codes of zero")
 def dynamic_scaled_fp8_quant(out: Tensor, input: Tensor, scale: Tensor) -> None:
-    ops._quantize_tensor(input, _codes(out, _FP8), _one("scale", scale))
+    ops._quantize_tensor(input, _out(out, input, _FP8), _one("scale", scale))
 
 
 @vllm("_quantize_dynamic", writes="out scale", note=_NAN)
 def dynamic_per_token_scaled_fp8_quant(
     out: Tensor, input: Tensor, scale: Tensor, scale_ub: Tensor | None = None
 ) -> None:
-    _per_token(_codes(out, _FP8), input, scale, scale_ub)
+    _per_token(_out(out, input, _FP8), input, _fitted("scale", scale, input, 1), scale_ub)
 
 
 @vllm("_quantize_static", writes="out", note="Multiplies by the scale's reciprocal")
 def static_scaled_int8_quant(
     out: Tensor, input: Tensor, scale: Tensor, azp: Tensor | None = None
 ) -> None:
-    _static(_codes(out, _INT8), input, scale, zero=_one("azp", azp))
+    _static(_out(out, input, _INT8), input, scale, zero=_one("azp", azp))
 
 
 @vllm("_quantize_dynamic", writes="out scales azp", note="A constant row comes out exact")
@@ -121,7 +133,7 @@ def dynamic_scaled_int8_quant(
     out: Tensor, input: Tensor, scales: Tensor, azp: Tensor | None = None
 ) -> None:
     zeros = None if azp is None else view("azp", azp, *input.shape[:-1], 1)
-    _dynamic(_codes(out, _INT8), input, scales, 1, zeros=zeros, top=127.0)
+    _dynamic(_out(out, input, _INT8), input, scales, 1, zeros=zeros, top=127.0)
 
 
 @vllm("_quantize_dynamic", writes="output_q output_s", note=_NAN)

@@ -50,7 +50,7 @@ def permute_cols(A: Tensor, perm: Tensor) -> Tensor:
     return ops._select_columns(A, perm)
 
 
-@vllm("hadamard_transform", writes="x")
+@vllm("hadamard_transform", writes="x", note="In place, it returns `x` itself")
 def hadacore_transform(x: Tensor, inplace: bool) -> Tensor:
     return ops.hadamard_transform(x, out=x if inplace else None)
 
