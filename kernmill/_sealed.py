@@ -6,6 +6,7 @@ file's text can stand in the key for the trace, which takes seconds to make.
 
 import hashlib
 import inspect
+import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -17,6 +18,7 @@ from kernmill import _cache, _jit
 from kernmill.compiler.specs import OPS
 from kernmill.runtime import memo
 from kernmill.runtime.artifact import Artifact
+from kernmill.runtime.manifest import ScalarParameter
 from kernmill.targets import Target
 
 Jobs = dict[Hashable, Callable[[], object]]
@@ -73,10 +75,10 @@ class Sealed(_jit._Compiled):
         def build() -> Artifact:
             return _jit.build(self._graph(structure, types, target, device), target)
 
-        shown = ", ".join(f"{name}: {kind}" for name, kind in types.items())
-        return _cache.fetch(
-            self._name, f"({shown}) {structure} {self._stand_in}", target, build
-        ), []
+        tensors = [f"{k}: {v}" for k, v in types.items() if not isinstance(v, ScalarParameter)]
+        constants = re.sub(r"<class '(?:\w+\.)*(\w+)'>", r"\1", str(structure))
+        description = f"({', '.join(tensors)}) with {constants} {self._stand_in}"
+        return _cache.fetch(self._name, description, target, build), []
 
     def _precompile(self, structure: Any, types: dict[str, Any], target: Target) -> None:
         job = partial(self._artifact, structure, types, target, "cpu")
