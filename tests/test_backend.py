@@ -77,6 +77,24 @@ def test_updates_in_place_literals_and_negative_indices_mean_what_they_do_in_tor
     assert_close((compiled(function)(table, *args), table), (function(twin, *args), twin))
 
 
+@pytest.mark.parametrize("backend", ["kernmill", "inductor"])
+def test_ops_that_write_caches_need_no_graph_break(backend, graphs):
+    def step(x, weight, k_cache, v_cache, slots, table, lengths):
+        q, k, v = ops.linear(x, weight).unflatten(1, (8, 16)).split([4, 2, 2], 1)
+        ops.write_kv(k, v, k_cache, v_cache, slots)
+        return ops.paged_attention(q, k_cache, v_cache, table, lengths, scale=0.3, window=5)
+
+    fast = torch.compile(step, backend=backend, fullgraph=True, dynamic=True)
+    weight = km.quantize(torch.randn(128, 64) / 8, "int4", group=32).to("cpu")
+    for tokens in (3, 5):
+        x, caches = torch.randn(tokens, 64), [torch.randn(2 * tokens, 1, 2, 16) for _ in "kv"]
+        table, twins = torch.arange(2 * tokens).view(-1, 2), [cache.clone() for cache in caches]
+        batch = table[:, 1].clone(), table, torch.full((tokens,), 2)
+        actual, expected = fast(x, weight, *caches, *batch), step(x, weight, *twins, *batch)
+        assert_close((actual, caches), (expected, twins))
+    assert len(graphs) == (backend == "kernmill")
+
+
 def test_a_graph_without_arguments_gives_tensors(graphs):
     assert_close(compiled(lambda: torch.arange(4) * 2)(), torch.tensor([0, 2, 4, 6]))
 
