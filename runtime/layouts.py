@@ -38,7 +38,7 @@ def buffer_types(weight: WeightType, layout: str) -> dict[str, TensorType]:
             depth = tiling(weight, layout, name).depth
             outer, entries = [-(-n // PANEL), -(-entries // depth)], PANEL * depth
         length = -(-entries * part.bits // (8 * DTYPES[part.dtype].size))
-        types[name] = TensorType(part.dtype, (experts, *outer, length))
+        types[name] = TensorType(_buffer_dtype(part), (experts, *outer, length))
     return types | weight.extras
 
 
@@ -90,6 +90,11 @@ def split_bits(data: Any, bits: int) -> Any:
     return words.view(np.uint8) & (1 << bits) - 1
 
 
+def _buffer_dtype(part: Part) -> str:
+    """torch can neither unpickle nor compare a tensor of fp8."""
+    return "u8" if part.dtype == "fp8" else part.dtype
+
+
 def _entry_dtype(part: Part) -> str:
     return "uint16" if (part.dtype, part.bits) == ("u8", 16) else DTYPES[part.dtype].long_name
 
@@ -101,7 +106,7 @@ def _pad(array: Any, rows: int, columns: int, value: int = 0) -> Any:
 
 def _join(entries: Any, part: Part) -> Any:
     if part.bits >= 8:
-        return np.ascontiguousarray(entries).view(DTYPES[part.dtype].long_name)
+        return np.ascontiguousarray(entries).view(DTYPES[_buffer_dtype(part)].long_name)
     count = 8 // part.bits
     if entries.shape[-1] % count:
         entries = _pad(entries, 1, count)

@@ -15,7 +15,7 @@ from kernmill.errors import ArgumentError
 from kernmill.runtime import arrays, devices, layouts
 from kernmill.runtime.arrays import Family
 from kernmill.runtime.decoding import values_of
-from kernmill.runtime.dtypes import DTYPES, TensorType, WeightType, viewed
+from kernmill.runtime.dtypes import DTYPES, TensorType, WeightType
 from kernmill.targets.host import usable_cores
 
 _SLAB_ELEMENTS = 1 << 18
@@ -93,9 +93,6 @@ class Weight:
         return f"Weight({self._type}, layout={self.layout!r}, device={self.device!r})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if self._type.scale == "fp8":  # `pickle` cannot load a torch tensor of that dtype.
-            codes, scales, *others = self.buffers
-            return _restore_fp8, (self.descriptor, codes, viewed(scales, "u8"), others)
         return restore, (self.descriptor, self.buffers)
 
     def __getitem__(self, index: Any) -> "Weight":
@@ -168,10 +165,6 @@ class Weight:
 
 def _shape(tensor: TensorType) -> tuple[int, ...]:
     return cast(tuple[int, ...], tensor.shape)
-
-
-def _restore_fp8(descriptor: str, codes: Any, scales: Any, others: Sequence[Any]) -> Weight:
-    return restore(descriptor, [codes, viewed(scales, "fp8"), *others])
 
 
 def _slabs(weight: WeightType) -> Iterator[tuple[int, slice]]:

@@ -18,7 +18,7 @@ CHECKSUMS = {
     "gptq8": "e640f910 f126cabe af094b72",
     "w8": "5b4d3212 d9a7b2ef 34eb95f9",
     "block_fp8": "cbca46e9 d745b35c bc1d77d4",
-    "nvfp4": "6d2495b3 cd1ae8f1 36fff7f1",
+    "nvfp4": "9ebec6ff 48d3e55b 0a16262e",
     "mxfp4": "b44f5b27 9e60dbb5 06413eaf",
     "mxfp8": "edef99f0 15caeba1 26b3c780",
     "q4_0": "616ed3b1 181e68da 5d94b9fa",

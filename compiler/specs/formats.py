@@ -24,7 +24,7 @@ def _fp4_rules(call: Inference) -> None:
 @op(
     types={
         "x": "u8[rows, half]",
-        "x_scale": "fp8[tiles, tile]",
+        "x_scale": "u8[tiles, tile]",
         "weight": "T[n, 2*half]",
         "alpha": "f32[1]",
     },
@@ -41,7 +41,12 @@ def _fp4_linear(
     """alpha * x @ weight.T, for NVFP4 activations with swizzled scales, in tiles of 128 rows."""
     codes = torch.stack((x & 15, x >> 4), -1).flatten(1).long()
     steps = torch.tensor(_FP4)[codes & 7] * (1 - codes // 8 * 2)
-    tiles = x_scale.float().unflatten(1, (-1, 32, 4, 4)).permute(0, 3, 2, 1, 4)
+    tiles = (
+        x_scale.view(torch.float8_e4m3fn)
+        .float()
+        .unflatten(1, (-1, 32, 4, 4))
+        .permute(0, 3, 2, 1, 4)
+    )
     scales = tiles.flatten(3).flatten(0, 2)[: len(x), torch.arange(codes.shape[1]) // 16]
     return narrowed(alpha * (steps * scales) @ weight.float().T, out_dtype)
 

@@ -36,7 +36,7 @@ def _fp4_linear(method: Method, call: Call, target: Target) -> Iterator[Launch]:
     x, weight = _widened(call, target), call["weight"]
     args = {"x": call["x"], "scales": call["x_scale"], "alpha": call["alpha"], "out": x}
     faults = {"NO_TILE": bad_index(call.op, "x", "a row that has scales")}
-    yield replace(_by_rows("widen_fp4", args), faults=faults)
+    yield replace(_by_rows("widen_fp4", args, format="fp8"), faults=faults)
     stored = weight.parts["row_scales"]
     factors, length = temporary("f32", *stored.shape), stored.size
     args = {"stored": stored, "alpha": call["alpha"], "out": factors}

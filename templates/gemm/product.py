@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from kernmill.runtime.dtypes import DTYPES
@@ -26,6 +26,13 @@ class Groups(NamedTuple):
     def fanout(self) -> int:
         """Sorted row i is made from row order[i] // fanout of x, or with 0, from row i."""
         return self.choices if self.first and not self.gathered else 0
+
+
+def _as(dtype: str, view: View) -> View:
+    """A weight's buffer of bytes may hold fp8."""
+    return (
+        view if view.dtype == dtype else replace(view, storage=replace(view.storage, dtype=dtype))
+    )
 
 
 @dataclass(frozen=True)
@@ -92,7 +99,7 @@ class Product:
         weight, groups = self.weight, self.groups
         found: dict[str, Any] = {"weight": weight}
         if isinstance(weight, Packed):
-            found = {name: weight.parts[name] for name in weight.type.parts}
+            found = {n: _as(part.dtype, weight.parts[n]) for n, part in weight.type.parts.items()}
         found |= self.quantizer_args() if self.x_zero else {"row_sums": None}
         if groups:
             found |= {"order": groups.order, "tiles": groups.tiles}

@@ -4,7 +4,7 @@ import packers
 import torch
 from random_weights import random_weight
 
-from cases.common import BF16, E4M3, F16, F32, case, identical, randn
+from cases.common import BF16, F16, F32, case, identical, randn
 
 _NAMES = {F32: "f32", F16: "f16", BF16: "bf16"}
 
@@ -14,7 +14,7 @@ def _fp4_linear(dtype, n, k):
     for rows in (1, 130, 0):
         yield {
             "x": torch.randint(256, (rows, k // 2), dtype=torch.uint8),
-            "x_scale": (torch.rand(-(-rows // 128), 512 * -(-k // 64)) * 448).to(E4M3),
+            "x_scale": torch.randint(127, (-(-rows // 128), 512 * -(-k // 64)), dtype=torch.uint8),
             "weight": weight,
             "alpha": torch.tensor([1e-3 if rows > 1 else -1e-3]),
             "out_dtype": _NAMES[dtype],

@@ -1,12 +1,14 @@
 """The private ops behind engines' matrix products."""
 
 import gguf
+import ml_dtypes
 import numpy as np
 
 _FP4 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
 
 def _fp4_linear(x, x_scale, weight, alpha, out_dtype):
+    x_scale = x_scale.astype(np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float64)
     m, k = np.indices((len(x), 2 * x.shape[1]))
     scales = x_scale[m // 128, k // 64 * 512 + m % 32 * 16 + m // 32 % 4 * 4 + k // 16 % 4]
     return alpha * (_FP4[x[m, k // 2] >> k % 2 * 4 & 15] * scales) @ weight.T

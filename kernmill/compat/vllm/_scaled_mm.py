@@ -65,7 +65,7 @@ def cutlass_scaled_mm_azp(
 def cutlass_scaled_fp4_mm(
     D: Tensor, A: Tensor, B: Tensor, A_sf: Tensor, B_sf: Tensor, alpha: Tensor
 ) -> None:
-    scales = _gemm.scale_tiles("A_sf", A_sf, len(A), 2 * A.shape[-1])
+    scales = _gemm.scale_tiles("A_sf", A_sf, len(A), 2 * A.shape[-1]).view(torch.uint8)
     weight = packed(_gemm.fp4_weight, B, B_sf)
     ops._fp4_linear(A, scales, weight, alpha.view(-1), out_dtype=short_name(D.dtype), out=D)
 
