@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from kernmill.runtime.dtypes import DTYPES
 from kernmill.targets import Target
 from kernmill.templates.kernel import Call, Kernel, Launch, bad_index, team_for
 from kernmill.templates.operands import temporary
@@ -31,19 +32,14 @@ def _bad_slot(call: Call) -> dict[str, str]:
 def _write(call: Call, target: Target) -> Iterator[Launch]:
     (tokens, kv_heads, head_size), (_, block_size, _, size) = call["k"].shape, call["v_cache"].shape
     sizes = {"kv_heads": kv_heads, "head_size": head_size, "block_size": block_size}
+    sizes["value_size"] = size
     along = members_along(max(head_size, size))
     yield Launch(
         "kv_cache/write.cc.j2",
         units=tokens,
         args={**call.args, **scales(call, kv_heads)},
         writes=call.writes,
-        constants={
-            **sizes,
-            "value_size": size,
-            "along": along,
-            "skips_negatives": call.op != "write_kv",
-            "looks_ahead": target.device != "cpu",
-        },
+        constants={**sizes, "along": along, "skips_negatives": call.op != "write_kv"},
         faults=_bad_slot(call),
         work=kv_heads * (head_size + size),
         team=round_up(min(kv_heads * along, 512), 32),
@@ -58,10 +54,11 @@ def _write_split(call: Call, target: Target) -> Iterator[Launch]:
         units=ceil_div(tokens, _SPLIT_TOKENS) * kv_heads,
         args={**call.args, **scales(call, kv_heads), "piece": None},
         writes=call.writes,
-        constants={**sizes, "tokens": _SPLIT_TOKENS, "looks_ahead": target.device != "cpu"},
+        constants={**sizes, "tokens": _SPLIT_TOKENS},
         faults=_bad_slot(call),
         work=2 * _SPLIT_TOKENS * head_size,
         team=team_for(_SPLIT_TOKENS * head_size),
+        scratch=_SPLIT_TOKENS * (2 * (DTYPES[call["k_cache"].dtype].size * head_size + 16) + 8),
     )
 
 

@@ -32,11 +32,13 @@ def _write_rows(dtype, *sizes):
 
 def _write_split(dtype, size, block_size, **scales):
     cached = E4M3 if scales else dtype
-    for tokens, blocks in ((37, 9), (1, 4), (0, 2)):
+    prompt, blocks = torch.arange(35), 9
+    for slots in (_slots(37, blocks, block_size), prompt + block_size, prompt + 3, prompt[:0]):
+        tokens = len(slots)
         yield {
             **{name: randn(dtype, tokens, 2, size) for name in ("k", "v")},
             **{n: randn(cached, blocks, 2, size * block_size) for n in ("k_cache", "v_cache")},
-            "slots": _slots(tokens, blocks, block_size),
+            "slots": slots,
             "piece": 16 // cached.itemsize,
             **{name: torch.tensor(values) for name, values in scales.items()},
         }

@@ -102,5 +102,5 @@ def test_mismatched_weights_are_refused():
     x, q_a, q_b, *rest = layer.arguments(torch.randn(2, HIDDEN).to(BF16))
     with pytest.raises(km.ArgumentError, match=r"expected \[704, 768\] rows"):
         layer.function(x, q_a, q_b[1:], *rest)
-    with pytest.raises(km.ArgumentError, match="int8 with scales"):
+    with pytest.raises(km.ArgumentError, match="expected scales with this method"):
         layer.function(x, q_a, q_b, *rest[:7], True, *rest[8:])

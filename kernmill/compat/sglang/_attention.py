@@ -28,7 +28,7 @@ def _is_start_of(values: Tensor, keys: Tensor) -> bool:
     "write_kv",
     "paged_attention",
     writes="k_cache v_cache output attn_logits",
-    note=f"`attn_logits` is scratch, and stays unwritten. {_EMPTY}",
+    note=f"`attn_logits` stays unwritten. If V is a view of K, `value` is not read. {_EMPTY}",
 )
 def decode_attention_cpu(
     query: Tensor,

@@ -5,12 +5,11 @@ from typing import Any
 
 from torch import Tensor
 
-from kernmill import formats, ops
+from kernmill import ops
 from kernmill._jit import jit
-from kernmill.compat import _gemm
 from kernmill.compat._engine import sglang
+from kernmill.compat._experts import ACT_QUANT, FP8, method_of, weight_for
 from kernmill.compat._kv_cache import with_axes
-from kernmill.compat._weights import packed
 from kernmill.errors import ArgumentError
 from kernmill.runtime.weight import Weight
 
@@ -45,18 +44,6 @@ def _project(
     return q, k
 
 
-def _weight(
-    weight: Tensor, scale: Tensor | None, int8: bool, fp8: bool, block: Sequence[int] | None
-) -> Tensor | Weight:
-    if not (int8 or fp8):
-        return weight
-    if int8 == fp8 or scale is None or (fp8 and block is None):
-        raise ArgumentError("expected either int8 with scales, or fp8 with scales and a block_size")
-    if int8:
-        return packed(_gemm.byte_weight, weight, scale)
-    return packed(formats.from_fp8, weight, scale, block=(*(block or ()),))
-
-
 def _run(
     x: Tensor,
     positions: Tensor,
@@ -65,17 +52,18 @@ def _run(
     w_kc: Tensor,
     norms: tuple[Tensor, Tensor],
     eps: float,
-    kind: tuple[bool, bool, Sequence[int] | None],
+    method: int,
+    block_size: Sequence[int] | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     heads, latent, plain = with_axes("w_kc", w_kc, "heads", "latent", "size").shape
     rotary = with_axes("cos_sin_cache", angles, "positions", "size").shape[1]
     rows = [sum(len(weight) for weight, _ in weights[:-1]), len(weights[-1][0])]
     if rows != (due := [len(norms[0]) + latent + rotary, heads * (plain + rotary)]):
         raise ArgumentError(f"expected {due} rows in the down- and up-projections, got {rows}")
-    ready = [_weight(weight, scale, *kind) for weight, scale in weights]
+    block_size = block_size if method == FP8 else None
+    ready = [weight_for(method, *weight, block_size=block_size) for weight in weights]
     with_axes("hidden_states", x, "tokens", "hidden")
-    act_quant = "int8" if kind[0] else None
-    q, k = _project(x, positions, angles, ready, w_kc, *norms, float(eps), act_quant)
+    q, k = _project(x, positions, angles, ready, w_kc, *norms, float(eps), ACT_QUANT[method])
     return q, k, k[..., :latent]
 
 
@@ -116,8 +104,8 @@ def qkv_proj_with_rope(
         (q_b_proj_weight, q_b_proj_scale),
     ]
     norms = q_a_layernorm_weight, kv_a_layernorm_weight
-    kind = use_int8_w8a8, use_fp8_w8a16, block_size
-    return _run(hidden_states, positions, cos_sin_cache, weights, w_kc, norms, eps, kind)
+    kind = method_of(use_int8_w8a8, use_fp8_w8a16), block_size
+    return _run(hidden_states, positions, cos_sin_cache, weights, w_kc, norms, eps, *kind)
 
 
 @sglang(*_USES, note=_NOTE, fake=_fake(3, 7))
@@ -146,5 +134,5 @@ def qkv_proj_with_rope_fused_weight(
     if sizes != (due := [tensor.shape[-1] for tensor in (*norms, cos_sin_cache)]):
         raise ArgumentError(f"expected ranks and a rotary size of {due}, got {sizes}")
     weights = [(qkv_a_proj_weight, qkv_a_proj_scale), (q_b_proj_weight, q_b_proj_scale)]
-    kind = use_int8_w8a8, use_fp8_w8a16, block_size
-    return _run(hidden_states, positions, cos_sin_cache, weights, w_kc, norms, eps, kind)
+    kind = method_of(use_int8_w8a8, use_fp8_w8a16), block_size
+    return _run(hidden_states, positions, cos_sin_cache, weights, w_kc, norms, eps, *kind)
