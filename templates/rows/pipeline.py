@@ -44,11 +44,11 @@ def _streamed_span(width: int, longest: int) -> int:
     return min(width, round_up(ceil_div(width, ceil_div(width, longest)), 256))
 
 
-def _share(stages: Stages, span: int | None) -> int:
-    """A GPU thread's columns. It takes more where it has much else to do, such as find a scale."""
-    if span and (span > 4096 or not stages.norm):
-        return 32
-    return 8 if stages.gate and stages.codes != "e2m1" else 16
+def _thread(stages: Stages, width: int, span: int | None, residual: bool) -> tuple[int, int]:
+    """A GPU thread's columns and registers. It takes more where a long span shares one scale."""
+    if span or (stages.norm and width > 4096):
+        return 32, 80 if stages.gate or residual or (span and stages.norm) else 56
+    return 8 if stages.gate and stages.codes != "e2m1" else 16, 40
 
 
 def _crew(threads: int, least: int) -> int:
@@ -71,12 +71,10 @@ def launch(
     """`span` is the columns that the sink must see at once. With one, or a norm, give `target`."""
     x = args["x"]
     width = x.shape[-1] // (2 if stages.gate else 1)
-    span = width if stages.norm else span
-    share = _share(stages, span)
-    span = span or _streamed_span(width, share * _SMALL_TEAM)
+    share, registers = _thread(stages, width, span, bool(args.get("residual")))
+    span = width if stages.norm else span or _streamed_span(width, share * _SMALL_TEAM)
     crew = _crew(ceil_div(span, share), least_crew)
     team, spans = crew if crew > 32 else _SMALL_TEAM, x.rows * ceil_div(width, span)
-    registers = 40 if share < 32 else 72 if stages.gate or args.get("residual") else 56
     constants |= {"width": width, "span": span, "crew": crew}
     on_cpu = target is not None and target.device == "cpu"
     spills = span > _IN_REGISTERS and not on_cpu

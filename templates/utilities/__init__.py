@@ -45,7 +45,7 @@ def _select_columns(call: Call, target: Target) -> Iterator[Launch]:
     yield Launch(
         "utilities/select_columns.cc.j2",
         units=call["x"].rows,
-        args=call.args,
+        args={**call.args, "rows": call["x"].rows},
         writes=("out",),
         constants={"columns": columns, "chosen": chosen},
         faults={"BAD_COLUMN": bad_index(call.op, "order", "-1 or a column of x")},
