@@ -22,7 +22,7 @@ def skeleton(shape: Shape, target: Target) -> Skeleton:
         return _split(shape)
     lanes = target.lanes
     widths = round_up(shape.head_size, 2 * lanes) + round_up(shape.value_size, lanes)
-    if not shape.mixed and not (shape.is_wide and shape.group >= 32):  # Else MLA: like prefill.
+    if not shape.mixed and not (shape.is_wide and shape.group > 32):  # Else MLA: like prefill.
         rule = 8 if shape.kv_heads * shape.head_size >= 512 else 16  # A run is several KiB.
         run = tuning.choose(f"decode: {shape}", rule, (4, 8, 16), tokens=16, length=1024)
         return Skeleton(
@@ -35,18 +35,22 @@ def skeleton(shape: Shape, target: Target) -> Skeleton:
             scratch=4 * shape.heads * (widths + 2 * lanes + 16),
             constants=(("uneven", True), ("run", run), ("many_rows", False)),
         )
-    if shape.is_wide:
-        rows, keys = Tile(144, 128) if lanes > 8 else Tile(48, 64)
+    wide = 3 if target.vector_registers >= 16 else 1  # The vectors across a band's rows.
+    if shape.is_wide and target.vector_registers >= 32:  # Bands of 64 divide MLA's heads.
+        (rows, keys), wide = Tile(128, 64), 4
+    elif shape.is_wide:
+        rows, keys = Tile(48, 64)
     else:
         others = map(Tile._make, itertools.product((96, 192, 384), (32, 64, 128)))
         tile = Tile(384, 128) if lanes > 8 else Tile(192, 64)  # AVX-512 comes with an L2 of 1 MiB.
         rows, keys = tuning.choose(f"prefill: {shape}", tile, others, tokens=1024, length=1024)
+    constants = {"uneven": True, "run": 16, "many_rows": True, "keys": keys, "wide": wide}
     return Skeleton(
         "attention/cpu.cc.j2",
         tile_rows=rows,
-        wanted_units=4 * _THREADS,
-        scratch=4 * ((rows + keys) * widths + 3 * lanes * keys + 4 * rows),
-        constants=(("uneven", True), ("run", 16), ("many_rows", True), ("keys", keys)),
+        wanted_units=(4 if shape.mixed else 2) * _THREADS,  # MLA has large parts to merge.
+        scratch=4 * ((rows + keys) * widths + wide * lanes * keys + 4 * rows),
+        constants=tuple(constants.items()),
     )
 
 
