@@ -33,13 +33,14 @@ def _write(call: Call, target: Target) -> Iterator[Launch]:
     (tokens, kv_heads, head_size), (_, block_size, _, size) = call["k"].shape, call["v_cache"].shape
     sizes = {"kv_heads": kv_heads, "head_size": head_size, "block_size": block_size}
     sizes["value_size"] = size
+    options = {"skips_negatives": call.op != "write_kv", "looks_ahead": target.device != "cpu"}
     along = members_along(max(head_size, size))
     yield Launch(
         "kv_cache/write.cc.j2",
         units=tokens,
         args={**call.args, **scales(call, kv_heads)},
         writes=call.writes,
-        constants={**sizes, "along": along, "skips_negatives": call.op != "write_kv"},
+        constants={**sizes, **options, "along": along},
         faults=_bad_slot(call),
         work=kv_heads * (head_size + size),
         team=round_up(min(kv_heads * along, 512), 32),
