@@ -6,7 +6,7 @@ INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 .PHONY: demo test lint clean
 
 demo: .venv/examples.installed
-	$(BIN)/kernmill compile examples/layer.toml --target x86-avx512,x86-avx2,x86-generic,cuda-sm90 --out dist
+	$(BIN)/kernmill compile examples/layer.toml --target x86-avx512,x86-avx512vnni,x86-avx2,x86-generic,cuda-sm90 --out dist
 	$(BIN)/kernmill explain examples/layer.toml --target host,cuda-sm90
 	$(BIN)/python examples/generate.py
 

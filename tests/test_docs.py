@@ -30,6 +30,11 @@ def test_python_examples(page, tmp_path, monkeypatch):
     runpy.run_path("example.py")
 
 
+def test_the_generated_tables_are_current():
+    generate = runpy.run_path(str(ROOT / "docs/generate.py"))
+    assert generate["text"]() == generate["PAGE"].read_text(), "run python docs/generate.py"
+
+
 @pytest.mark.parametrize(("language", "name"), [("toml", "spec.toml"), ("python", "spec.py")])
 def test_spec_examples(language, name, tmp_path):
     (tmp_path / name).write_text(blocks("docs/specs.md", language))
