@@ -35,7 +35,7 @@ def repository(tmp_path_factory):
     for name in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, folder)
     (folder / "templates/added").mkdir()
-    (folder / "templates/added/__init__.py").write_text('"""A subpackage that no list names."""')
+    (folder / "templates/added/__init__.py").write_text("KERNELS = ()  # No list names it.")
     author = "-c", "user.name=test", "-c", "user.email=test@example.com"
     for command in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "--message", "test"]):
         processes.run("git", *author, *command, cwd=folder)

@@ -88,7 +88,7 @@ def test_other_spellings_mean_the_same(data, tmp_path, capsys):
         (NORM.replace("8]", "hidden]"), "x: expected a static size above zero for hidden"),
         (LINEAR, "expected a type or value for weight, got none"),
         (LINEAR + 'weight = { format = "int4" }', "weight: expected a weight such as"),
-        (LINEAR + 'weight = { format = "int3", shape = [4, 8] }', "unknown format 'int3'"),
+        (LINEAR + 'weight = { format = "int7", shape = [4, 8] }', "unknown format 'int7'"),
         (LINEAR + 'weight = { format = "int4", shape = [4, 8], groups = 4 }', "key 'groups'"),
         (LINEAR + 'weight = { format = "int4", shape = [4, 8], group = 0 }', "group: .*got 0"),
         (LINEAR.replace("linear", "absent.py:f"), r"absent\.py.*No such file"),
