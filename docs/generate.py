@@ -37,7 +37,8 @@ def _adapter_row(name: str, adapter: _engine.Adapter) -> tuple[str, str, str]:
 
 def _lines() -> Iterator[str]:
     yield "\n## The ops\n"
-    yield from _table("Op | What it computes", map(_op_row, sorted(public_ops().values(), key=_page)))
+    ops = sorted(public_ops().values(), key=_page)
+    yield from _table("Op | What it computes", map(_op_row, ops))
     for engine in (_engine.vllm, _engine.sglang):
         engine.functions()
         rows = (_adapter_row(*item) for item in engine.adapters.items())
