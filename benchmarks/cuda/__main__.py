@@ -35,7 +35,7 @@ ROWS: dict[str, Callable[[str], Row]] = {
         for n in (4096, 28672)
         for m in (1, 16, 256, 4096)
     },
-    **{  # Shapes that the rules for tiles were not fitted to: an MLP of 2560 x 9728.
+    **{  # Another model's shapes: an MLP of 2560 x 9728.
         f"unswept {kind} M={m} N={n} K={k}": partial(linear, kind, m, n, k)
         for kind in ("int4", "bf16")
         for n, k in ((9728, 2560), (2560, 9728))
