@@ -103,7 +103,7 @@ def _written(op: Op) -> dict[str, str]:
 
 def _schema(op: Op, chosen: tuple[str, ...]) -> tuple[list[str], str]:
     """An overload's positional names, and its schema."""
-    formals = dict(_formals(op))
+    formals = dict(sorted(_formals(op), key=lambda formal: formal[0] in op.appended))
     keywords = [f"{_written(op).get(name, 'bool')} {name}" for name in chosen]
     returned = [
         "Tensor"

@@ -68,9 +68,15 @@ def test_the_public_names_stay():
     public = {
         km: "ArgumentError ArtifactError CompileError Error Library SlowPathWarning SpecError"
         " UnsupportedError Weight check_errors compile get_num_threads jit load ops precompile"
-        " quantize set_num_threads",
+        " quantize set_num_threads distributed extend formats",
         km.ops: "fused_experts linear paged_attention rms_norm rotary_embedding silu_and_mul"
-        " topk_softmax write_kv",
+        " topk_softmax write_kv activation batched_linear causal_conv1d gated_activation"
+        " gated_delta_rule grouped_linear hadamard_transform layer_norm merge_attention"
+        " quantize_rows select_experts selective_scan sum_experts",
+        km.formats: "Checkpoint cat from_awq from_compressed_tensors from_fp8 from_gguf from_gptq"
+        " from_int8 from_mxfp4 from_mxfp8 from_nvfp4 from_sparse load stack",
+        km.distributed: "Communicator all_gather all_reduce",
+        km.extend: "Launch ceil_div kernel op temporary",
         km.Library: "entries pack target",
         km.Weight: "buffers dequantize descriptor device format group layout nbytes shape symmetric"
         " to",

@@ -49,6 +49,28 @@ def test_each_op_passes_opcheck_and_equals_its_function(op):
     assert_close((actual, tensors(args)), (expected, tensors(twin)), rtol=0, atol=0)
 
 
+RELEASED = {
+    "fused_experts": "x w13 w2 topk_weights topk_ids activation act_quant w13_bias w2_bias"
+    " expert_map w13_buffers w13_descriptor w2_buffers w2_descriptor gate",
+    "linear": "x weight bias act_quant weight_buffers weight_descriptor",
+    "batched_linear": "x weight bias act_quant weight_buffers weight_descriptor",
+    "grouped_linear": "x weight ids bias act_quant weight_buffers weight_descriptor",
+    "paged_attention": "q k_cache v_cache block_table seq_lens query_start scale causal window"
+    " softcap alibi_slopes sinks k_scale v_scale k_scales v_scales first_key value_size",
+    "rms_norm": "x weight eps gate unit_offset stepwise",
+    "rotary_embedding": "positions q k cos_sin_cache neox q_weight k_weight eps stepwise",
+    "write_kv": "k v k_cache v_cache slots k_scale v_scale k_scales v_scales",
+}
+
+
+@pytest.mark.parametrize("op", RELEASED)
+def test_arguments_keep_their_positions(op):
+    names = [
+        argument.name for argument in getattr(torch.ops.kernmill, op).default._schema.arguments
+    ]
+    assert names[: len(RELEASED[op].split())] == RELEASED[op].split()
+
+
 def test_out_and_return_lse_are_overloads():
     args, attention = call_of("paged_attention"), torch.ops.kernmill.paged_attention
     expected, lse = ops.paged_attention(**args, return_lse=True)

@@ -8,6 +8,7 @@ import torch
 import kernmill as km
 from kernmill import ops
 from kernmill._cli import main
+from kernmill.runtime.artifact import Artifact
 
 SPEC = """
 [kernels.up]
@@ -46,6 +47,18 @@ def test_a_stored_choice_shapes_explanations_and_libraries(cache, tmp_path, caps
     km.compile(spec_file(tmp_path), targets="cuda-sm90", out=tmp_path / "dist")
     assert main(["inspect", str(tmp_path / "dist")]) == 0
     assert "256 x 128" in capsys.readouterr().out
+
+
+def test_a_stored_gemv_holds_where_wgmma_serves_more_rows(cache, tmp_path):
+    problem = "GEMV: bf16 by int4[384, 1024] group=32 act_quant=int8, 9 to 32 rows"
+    weight = {"format": "int4", "shape": [384, 1024], "group": 32}
+    entry = {"op": "linear", "x": "bf16[12, 1024]", "weight": weight, "act_quant": "int8"}
+    for warps in (2, 8):
+        choices = {problem: f"panels=1 warps={warps} depth=1"}
+        document = {"format": 1, "targets": {"cuda-sm90": choices}}
+        (cache / "tuning.json").write_text(json.dumps(document))
+        (path,) = km.compile({"kernels": {"up": entry}}, targets="cuda-sm90", out=tmp_path / "dist")
+        assert Artifact.read(path).manifest.entries["up"].plan.steps[-1].block[0] == 32 * warps
 
 
 def test_the_jit_cache_is_keyed_by_the_targets_choices(cache, monkeypatch):
