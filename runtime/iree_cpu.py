@@ -134,18 +134,20 @@ class _Call:
         if words[_STATUS]:
             _raise_fault(words)
 
-    def _record(self, inputs: list[int], pool: tuple[int, int]) -> tuple[Any, ...]:
-        recording = tape.Tape(self._signature, self._module(*pool))
+    def _record(self, inputs: list[int], pool: tuple[int, int]) -> tape.Tape:
         invoke = self._bind(tape.stand_ins(self._signature, inputs), *pool)
-        try:
-            _WORKSPACE.words[_TAPE] = recording.address
-            invoke()
-        finally:
-            _WORKSPACE.words[_TAPE] = 0
-        return recording.player(), recording.pack, self._scratch_bytes[pool[0]], recording
+
+        def record(address: int) -> None:
+            try:
+                _WORKSPACE.words[_TAPE] = address
+                invoke()
+            finally:
+                _WORKSPACE.words[_TAPE] = 0
+
+        return tape.Tape(self._signature, self._module(*pool), self._scratch_bytes[pool[0]], record)
 
     def replaying(self) -> Run:
-        tapes: dict[object, tuple[Any, ...]] = {}
+        tapes: dict[object, tape.Tape] = {}
         integers, workspace = tape.integer_positions(self._signature), _WORKSPACE
 
         def run(inputs: list[int]) -> None:
@@ -155,12 +157,11 @@ class _Call:
             key = (count, *[inputs[n] for n in integers]) if integers else count
             if (recorded := tapes.get(key)) is None:
                 recorded = tapes[key] = self._record(inputs, pool)
-            play, pack, needed, _ = recorded
-            if needed > workspace.scratch_bytes:
-                workspace.reserve(needed)
+            if recorded.scratch_bytes > workspace.scratch_bytes:
+                workspace.reserve(recorded.scratch_bytes)
             words = workspace.words
             words[_GOMP_PARALLEL] = gomp_parallel
-            play(workspace.pointer, pack(*inputs))
+            recorded.play(workspace.pointer, recorded.pack(*inputs))
             if words[_STATUS]:
                 _raise_fault(words)
 

@@ -33,14 +33,21 @@ def stand_ins(signature: Signature, inputs: Sequence[int]) -> list[int]:
 
 
 class Tape:
-    def __init__(self, signature: Signature, module: object) -> None:
-        self._module = module  # It holds the code that the tape points to.
-        self._memory = (ctypes.c_uint64 * (signature.tape_bytes // 8 + 1))()
-        self.address = ctypes.addressof(self._memory)
-        self.pack = struct.Struct(f"{len(signature.moving)}q").pack
+    """`record` is given its address, and writes it. Playing it needs `scratch_bytes`."""
 
-    def player(self) -> Callable[[Any, bytes], None]:
-        """Once recorded: a function of the status block's pointer and the packed inputs."""
-        if not (first := self._memory[0]):
-            return lambda control, inputs: None
-        return partial(_PLAY(first), ctypes.byref(self._memory))
+    def __init__(
+        self,
+        signature: Signature,
+        module: object,
+        scratch_bytes: int,
+        record: Callable[[int], None],
+    ) -> None:
+        self._module = module  # It holds the code that the tape points to.
+        memory = (ctypes.c_uint64 * (signature.tape_bytes // 8 + 1))()
+        record(ctypes.addressof(memory))
+        self.scratch_bytes = scratch_bytes
+        self.pack = struct.Struct(f"{len(signature.moving)}q").pack
+        # A function of the status block's pointer and the packed inputs.
+        self.play: Callable[[Any, bytes], None] = lambda control, inputs: None
+        if memory[0]:
+            self.play = partial(_PLAY(memory[0]), ctypes.byref(memory))
