@@ -1,6 +1,7 @@
 """Reads a model for llama.py: a dense one with `transformers`, a quantized one with kernmill."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ import torch
 from llama import ARCHITECTURES, Source, check_architecture
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
+from transformers.utils import cached_file
 
 import kernmill as km
 from kernmill import formats
@@ -48,9 +50,11 @@ def read(model: str, dtype: torch.dtype, progress: bool = False) -> Pretrained:
         return _gguf(Path(model), dtype, progress)
     config = AutoConfig.from_pretrained(model)
     check_architecture(config)
-    if getattr(config, "quantization_config", None):
+    if _is_quantized(model, config):
         folder = model if Path(model).is_dir() else huggingface_hub.snapshot_download(model)
         tensors = formats.load(folder, progress=progress)
+        if not config.tie_word_embeddings and "lm_head.weight" not in tensors:
+            raise km.ArgumentError("lm_head.weight: it is missing, and the embeddings are not tied")
         source = Source(config, dtype, tensors, LlamaRotaryEmbedding(config), tensors.act_quant)
     else:
         source = Source.of(AutoModelForCausalLM.from_pretrained(model, dtype=dtype))
@@ -60,6 +64,17 @@ def read(model: str, dtype: torch.dtype, progress: bool = False) -> Pretrained:
         stop = config.eos_token_id
     stops = stop if isinstance(stop, list) else [stop]
     return Pretrained(source, AutoTokenizer.from_pretrained(model), stops)
+
+
+def _is_quantized(model: str, config: Any) -> bool:
+    """`transformers` sees only the first of these, and would take the others' codes for values."""
+    if any(getattr(config, key, None) for key in ("quantization_config", "compression_config")):
+        return True
+    for name in "hf_quant_config.json", "quantize_config.json", "quant_config.json":
+        with suppress(OSError):
+            if cached_file(model, name):
+                return True
+    return False
 
 
 def _gguf(path: Path, dtype: torch.dtype, progress: bool) -> Pretrained:

@@ -100,15 +100,15 @@ class Weight:
 
         One number picks an expert as a matrix.
         """
+        wanted, is_stack = f"index: expected one for the first axis of {self}", len(self.shape) == 3
         try:
             picks = np.arange(self.shape[0])[index.tolist() if hasattr(index, "tolist") else index]
-        except IndexError as why:
-            raise ArgumentError(
-                f"index: expected one for the first axis of {self}: {why}"
-            ) from None
+        except (IndexError, TypeError, ValueError) as why:
+            raise ArgumentError(f"{wanted}: {why}") from None
+        if isinstance(index, tuple) or not picks.size or picks.ndim not in (1, 1 - is_stack):
+            raise ArgumentError(f"{wanted}, which leaves a matrix or a stack, got {index!r}")
         kind = replace(self._type, shape=(*picks.shape, *self.shape[1:]))
         read, extras, picks = self._rows(), self._extras(), picks.reshape(-1)
-        is_stack = len(self.shape) == 3
 
         def source(expert: int, rows: slice) -> dict[str, Any]:
             return read(picks[expert], rows) if is_stack else read(0, picks[rows])

@@ -2,7 +2,9 @@
 
 import copy
 import json
+import tracemalloc
 
+import checkpoints
 import gguf
 import packers
 import pytest
@@ -236,8 +238,30 @@ def test_zero_points_beside_a_symmetric_config(tmp_path):
         formats.load(save(tmp_path, tensors))
 
 
+def test_a_layer_gets_the_scheme_that_compressed_tensors_gave_it(tmp_path):
+    names = "embed_out", "mlp_down", "mlp_up"
+    model = torch.nn.ModuleDict({name: torch.nn.Linear(256, 40) for name in names})
+    schemes = {
+        "a": scheme("FP8_DYNAMIC", ["re:mlp.*"]),
+        "b": scheme("FP8", ["re:.*down"]),
+        "c": scheme("W8A8"),
+    }
+    compress(model, tmp_path, schemes)
+    file = tmp_path / "config.json"
+    config = json.loads(file.read_text())
+    groups = config["quantization_config"]["config_groups"]
+    for key in sorted(groups, key=lambda key: groups[key]["targets"], reverse=True):
+        groups[key] = groups.pop(key)
+    file.write_text(json.dumps(config))
+    checkpoint = formats.load(tmp_path)
+    assert [checkpoint[f"{name}.weight"].format for name in names] == ["int8", "fp8", "fp8"]
+    for name in names:
+        assert checkpoint[f"{name}.weight"]._type.static_inputs == (name == "mlp_down")
+
+
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "GEMM", "zero_point": True}
 GPTQ = {"quant_method": "gptq", "bits": 3, "group_size": 32, "desc_act": True}
+SPARSE = {"quant_method": "compressed-tensors", "sparsity_config": {"format": "sparse-24-bitmask"}}
 
 
 def layer(tensors):
@@ -268,8 +292,7 @@ def _other_methods():
         "bitmask": torch.full((4, 2), 0b10010110, dtype=torch.uint8),
         "shape": torch.tensor([[4], [16]]),
     }
-    own = {"quant_method": "compressed-tensors", "sparsity_config": {"format": "sparse-24-bitmask"}}
-    yield own, "config.json", tensors, dense.float() * kept
+    yield SPARSE, "config.json", tensors, dense.float() * kept
 
 
 @pytest.mark.parametrize(("settings", "file", "tensors", "values"), list(_other_methods()))
@@ -278,6 +301,45 @@ def test_other_methods(settings, file, tensors, values, tmp_path):
     for path in tmp_path, str(tmp_path / "model.safetensors"):
         [(name, weight)] = formats.load(path).items()
         assert name == "layer.weight" and torch.equal(weight.dequantize(), values)
+
+
+def test_settings_beside_a_config_that_names_no_method(tmp_path):
+    codes = torch.randn(4, 8).to(E4M3)
+    tensors = {"weight": codes, "weight_scale": torch.tensor(0.5), "input_scale": torch.ones(1)}
+    save(tmp_path, layer(tensors), {"quant_algo": "FP8", "producer": {"name": "modelopt"}})
+    (tmp_path / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
+    assert torch.equal(formats.load(tmp_path)["layer.weight"].dequantize(), codes.float() / 2)
+
+
+def test_the_example_finds_settings_that_config_json_lacks(tmp_path, monkeypatch):
+    transformers.LlamaConfig(tie_word_embeddings=False).save_pretrained(tmp_path)
+    monkeypatch.setattr(checkpoints, "AutoModelForCausalLM", None)  # It would ignore the scales.
+    monkeypatch.setattr(checkpoints.AutoTokenizer, "from_pretrained", lambda folder: None)
+    tensors = layer(packers.awq(16, 64, 32)[0])
+    save(tmp_path, tensors, {"w_bit": 4, "q_group_size": 32}, "quant_config.json")
+    with pytest.raises(km.ArgumentError, match=r"lm_head\.weight: .*not tied"):
+        checkpoints.read(str(tmp_path), torch.float32)
+    save(tmp_path, tensors | {"lm_head.weight": torch.ones(2, 2)})
+    source = checkpoints.read(str(tmp_path), torch.float32).source
+    assert isinstance(source.tensors["layer.weight"], km.Weight)
+
+
+def _bitmasked(n, k):
+    return {
+        "compressed": torch.ones(n, k // 2).half(),
+        "bitmask": torch.full((n, k // 8), 0b10010110, dtype=torch.uint8),
+        "shape": torch.tensor([[n], [k]]),
+    }
+
+
+def test_a_bitmask_is_never_spread_whole(tmp_path):
+    tensors = _bitmasked(2048, 4096)
+    save(tmp_path, layer(tensors), SPARSE)
+    tracemalloc.start()  # It sees NumPy's arrays, and not torch's buffers of the result.
+    formats.load(tmp_path, progress=False)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert 0 < peak < tensors["compressed"].nbytes
 
 
 def test_gpt_oss_experts(tmp_path):
@@ -311,6 +373,62 @@ def test_a_bad_config_or_tensor_is_named(settings, changes, message, tmp_path):
     tensors = {n: t for n, t in (packers.awq(16, 64, 32)[0] | changes).items() if t is not None}
     with pytest.raises(km.Error, match=message):
         formats.load(save(tmp_path, layer(tensors), settings))
+
+
+def _contradictions():
+    g_idx, codes, ones = torch.arange(64) // 32, torch.ones(2, 4, 8).to(E4M3), torch.ones(2, 1, 1)
+    gptq = GPTQ | {"bits": 4, "desc_act": False, "sym": True}
+    v1, v2 = (packers.gptq(16, 64, g_idx, v2=v2, symmetric=True)[0] for v2 in (False, True))
+    words, exponents = v1["qweight"], torch.ones(2, 4, 1, dtype=torch.uint8)
+    yield gptq, v2, "layer.qzeros: .* those of 'gptq_v2'"
+    yield gptq | {"checkpoint_format": "gptq_v2"}, v1, "layer.qzeros: .* those of 'gptq'"
+    yield gptq, v1 | {"g_idx": 0 * v1["g_idx"]}, "layer.g_idx: .* at most 32 columns .* got 64"
+    yield gptq, v1 | {"weight": ones}, "layer.weight: .* both quantized and dense"
+    yield gptq | {"dynamic": {"layer": 8}}, v1, r"dynamic\.layer: expected a table, got 8"
+    yield gptq | {"checkpoint_format": "marlin"}, {"B": words, "s": ones}, "got 'marlin'"
+    yield None, {"weight": words, "scales": ones}, "layer.weight: .* no quantization config"
+    blocks = {"up_blocks": exponents.repeat(1, 1, 16), "up_scales": exponents}
+    yield None, blocks, "layer.up_blocks: .* no quantization config"
+    for scale in "up_scale_inv", "up_weight_scale":
+        yield {"quant_method": "fp8"}, {"up": codes, scale: ones}, "layer.up: .* no whole layer"
+    sparse = _bitmasked(4, 16)
+    for name in sparse:
+        yield SPARSE, sparse | {name: sparse[name].float()}, f"layer.{name}: expected dtype"
+    yield SPARSE, sparse | {"bitmask": sparse["bitmask"] | 1}, "layer.bitmask: expected half"
+    yield SPARSE, sparse | {"shape": torch.tensor([4, 32])}, "layer.shape: expected"
+
+
+@pytest.mark.parametrize(("settings", "tensors", "message"), list(_contradictions()))
+def test_tensors_that_contradict_the_config_are_named(settings, tensors, message, tmp_path):
+    with pytest.raises(km.Error, match=message):
+        formats.load(save(tmp_path, layer(tensors), settings))
+
+
+@pytest.mark.parametrize(
+    ("file", "text"),
+    [
+        ("config.json", '{"text_config": "llama"}'),
+        ("hf_quant_config.json", '{"quantization": null}'),
+        ("model.safetensors.index.json", '{"weight_map": ["a"]}'),
+        ("model.safetensors.index.json", '{"weight_map": {"a": null}}'),
+    ],
+)
+def test_json_of_another_shape_is_named(file, text, tmp_path):
+    (save(tmp_path, {"a": torch.ones(1)}) / file).write_text(text)
+    with pytest.raises(km.ArgumentError, match=f"{file}.*: expected"):
+        formats.load(tmp_path)
+
+
+def test_parts_that_do_not_make_a_whole_are_named(tmp_path):
+    save_file({"a": torch.ones(1)}, tmp_path / "model-00002-of-00002.safetensors")
+    with pytest.raises(km.ArgumentError, match=r"model-00001-of-00002\.safetensors: .* missing"):
+        formats.load(tmp_path)
+    tensors = dict.fromkeys("ab", (torch.ones(8).numpy(), "F32"))
+    write_gguf(tmp_path / "m.gguf", tensors, split_max_tensors=1)
+    first, second = sorted(tmp_path.glob("*.gguf"))
+    second.write_bytes(first.read_bytes())
+    with pytest.raises(km.ArgumentError, match=f"{second.name}: expected part 2, got part 1"):
+        formats.load(first)
 
 
 def test_damaged_files_are_named(tmp_path):

@@ -155,6 +155,30 @@ def test_storing_joining_and_splitting(encoding):
     assert weight_type({"shape": [3, 21, 300], **ENCODINGS[encoding]}) == experts._type
 
 
+@pytest.mark.parametrize(
+    "index", [(..., slice(4)), torch.tensor([[0, 1], [2, 3]]), 0, slice(0), slice(0.5), [9]]
+)
+def test_an_index_that_picks_no_rows_is_refused(index):
+    with pytest.raises(km.ArgumentError, match="index: expected"):
+        km.quantize(torch.ones(8, 8), "int8")[index]
+
+
+def test_each_expert_may_bring_its_weight_shape():
+    words, scales = torch.randint(1 << 30, (2, 4, 8), dtype=torch.int32), torch.rand(2, 4, 1)
+    expected = formats.from_compressed_tensors(words, scales, (4, 64)).dequantize()
+    check(formats.from_compressed_tensors(words, scales, torch.tensor([[4, 64]] * 2)), expected)
+    with pytest.raises(km.ArgumentError, match="weight_shape: expected"):
+        formats.from_compressed_tensors(words, scales, torch.tensor([[4, 64], [4, 63]]))
+
+
+def test_zero_points_as_plain_numbers():
+    codes = torch.ones(4, 8, dtype=torch.int8)
+    check(formats.from_int8(codes, 0.5, weight_zero_point=-3), torch.full((4, 8), 2.0))
+    for name, value in ("weight_zero_point", 128), ("input_zero_point", 1.5):
+        with pytest.raises(km.ArgumentError, match=f"{name}: expected an integer .* got {value}"):
+            formats.from_int8(codes, 0.5, input_scale=1.0, **{name: value})
+
+
 @pytest.mark.parametrize("encoding", ENCODINGS)
 def test_tuning_makes_finite_weights(encoding):
     kind = weight_type({"shape": [20, 300], **ENCODINGS[encoding]})
@@ -238,6 +262,7 @@ def _mistakes():
         ("from_mxfp4", {"weight": nibbles, "weight_scale": nibbles}, r"expected shape \[4, 2\]"),
         ("from_fp8", {"weight": fp8, "weight_scale": torch.ones(2, 2)}, r"shape \[4, 1\]"),
         ("from_fp8", {"weight": fp8, "weight_scale": 1.0, "block": 128}, "block: expected two"),
+        ("from_fp8", {"weight": fp8, "weight_scale": 1.0, "block": [1, [2]]}, "block: expected"),
         ("from_sparse", {"weight": torch.ones(4, 8).half()}, "got 4 in row 0, from column 0"),
         ("stack", {"weights": []}, "weights: expected a list of one or more"),
         ("stack", {"weights": [small, small[:2]]}, r"expected ones like .*int8\[4, 8\]"),

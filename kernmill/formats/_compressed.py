@@ -5,13 +5,13 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 
 from kernmill.errors import ArgumentError, UnsupportedError
 from kernmill.formats._floats import from_mxfp4, from_mxfp8, from_nvfp4
 from kernmill.formats._integers import from_compressed_tensors
+from kernmill.formats._raw import Raw
 from kernmill.formats._recipe import Layer, Recipe, Settings
-from kernmill.formats._scaled import from_fp8, from_int8, from_sparse
+from kernmill.formats._scaled import SPARSE_DTYPES, from_fp8, from_int8, sparse_weight
 from kernmill.runtime.weight import Weight
 
 _TYPES = {
@@ -83,19 +83,21 @@ def _is_symmetric(side: Settings, must_be: bool) -> bool:
 
 
 def _scheme_of(settings: Settings, layer: str) -> Settings:
-    """A target that names the layer comes before a pattern, and that before a class."""
-    ranked = []
+    """By the library's rule: the layer's name, the alphabetically first pattern, then a class."""
+    schemes = {}
     for name, values in settings.get("config_groups", dict).items():
         scheme = Settings(f"{settings.name}.config_groups.{name}", values)
-        for target in map(str, scheme.get("targets", list)):
-            matches = target.startswith("re:") and scheme.matches(target[3:], layer)
-            # Files do not give a layer's class. Its tensors must fit the scheme all the same.
-            suits = target[:1].isupper() and ("Embedding" in target) == ("embed" in layer)
-            if any(rank := (target == layer, matches, suits)):
-                ranked.append((rank, scheme))
-    if not ranked:
+        if scheme.table("weights"):
+            schemes |= dict.fromkeys(map(str, scheme.get("targets", list)), scheme)
+    patterns = [t for t in sorted(schemes) if t[:3] == "re:" and settings.matches(t[3:], layer)]
+    # Files do not give a layer's class. Its tensors must fit the scheme all the same.
+    classes = [target for target in schemes if target[:1].isupper()]
+    classes.sort(
+        key=lambda target: (("Embedding" in target) != ("embed" in layer), target != "Linear")
+    )
+    if not (targets := [layer] * (layer in schemes) + patterns + classes):
         raise ArgumentError(f"it is quantized, but is no target of {settings.name}.config_groups")
-    return max(ranked, key=lambda pair: pair[0])[1]
+    return schemes[targets[0]]
 
 
 def _inputs(
@@ -140,20 +142,18 @@ def _block_floats(form: str, weights: Settings, inputs: Settings | None, layer: 
 
 def _from_bitmask(compressed: Any, bitmask: Any, shape: Any, **options: Any) -> Weight:
     """The kept half of each row, and a bit for each column that says whether it is kept."""
-    sizes = shape.flatten().tolist()
-    n, k = sizes if len(sizes) == 2 else (0, 0)
-    for name, tensor, width in (
-        ("compressed", compressed, k // 2),
-        ("bitmask", bitmask, -(-k // 8)),
-    ):
-        if list(tensor.shape) != [n, width]:
-            raise ArgumentError(
-                f"{name}: expected [{n}, {width}] for {sizes}, got {[*tensor.shape]}"
-            )
-    kept = np.unpackbits(bitmask.numpy(), axis=1, count=k, bitorder="little").view(bool)
-    if (kept.sum(1) != k // 2).any():
-        raise ArgumentError("bitmask: expected half of each row's bits to be set")
-    bits = compressed.view(torch.int16 if compressed.element_size() == 2 else torch.int8).numpy()
-    dense = np.zeros((n, k), bits.dtype)
-    dense[kept] = bits.ravel()
-    return from_sparse(torch.from_numpy(dense).view(compressed.dtype), **options)
+    raw = Raw("compressed", compressed, *SPARSE_DTYPES)
+    k, sizes = 2 * raw.columns, raw.host("shape", shape, ("i32", "i64")).ravel().tolist()
+    if sizes != (due := [*raw.leading, raw.rows, k]):
+        raise ArgumentError(f"shape: expected {due}, to suit compressed, got {sizes}")
+    masks = raw.array("bitmask", bitmask, ("u8",), raw.rows, -(-k // 8))
+
+    def dense(expert: int, rows: slice) -> Any:
+        kept = np.unpackbits(masks[expert, rows], axis=1, count=k, bitorder="little").view(bool)
+        if (kept.sum(1) != raw.columns).any():
+            raise ArgumentError("bitmask: expected half of each row's bits to be set")
+        values = np.zeros(kept.shape, raw.first.dtype)
+        values[kept] = raw.first[expert, rows].ravel()
+        return values
+
+    return sparse_weight(raw, k, dense, **options)

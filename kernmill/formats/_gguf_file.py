@@ -30,7 +30,10 @@ def contents(path: Path) -> tuple[dict[str, Any], list[Item]]:
             raise ArgumentError(f"expected the first of {count} parts, named *-00001-of-*.gguf")
         for number in range(2, count + 1):
             with blaming(name := f"{match[1]}-{number:05}{match[2]}"):
-                items += _one_file(path.with_name(name))[1]
+                own, more = _one_file(path.with_name(name))
+                if (found := own.get("split.no", 0) + 1) != number:
+                    raise ArgumentError(f"expected part {number}, got part {found}")
+            items += more
     return config, items
 
 

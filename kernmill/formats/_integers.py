@@ -97,6 +97,8 @@ def from_compressed_tensors(
     _check_bits(bits, 2, 3, 4, 5, 6, 8)
     raw = Raw("weight_packed", weight_packed, *_WORDS)
     shape = weight_shape.tolist() if hasattr(weight_shape, "tolist") else weight_shape
+    if np.ndim(shape) == 2 and list(shape) == [shape[0]] * raw.experts:
+        shape = shape[0]
     n, k = shape[-2:] if np.ndim(shape) == 1 and len(shape) > 1 else (0, 0)
     if (n, _words(k, bits)) != (raw.rows, raw.columns):
         raise ArgumentError(
@@ -131,13 +133,16 @@ class _Groups:
         if g_idx is None or 0 in np.shape(g_idx) or raw.device == "meta":
             self.fields: dict[str, Any] = {"group": group_of(names[0], k, count, group)}
             return
-        if group is not None:
-            group_of(names[0], k, count, group)
+        most = k if group is None else group_of(names[0], k, count, group) or k
         of_column = raw.array(names[1], g_idx, ("i32", "i64"), k)
         if wrong := of_column[(of_column < 0) | (of_column >= count)][:1].tolist():
             raise ArgumentError(
                 f"{names[1]}: expected groups from 0 to {count - 1}, as {names[0]} has,"
                 f" got {wrong[0]}"
+            )
+        if (largest := max(np.bincount(own).max() for own in of_column)) > most:
+            raise ArgumentError(
+                f"{names[1]}: expected at most {most} columns in a group, got {largest}"
             )
         order = np.argsort(of_column, kind="stable")
         ordered = np.take_along_axis(of_column, order, -1)

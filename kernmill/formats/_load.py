@@ -33,6 +33,7 @@ def load(
                 for item in items:
                     value, act_quant = item.read()
                     checkpoint[item.name] = value.to(place) if place else value
+                    del value  # Or its copy on the host would stay while the next is read.
                     if act_quant:
                         checkpoint.act_quant[item.name] = act_quant
                     bar.update(item.size)

@@ -1,14 +1,16 @@
 """The values of a config's `quant_method`. Each gives the recipe for a layer."""
 
 from collections.abc import Callable, Collection, Iterator
+from typing import Any
 
-from kernmill.errors import UnsupportedError
+from kernmill.errors import ArgumentError, UnsupportedError
 from kernmill.formats._checkpoint import blaming
 from kernmill.formats._compressed import compressed_tensors
 from kernmill.formats._floats import from_mxfp4, from_mxfp8, from_nvfp4
-from kernmill.formats._integers import from_awq, from_gptq
+from kernmill.formats._integers import from_awq, from_gptq, unpack
 from kernmill.formats._recipe import Layer, Recipe, Settings
 from kernmill.formats._scaled import from_fp8
+from kernmill.runtime.weight import Weight
 
 
 def _awq(settings: Settings, layer: Layer) -> Recipe:
@@ -25,14 +27,15 @@ def _gptq(settings: Settings, layer: Layer) -> Recipe:
         if not pattern.startswith("-:") and settings.matches(
             pattern.removeprefix("+:"), layer.name
         ):
-            settings = settings.updated(own)
+            exceptions = Settings(f"{settings.name}.dynamic.{pattern}", own)
+            settings = Settings(settings.name, settings.values | exceptions.values)
             break
     settings.choice("is_marlin_format", False, default=False)
     older = settings.values.get("format") or "gptq"
     form = settings.choice("checkpoint_format", "gptq", "gptq_v2", default=older)
     has_order = settings.get("desc_act", bool, False) or layer.has("g_idx")
     return layer.recipe(
-        from_gptq,
+        _from_symmetric_gptq if settings.get("sym", bool, False) else from_gptq,
         *("qweight", "qzeros", "scales", *["g_idx"] * has_order),
         bits=settings.choice("bits", 2, 3, 4, 8),
         v2=form == "gptq_v2",
@@ -40,20 +43,33 @@ def _gptq(settings: Settings, layer: Layer) -> Recipe:
     )
 
 
+def _from_symmetric_gptq(qzeros: Any, bits: int, v2: bool, **others: Any) -> Weight:
+    """Its zero points show which form it has. The wrong one would shift every value by a step."""
+    weight = from_gptq(qzeros=qzeros, bits=bits, v2=v2, **others)
+    if (unpack(qzeros.numpy(), bits)[..., : weight.shape[-2]] == (1 << bits - 1) - v2).all():
+        said, found = ("gptq_v2", "gptq") if v2 else ("gptq", "gptq_v2")
+        raise ArgumentError(
+            f"qzeros: expected zero points of checkpoint_format {said!r}, got those of {found!r}"
+        )
+    return weight
+
+
 def _fp8(settings: Settings, layer: Layer) -> Recipe:
     settings.choice("fmt", "e4m3", None)
     scheme = settings.choice("activation_scheme", "dynamic", "static", default="dynamic")
     block = settings.get("weight_block_size", list, None)
-    scale = "weight_scale=weight_scale_inv" if layer.has("weight_scale_inv") else "weight_scale"
     static = ["input_scale=activation_scale" if layer.has("activation_scale") else "input_scale"]
-    tensors = "weight", scale, *static * (scheme == "static")
+    tensors = "weight", _scale_of(layer), *static * (scheme == "static")
     return layer.recipe(from_fp8, *tensors, act_quant="fp8", block=block)
 
 
 def _mxfp8(settings: Settings, layer: Layer) -> Recipe:
     settings.choice("weight_block_size", [1, 32], None)
-    scale = "weight_scale=weight_scale_inv" if layer.has("weight_scale_inv") else "weight_scale"
-    return layer.recipe(from_mxfp8, "weight", scale, act_quant="mxfp8")
+    return layer.recipe(from_mxfp8, "weight", _scale_of(layer), act_quant="mxfp8")
+
+
+def _scale_of(layer: Layer) -> str:
+    return "weight_scale=weight_scale_inv" if layer.has("weight_scale_inv") else "weight_scale"
 
 
 def _mxfp4(settings: Settings, layer: Layer) -> Recipe:
@@ -95,7 +111,10 @@ def quantized_layers(settings: Settings, stored: Collection[str]) -> Iterator[tu
     recipe_for, marks = _METHODS[method]
     names = dict.fromkeys(stored)
     split = (name.rpartition(".") for name in names)
-    for layer in dict.fromkeys(layer for layer, _, tensor in split if tensor in marks):
+    layers = dict.fromkeys(layer for layer, _, tensor in split if tensor in marks)
+    if not layers and method in ("awq", "gptq"):  # Forms that we lack, like Marlin, rename tensors.
+        recipe_for(settings, Layer("", names))
+    for layer in layers:
         with blaming(f"{layer}.weight"):
             recipe = recipe_for(settings, Layer(layer, names))
         yield f"{layer}.weight", recipe

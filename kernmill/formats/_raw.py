@@ -35,7 +35,7 @@ class Raw:
     def host(self, name: str, tensor: Any, dtypes: Sequence[str]) -> Any:
         """In its own shape."""
         if isinstance(tensor, numbers.Real):
-            tensor = np.array(tensor, np.int32 if "i32" in dtypes else np.float32)
+            tensor = _number(name, tensor, dtypes)
         family, facts = arrays.describe(name, tensor)
         if facts.dtype in _BYTES:
             return self.host(name, viewed(tensor, "u8"), dtypes)
@@ -87,6 +87,15 @@ class Raw:
     def weight(self, kind: WeightType, source: RowSource, **extras: Any) -> Weight:
         extras = {name: extras[name] for name in kind.extras}
         return assemble(kind, layouts.PLAIN, source, self._family, self.device, extras)
+
+
+def _number(name: str, value: Any, dtypes: Sequence[str]) -> Any:
+    if not (integers := [d for d in ("i32", "i8") if d in dtypes]):
+        return np.array(value, np.float32)
+    limits = np.iinfo(DTYPES[integers[0]].long_name)
+    if value % 1 or not limits.min <= value <= limits.max:
+        raise ArgumentError(f"{name}: expected an integer that fits {integers[0]}, got {value}")
+    return np.array(value, limits.dtype)
 
 
 def group_of(name: str, k: int, groups: int, group: int | None) -> int | None:

@@ -37,9 +37,6 @@ class Settings:
     def table(self, key: str) -> "Settings | None":
         return Settings(f"{self.name}.{key}", self.values[key]) if self.values.get(key) else None
 
-    def updated(self, values: dict[str, Any]) -> "Settings":
-        return Settings(self.name, self.values | values)
-
     def matches(self, pattern: str, layer: str) -> bool:
         try:
             return bool(re.match(pattern, layer))

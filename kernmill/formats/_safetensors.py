@@ -1,6 +1,7 @@
 """safetensors files, and the JSON beside them."""
 
 import json
+import re
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,6 +25,7 @@ _NEVER_ALONE = (
     *("qweight", "qzeros", "g_idx", "weight_packed", "weight_scale", "weight_scale_inv"),
     *("weight_zero_point", "weight_g_idx", "weight_global_scale", "weight_scale_2", "bitmask"),
 )
+_DENSE = ("F64", "F32", "F16", "BF16")
 
 
 class _Stored(NamedTuple):
@@ -43,13 +45,23 @@ def contents(path: Path) -> tuple[dict[str, Any], list[Item]]:
         files = {part: stored.pop(part) for part in recipe.tensors.values()}
         size = sum(each.size for each in files.values())
         items.append(Item(name, size, partial(_weight, name, recipe, files)))
+    quantized = {item.name for item in items}
     for name, each in stored.items():
-        last = name.rpartition(".")[2]
-        if last in _NEVER_ALONE or (last == "weight" and each.dtype in ("I8", "U8", "F8_E4M3")):
+        if name in quantized:
+            raise ArgumentError(f"{name}: the checkpoint has it both quantized and dense")
+        if _is_quantized(name, stored):
             why = "it is part of no whole layer" if settings else "there is no quantization config"
             raise ArgumentError(f"{name}: it belongs to a quantized weight, but {why}")
         items.append(Item(name, each.size, partial(_dense, name, each.file)))
     return config, items
+
+
+def _is_quantized(name: str, stored: dict[str, _Stored]) -> bool:
+    last = name.rpartition(".")[2]
+    # Stacked experts are parameters with names of their own, which their scales extend.
+    scaled = any(name + suffix in stored for suffix in ("_scale", "_scale_inv", "_weight_scale"))
+    is_matrix = last == "weight" or last.endswith("_blocks") or scaled
+    return last in _NEVER_ALONE or (is_matrix and stored[name].dtype not in _DENSE)
 
 
 def _json(file: Path) -> dict[str, Any]:
@@ -64,18 +76,23 @@ def _json(file: Path) -> dict[str, Any]:
 
 
 def _settings(folder: Path, config: dict[str, Any]) -> Settings | None:
-    for holder in (config, config.get("text_config") or {}):
-        for key in ("quantization_config", "compression_config"):
-            if holder.get(key):
-                return Settings(key, holder[key])
+    """The first that name a method. Early ModelOpt's in config.json do not."""
+    holders = config, Settings("config.json.text_config", config.get("text_config") or {}).values
+    keys = "quantization_config", "compression_config"
+    found = [Settings(key, holder[key]) for holder in holders for key in keys if holder.get(key)]
+    if named := [settings for settings in found if "quant_method" in settings.values]:
+        return named[0]
     for name, method in _OWN_FILES.items():
-        if found := _json(folder / name):
-            return Settings(name, {"quant_method": method, **found.get("quantization", found)})
-    return None
+        if own := _json(folder / name):
+            values = Settings(name, own.get("quantization", own)).values
+            return Settings(name, {"quant_method": method, **values})
+    return found[0] if found else None
 
 
 def _listing(path: Path) -> dict[str, _Stored]:
-    index = _json(path / _INDEX).get("weight_map", {}) if path.is_dir() else {}
+    listed = _json(path / _INDEX) if path.is_dir() else {}
+    table = Settings(f"{_INDEX}.weight_map", listed.get("weight_map", {}))
+    index = {name: table.get(name, str) for name in table.values}
     for name, file in index.items():
         if not (path / file).is_file():
             raise ArgumentError(f"{name}: expected it in {file}, which is missing")
@@ -84,6 +101,8 @@ def _listing(path: Path) -> dict[str, _Stored]:
         raise UnsupportedError(
             "expected .safetensors files in this folder; a GGUF file needs naming"
         )
+    if not index:
+        _check_shards({file.name for file in files})
     stored: dict[str, _Stored] = {}
     for file in sorted(files) or [path]:
         with blaming(file.name):
@@ -93,6 +112,16 @@ def _listing(path: Path) -> dict[str, _Stored]:
     if absent := [name for name in index if name not in stored]:
         raise ArgumentError(f"{absent[0]}: expected it in {index[absent[0]]}, which lacks it")
     return stored
+
+
+def _check_shards(names: set[str]) -> None:
+    """Without an index, their names say how many there are. Some count from 0."""
+    shards = (re.fullmatch(r"(.*-)\d{5}(-of-(\d{5})\.safetensors)", name) for name in names)
+    for stem, rest, count in sorted({shard.groups() for shard in shards if shard}):
+        first = int(f"{stem}00000{rest}" not in names)
+        for number in range(first, first + int(count)):
+            if (name := f"{stem}{number:05}{rest}") not in names:
+                raise ArgumentError(f"{name}: expected this part, but it is missing")
 
 
 def _header(file: Path) -> dict[str, _Stored]:

@@ -1,6 +1,6 @@
 """Weights with a byte or more for each number: int8, fp8, and 2:4."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,8 @@ from kernmill.errors import ArgumentError
 from kernmill.formats._raw import Raw, group_of
 from kernmill.runtime.dtypes import FLOATS, short_name
 from kernmill.runtime.weight import Weight
+
+SPARSE_DTYPES = ("f16", "bf16", "i8", "fp8")
 
 
 def from_int8(
@@ -68,7 +70,7 @@ def from_fp8(
     n, k = raw.rows, raw.columns
     if block is None:
         height, width, scales = 1, k, raw.per_row("weight_scale", weight_scale, FLOATS, 1)
-    elif np.shape(block) == (2,) and all(type(size) is int and size > 0 for size in block):
+    elif isinstance(block, Sequence) and [type(s) is int and s > 0 for s in block] == [True] * 2:
         height, width = block
         scales = raw.array("weight_scale", weight_scale, FLOATS, -(-n // height), -(-k // width))
     else:
@@ -97,13 +99,20 @@ def from_sparse(weight: Any, weight_scale: Any = None, **inputs: Any) -> Weight:
 
     There may be one scale, or one for each row. The other options are `from_int8`'s `input_*`.
     """
-    raw = Raw("weight", weight, "f16", "bf16", "i8", "fp8")
+    raw = Raw("weight", weight, *SPARSE_DTYPES)
+    return sparse_weight(raw, raw.columns, lambda *slab: raw.first[slab], weight_scale, **inputs)
+
+
+def sparse_weight(
+    raw: Raw, k: int, dense: Callable[[int, slice], Any], weight_scale: Any = None, **inputs: Any
+) -> Weight:
+    """`dense` gives some of an expert's rows, with their zeros."""
     scales = raw.per_row("weight_scale", 1.0 if weight_scale is None else weight_scale, FLOATS, 1)
     element = short_name(raw.first.dtype).replace("i8", "int8")
 
     def source(expert: int, rows: slice) -> dict[str, Any]:
-        bits = raw.first[expert, rows].view(f"u{raw.first.itemsize}")
-        fours = np.pad(bits, ((0, 0), (0, -raw.columns % 4))).reshape(len(bits), -1, 4)
+        bits = dense(expert, rows).view(f"u{raw.first.itemsize}")
+        fours = np.pad(bits, ((0, 0), (0, -k % 4))).reshape(len(bits), -1, 4)
         used = (fours if element == "int8" else fours << 1) != 0  # The sign alone is still zero.
         masks = np.packbits(used, axis=-1, bitorder="little")[..., 0]
         if len(crowded := np.argwhere(np.bitwise_count(masks) > 2)):
@@ -118,7 +127,7 @@ def from_sparse(weight: Any, weight_scale: Any = None, **inputs: Any) -> Weight:
         return {"codes": codes, "positions": positions, "scales": scales[expert, rows]}
 
     scheme, extras = input_scheme(raw, **inputs)
-    kind = raw.type(element, raw.rows, raw.columns, scale="f32", sparse=True, inputs=scheme)
+    kind = raw.type(element, raw.rows, k, scale="f32", sparse=True, inputs=scheme)
     return raw.weight(kind, source, **extras)
 
 
