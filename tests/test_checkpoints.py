@@ -11,6 +11,7 @@ import pytest
 import reference
 import torch
 import transformers
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import kernmill as km
@@ -340,6 +341,17 @@ def test_a_bitmask_is_never_spread_whole(tmp_path):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert 0 < peak < tensors["compressed"].nbytes
+
+
+def test_small_tensors_share_an_opening_of_their_file(tmp_path, monkeypatch):
+    tensors = {f"small.{i}": torch.randn(8) for i in range(40)} | {"large": torch.randn(320)}
+    openings = []
+    monkeypatch.setattr(
+        "kernmill.formats._safetensors.safe_open",
+        lambda *args: openings.append(args) or safe_open(*args),
+    )
+    torch.testing.assert_close(dict(formats.load(save(tmp_path, tensors))), tensors, atol=0, rtol=0)
+    assert len(openings) == 6  # The header's check, the large one, and ten small ones at a time.
 
 
 def test_gpt_oss_experts(tmp_path):

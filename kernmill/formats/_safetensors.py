@@ -34,17 +34,39 @@ class _Stored(NamedTuple):
     dtype: str
 
 
+class _Reader:
+    """Pages stay in memory while their file is open, but each opening parses its whole header.
+
+    So small tensors share an opening, until they add up to a quarter of the largest.
+    """
+
+    def __init__(self, stored: dict[str, _Stored]) -> None:
+        self._stored = dict(stored)
+        self._most = max((each.size for each in stored.values()), default=0) // 4
+        self._open: dict[Path, Any] = {}
+        self._held = 0
+
+    def mapped(self, name: str) -> Any:
+        file, size, _ = self._stored[name]
+        if self._held + size > self._most:
+            self._open, self._held = {}, 0
+        opened = self._open.get(file) or safe_open(file, "pt")
+        if size <= self._most:
+            self._open[file] = opened
+            self._held += size
+        return opened.get_tensor(name)
+
+
 def contents(path: Path) -> tuple[dict[str, Any], list[Item]]:
     folder = path if path.is_dir() else path.parent
     config = _json(folder / "config.json")
     stored = _listing(path)
-    items, settings = [], _settings(folder, config)
+    items, settings, reader = [], _settings(folder, config), _Reader(stored)
     for name, recipe in quantized_layers(settings, stored) if settings else ():
         if missing := [part for part in recipe.tensors.values() if part not in stored]:
             raise ArgumentError(f"{missing[0]}: expected this tensor for {name}, but it is missing")
-        files = {part: stored.pop(part) for part in recipe.tensors.values()}
-        size = sum(each.size for each in files.values())
-        items.append(Item(name, size, partial(_weight, name, recipe, files)))
+        size = sum(stored.pop(part).size for part in recipe.tensors.values())
+        items.append(Item(name, size, partial(_weight, reader, name, recipe)))
     quantized = {item.name for item in items}
     for name, each in stored.items():
         if name in quantized:
@@ -52,7 +74,7 @@ def contents(path: Path) -> tuple[dict[str, Any], list[Item]]:
         if _is_quantized(name, stored):
             why = "it is part of no whole layer" if settings else "there is no quantization config"
             raise ArgumentError(f"{name}: it belongs to a quantized weight, but {why}")
-        items.append(Item(name, each.size, partial(_dense, name, each.file)))
+        items.append(Item(name, each.size, partial(_dense, reader, name)))
     return config, items
 
 
@@ -146,18 +168,12 @@ def _header(file: Path) -> dict[str, _Stored]:
     return {name: _Stored(file, end - at, listed[name]["dtype"]) for at, end, name in spans}
 
 
-def _mapped(name: str, file: Path) -> Any:
-    """The file is opened for each tensor, so that its pages leave memory with that tensor."""
-    with safe_open(file, "pt") as opened:
-        return opened.get_tensor(name)
+def _dense(reader: _Reader, name: str) -> tuple[Any, None]:
+    return reader.mapped(name).clone(), None
 
 
-def _dense(name: str, file: Path) -> tuple[Any, None]:
-    return _mapped(name, file).clone(), None
-
-
-def _weight(name: str, recipe: Recipe, stored: dict[str, _Stored]) -> tuple[Weight, str | None]:
-    tensors = {key: _mapped(part, stored[part].file) for key, part in recipe.tensors.items()}
+def _weight(reader: _Reader, name: str, recipe: Recipe) -> tuple[Weight, str | None]:
+    tensors = {key: reader.mapped(part) for key, part in recipe.tensors.items()}
     try:
         return recipe.build(**tensors), recipe.act_quant
     except (ArgumentError, UnsupportedError) as why:
