@@ -84,7 +84,7 @@ def _is_symmetric(side: Settings, must_be: bool) -> bool:
 
 def _scheme_of(settings: Settings, layer: str) -> Settings:
     """By the library's rule: the layer's name, the alphabetically first pattern, then a class."""
-    schemes = {}
+    schemes: dict[str, Settings] = {}
     for name, values in settings.get("config_groups", dict).items():
         scheme = Settings(f"{settings.name}.config_groups.{name}", values)
         if scheme.table("weights"):
