@@ -7,12 +7,15 @@ from typing import Any
 from kernmill import _jit, ops  # noqa: F401  (ops registers what traces are made of)
 from kernmill.compiler import dynamo, trace
 from kernmill.compiler.read import read
+from kernmill.errors import UnsupportedError
 from kernmill.runtime import devices, memo
 from kernmill.runtime.program import Program
 
 
-def compile_graph(module: Any, inputs: Sequence[Any]) -> Callable[..., Any]:
+def compile_graph(module: Any, inputs: Sequence[Any], **options: Any) -> Callable[..., Any]:
     """One of torch.compile's graphs as one artifact."""
+    if options:
+        raise UnsupportedError(f"the kernmill backend takes no mode or options, got {options}")
     found = dynamo.retrace(module)
     device = devices.canonical(found.device)
     graph = read(found.function, found.trace)

@@ -112,6 +112,11 @@ def test_what_the_route_cannot_do_is_an_error(graphs, function, message):
         compiled(function)(torch.ones(4, 4))
 
 
+def test_a_mode_is_an_error(graphs):
+    with pytest.raises(BackendCompilerFailed, match=r"UnsupportedError: .*max-autotune"):
+        compiled(lambda x: x + 1, mode="max-autotune")(torch.ones(4))
+
+
 @pytest.mark.gpu
 def test_on_cuda(gpu, graphs):
     def function(x, norm, weight):

@@ -1,6 +1,7 @@
 """`accelerate`, against transformers' own eager code."""
 
 import copy
+import io
 import pickle
 
 import pytest
@@ -127,12 +128,56 @@ def test_later_hooks_weights_and_submodules_take_effect():
         lambda layer: None,
         lambda layer: layer.mlp.up_proj.weight.mul_(2),
         lambda layer: setattr(layer.mlp.down_proj, "weight", torch.nn.Parameter(weight)),
+        lambda layer: setattr(layer.input_layernorm, "forward", torch.sin),
+        lambda layer: delattr(layer.input_layernorm, "forward"),
         lambda layer: layer.mlp.gate_proj.register_forward_hook(lambda _, args, out: -out),
         lambda layer: setattr(layer.self_attn, "o_proj", torch.nn.Sequential(other)),
     ]
     for change in changes:
         change(stock.model.layers[0]), change(fast.model.layers[0])
         same(fast(ids).logits, stock(ids).logits)
+
+
+def test_a_hook_on_all_modules_takes_effect():
+    stock, fast, _ = pair("qwen2")
+    ids = torch.randint(96, (2, 5))
+    before = fast(ids).logits
+    with torch.nn.modules.module.register_module_forward_hook(
+        lambda module, args, out: -out if isinstance(module, torch.nn.Linear) else None
+    ):
+        same(fast(ids).logits, stock(ids).logits)
+    assert torch.equal(fast(ids).logits, before)
+
+
+def test_a_quantized_model_may_be_hooked_and_wrapped_throughout():
+    fast, ids, called = pair("qwen2", "int4")[1], torch.randint(96, (2, 5)), []
+    before = fast(ids).logits
+    for module in fast.modules():
+        module.register_forward_hook(lambda module, args, out: called.append(module))
+    fast.lm_head.forward = lambda x, forward=fast.lm_head.forward: -forward(x)
+    same(fast(ids).logits, -before)
+    assert fast.model.layers[0].mlp.up_proj in called
+
+
+@pytest.mark.filterwarnings("ignore:`past_key_values`")
+def test_a_cache_holds_plain_tensors_of_one_batch():
+    stock, fast, _ = pair("qwen2")
+    ids, file = torch.randint(96, (2, 5)), io.BytesIO()
+
+    def edited(model):
+        cache = pickle.loads(pickle.dumps(model(ids).past_key_values))
+        cache.layers[0].values.mul_(2)
+        return model(ids, past_key_values=cache).logits
+
+    same(edited(fast), edited(stock))
+    cache = fast(ids).past_key_values
+    keys = cache.layers[0].keys
+    torch.save(keys, file)
+    assert torch.equal(torch.load(io.BytesIO(file.getvalue()), weights_only=True), keys)
+    with pytest.raises(km.ArgumentError, match="a batch of 1, got 2"):
+        fast(ids[:1], past_key_values=cache)
+    fast(ids, past_key_values=cache)
+    assert cache.layers[0].keys.data_ptr() == keys.data_ptr()  # It grew in place.
 
 
 def test_the_model_can_be_copied_saved_and_compiled():
@@ -232,11 +277,20 @@ def test_bad_arguments_leave_the_model_as_it_was():
     for args, options in [(["int5"], {}), ([], {"group": 32}), (["int4"], {"act_quant": "fp8"})]:
         with pytest.raises(km.Error, match=r"int5|group|act_quant"):
             accelerate(model, *args, **options)
+    model.lm_head.weight[3, 5] = torch.nan
+    with pytest.raises(km.ArgumentError, match=r"lm_head\.weight: expected finite"):
+        accelerate(model, "int8")
     assert model.config._attn_implementation == "eager" and accelerate(model).replaced
     with pytest.raises(km.ArgumentError, match="not accelerated yet"):
         accelerate(model)
     with pytest.raises(km.ArgumentError, match="a model of transformers, got Linear"):
         accelerate(model.lm_head)
+
+
+def test_a_config_that_transformers_cannot_build_is_an_error(tmp_path):
+    tiny.config("qwen2", hidden_act="wave").save_pretrained(tmp_path)
+    with pytest.raises(km.ArgumentError, match=r"cannot make a model .* 'wave'"):
+        build(str(tmp_path), [host.resolve("host")], None)
 
 
 @pytest.mark.gpu

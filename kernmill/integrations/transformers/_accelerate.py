@@ -67,9 +67,12 @@ def accelerate(
     if any(isinstance(vars(m).get("forward"), _forward.Replacement) for m in model.modules()):
         raise ArgumentError("model: expected one that is not accelerated yet")
     rounding, report = _rounding(quantize, group, act_quant), Report()
-    model.eval().requires_grad_(False)
-    obstacle = _replace_attention(model, report)
+    obstacle = _attention_obstacle(model, report)
     found = _find_parts(model, report, obstacle)
+    matrices = dict(_matrices(model, found)) if rounding else {}
+    model.eval().requires_grad_(False)  # The first change: nothing below refuses the model.
+    if not obstacle:
+        model.set_attn_implementation(_NAME)
     for name, kind in found.items():
         module: Any = model.get_submodule(name)
         if kind is parts.Experts:
@@ -77,9 +80,9 @@ def accelerate(
         else:
             module.forward = (_forward.Layer if kind is parts.Layer else _forward.Rows)(module)
         report.replaced[name] = _RUNS[kind]
-        if rounding and kind in _MATRICES and name.rpartition(".")[2] not in _ROUTERS:
+        if rounding and name in matrices:
             chosen = _for_head(rounding) if module is model.get_output_embeddings() else rounding
-            for key in _MATRICES[kind]:
+            for key in matrices[name]:
                 quantized = chosen(getattr(module, key))
                 delattr(module, key)
                 setattr(module, key, quantized)
@@ -104,6 +107,17 @@ def _rounding(format: str | None, group: int | None, act_quant: str | None) -> _
     return rounding
 
 
+def _matrices(model: Any, found: dict[str, type]) -> Iterator[tuple[str, tuple[str, ...]]]:
+    """The modules to quantize, each with the names of its matrices."""
+    for name, kind in found.items():
+        if kind in _MATRICES and name.rpartition(".")[2] not in _ROUTERS:
+            for key in _MATRICES[kind]:
+                weight = model.get_parameter(f"{name}.{key}").detach()
+                if not weight.is_meta and not all(end.isfinite() for end in weight.aminmax()):
+                    raise ArgumentError(f"{name}.{key}: expected finite values to quantize")
+            yield name, _MATRICES[kind]
+
+
 def _for_head(rounding: _Rounding) -> _Rounding:
     """The logits suffer most from 4 bits, so the head keeps 8."""
     if not rounding.format.endswith("4"):
@@ -111,8 +125,8 @@ def _for_head(rounding: _Rounding) -> _Rounding:
     return _Rounding("int8", None, "int8" if rounding.act_quant == "int8" else None)
 
 
-def _replace_attention(model: Any, report: Report) -> str | None:
-    """Returns why it cannot be replaced, if so."""
+def _attention_obstacle(model: Any, report: Report) -> str | None:
+    """Why attention cannot be replaced, if so. Either way it goes into the report."""
     names = [
         name
         for name, module in model.named_modules()
@@ -130,8 +144,6 @@ def _replace_attention(model: Any, report: Report) -> str | None:
         obstacle = "its device_map moves masks between devices"
     elif any(isinstance(size, int) and size > MAX_HEAD_SIZE for size in sizes):
         obstacle = f"a head is larger than {MAX_HEAD_SIZE}"
-    else:
-        model.set_attn_implementation(_NAME)
     (report.left if obstacle else report.replaced).update(
         dict.fromkeys(names, obstacle or "paged_attention")
     )
@@ -145,6 +157,7 @@ def _find_parts(model: Any, report: Report, attention_obstacle: str | None) -> d
             try:
                 if describer is _describe.layer and attention_obstacle:
                     raise Unsuited(attention_obstacle)
+                _forward.check_forward(module)
                 found[name] = type(_forward.describe(module))
             except Unsuited as why:
                 report.left[name] = str(why)

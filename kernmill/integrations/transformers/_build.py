@@ -53,8 +53,15 @@ def _skeleton(source: str, dtype: str | None) -> Any:
             " and docs/specs.md has the rest"
         )
     chosen = torch_dtype(dtype) if dtype else config.dtype or torch.float32
-    with torch.device("meta"):
-        return transformers.AutoModelForCausalLM.from_config(config.get_text_config(), dtype=chosen)
+    text = config.get_text_config()
+    try:
+        with torch.device("meta"):
+            return transformers.AutoModelForCausalLM.from_config(text, dtype=chosen)
+    except Exception as why:  # Such as a KeyError for an activation that it does not know.
+        raise ArgumentError(
+            f"--model: transformers cannot make a model of the config of {source}:"
+            f" {type(why).__name__}: {why}"
+        ) from why
 
 
 def _exercise(model: Any) -> None:

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from itertools import chain
+from itertools import chain, repeat
 from typing import Any
 
 import torch
@@ -11,44 +11,61 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from kernmill.compiler.opaque import is_tracing
-from kernmill.errors import UnsupportedError
+from kernmill.errors import ArgumentError, UnsupportedError
 from kernmill.integrations.transformers import _attention, _describe, _room
 from kernmill.integrations.transformers import _parts as parts
 from kernmill.integrations.transformers._describe import Quantized, Unsuited
 
+_GLOBAL_HOOKS = nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks
+
 
 def describe(module: nn.Module) -> Any:
     """The module's part. One that bypasses submodules must not bypass what users hung on them."""
+    describer = _describe.describer(module)
+    if describer in (_describe.layer, _describe.mlp) and any(_GLOBAL_HOOKS):
+        raise Unsuited("all modules have hooks, so its submodules run one by one")
     for inner in module.modules():
-        if not isinstance(vars(inner).get("forward"), Replacement | None):
-            raise Unsuited("another library has replaced a forward in it")
+        if inner is module or isinstance(inner, Quantized):
+            continue
+        check_forward(inner)
         hooks = (*inner._forward_hooks.values(), *inner._forward_pre_hooks.values())
         names = {getattr(hook, "__name__", "") for hook in hooks}
-        if inner is not module and names - {"output_capturing_hook"}:  # That is transformers' own.
+        if names - {"output_capturing_hook"}:  # That is transformers' own.
             raise Unsuited("a submodule has hooks, so its submodules run one by one")
-    return _describe.describer(module)(module)
+    return describer(module)
+
+
+def check_forward(module: nn.Module) -> None:
+    if not isinstance(vars(module).get("forward"), Replacement | None):
+        raise Unsuited("another library has replaced a forward in it")
 
 
 class _Watch:
-    """Tells when a module's submodules, weights or hooks have changed."""
+    """Tells when a module's submodules, weights, hooks or forwards have changed."""
 
     def __init__(self, module: nn.Module) -> None:
         self._module, self._hooks_made = module, -1
         self._tables: list[Any] = []
+        self._attributes: list[dict[str, Any]] = []
         self._seen: list[Any] = []  # Kept alive, so that no new object takes one's id.
         self._ids: list[int] = []
 
     def changed(self) -> bool:
         ids, made = self._ids, RemovableHandle.next_id
-        if made == self._hooks_made and [*map(id, chain.from_iterable(self._tables))] == ids:
+        if made == self._hooks_made and [*map(id, self._watched())] == ids:
             return False
         # Of the empty tables only those of hooks can come to matter, and torch counts hooks.
         self._tables = [table.values() for table in self._all_tables() if table]
-        self._seen = [*chain.from_iterable(self._tables)]
+        self._attributes = [*map(vars, self._module.modules())]
+        self._seen = [*self._watched()]
         self._hooks_made, self._ids = made, [*map(id, self._seen)]
         return self._ids != ids
 
+    def _watched(self) -> Iterator[Any]:
+        return chain(*self._tables, map(dict.get, self._attributes, repeat("forward")))
+
     def _all_tables(self) -> Iterator[dict[Any, Any]]:
+        yield from _GLOBAL_HOOKS
         for inner in self._module.modules():
             yield from (inner._modules, inner._parameters)
             yield from (inner._forward_hooks, inner._forward_pre_hooks)
@@ -124,6 +141,8 @@ class Layer(Replacement):
         batch, new, hidden = x.shape
         if layer is None or (batch, (old := _room.held(layer)) + new) != (mask.batch, mask.keys):
             return None
+        if old and layer.keys.shape[0] != batch:
+            raise ArgumentError(f"cache: expected a batch of {batch}, got {layer.keys.shape[0]}")
         size = attention.head_dim
         room = _room.reserve(layer, x, old, self.part.k.weight.shape[0] // size, size)
         step = _step(mask, room, *position_embeddings)
@@ -158,5 +177,8 @@ def run_experts(
     if "_kernmill" not in vars(module):
         module._kernmill = Replacement(module)
     if (run := module._kernmill.compiled()) is None:
-        raise UnsupportedError(f"{type(module).__name__} has changed since it was accelerated")
+        raise UnsupportedError(
+            f"{type(module).__name__} runs as one kernel, so it cannot honour a hook on its"
+            " activation, or another such change since it was accelerated"
+        )
     return run(hidden_states, top_k_weights, top_k_index)

@@ -7,9 +7,13 @@ whoever replaces them, as beam search does, makes the next step move them to a n
 from typing import Any
 
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 _STEP = 128
+# By a layer's keys: their room, their end in it, and the values. As an attribute of the keys, all
+# that would be saved and copied with them.
+_PLACES: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
 
 
 class Room:
@@ -43,7 +47,7 @@ def reserve(layer: Any, x: Tensor, old: int, heads: int, size: int) -> Room:
     batch, new, _ = x.shape
     capacity = ((old + new) * 5 // 4 // _STEP + 1) * _STEP
     room: Any
-    room, end, values = getattr(layer.keys, "_kernmill", (None, 0, None))
+    room, end, values = (old and _PLACES.get(layer.keys)) or (None, 0, None)
     ours = room and room.used == end and layer.values is values
     if ours and end + new <= room.capacity <= 2 * capacity:
         return room
@@ -64,4 +68,4 @@ def extend(layer: Any, room: Room, old: int, new: int) -> None:
         kept = min(kept, layer.sliding_window - 1)
     layer.keys = room.keys.narrow(2, room.used - kept, kept)
     layer.values = room.values.narrow(2, room.used - kept, kept)
-    layer.keys._kernmill = room, room.used, layer.values
+    _PLACES[layer.keys] = room, room.used, layer.values
