@@ -132,11 +132,17 @@ class _Wrapping(fx.Interpreter):
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         if target in self.INDEXED:
             indices = [
-                i if i is None or i.dtype == torch.bool else torch.where(i < 0, i + size, i)
+                i if i is None or i.dtype == torch.bool else _wrapped(i, size)
                 for i, size in zip(args[1], args[0].shape, strict=False)
             ]
             args = (args[0], indices, *args[2:])
         return super().call_function(target, args, kwargs)
+
+
+def _wrapped(index: Tensor, size: Any) -> Tensor:
+    """One that lies before the start stays as it is, and so out of range."""
+    from_end = index + size
+    return torch.where((index < 0) & (from_end >= 0), from_end, index)
 
 
 def _constants(traced: fx.GraphModule) -> dict[fx.Node, Tensor]:

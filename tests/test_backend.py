@@ -75,6 +75,15 @@ def test_updates_in_place_literals_and_negative_indices_mean_what_they_do_in_tor
     table, args = torch.randn(3, 6).T, (torch.tensor([-1, 0]), torch.randn(2, 3))
     twin = table.clone()
     assert_close((compiled(function)(table, *args), table), (function(twin, *args), twin))
+    with pytest.raises(km.ArgumentError, match="ind"):
+        compiled(function)(table, torch.tensor([-6, 1]), args[1])  # It reads row -7 of 6.
+
+
+def test_a_written_argument_may_not_overlap_another(graphs):
+    fast, x = compiled(lambda a, b: a.add_(1) + b), torch.zeros(8, 3)
+    assert fast(x[:4], x[4:]).eq(1).all()
+    with pytest.raises(km.ArgumentError, match="overlaps"):
+        fast(x[:4], x[2:6])  # Which is copied, for its alignment.
 
 
 @pytest.mark.parametrize("backend", ["kernmill", "inductor"])
