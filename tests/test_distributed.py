@@ -139,6 +139,10 @@ def _through_the_group(communicator):
         assert torch.equal(communicator.all_gather(awkward(xs[rank]), dim=dim), torch.cat(xs, dim))
     with pytest.raises(km.ArgumentError, match="ranks differ"):
         communicator.all_reduce(torch.ones(2000 + rank))
+    rows = torch.ones(5, 300)
+    for x, out in ((rows[:1].expand(5, 300), None), (rows[:4], rows[1:])):
+        with pytest.raises(km.ArgumentError, match="out: cannot be written"):
+            communicator.all_reduce(x, out=out)
 
 
 def _two_hosts(rank):

@@ -27,6 +27,13 @@ def resolve(group: Any) -> Any:
     return group
 
 
+def _copy(source: Tensor, out: Tensor) -> Tensor:
+    try:
+        return out.detach().copy_(source.detach())
+    except RuntimeError as why:  # Such as for memory that overlaps.
+        raise ArgumentError(f"all_reduce: out: cannot be written: {why}") from why
+
+
 class Communicator:
     """All ranks of `group` make one together, and then make the same calls in the same order.
 
@@ -91,10 +98,10 @@ class Communicator:
             _kernels.all_reduce(x, link, out)
             return out
         self._check("all_reduce", x, FLOATS)
-        total = (out.detach() if out is x else out.detach().copy_(x.detach())).contiguous()
+        total = (out.detach() if out is x else _copy(x, out)).contiguous()
         self._run(self._group.allreduce, dist.AllreduceOptions(), [total])
         if not out.is_contiguous():
-            out.detach().copy_(total)
+            _copy(total, out)
         return out
 
     def all_gather(self, x: Tensor, *, dim: int = 0, out: Tensor | None = None) -> Tensor:

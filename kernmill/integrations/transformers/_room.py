@@ -13,7 +13,7 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 _STEP = 128
 # By a layer's keys: their room, their end in it, and the values. As an attribute of the keys, all
 # that would be saved and copied with them.
-_PLACES: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_PLACES: Any = WeakIdKeyDictionary()
 
 
 class Room:
