@@ -1,0 +1,5 @@
+"""AMD GPUs."""
+
+from kernmill.targets.target import Target
+
+TARGETS: tuple[Target, ...] = ()

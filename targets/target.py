@@ -1,0 +1,19 @@
+"""What the compiler, the templates and the runtime know about a machine."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    device: Literal["cpu", "cuda"]
+    arch: str  # The compiler's name for it.
+    isa: str  # The file of primitives in templates/isa/.
+    weight_layout: str
+    features: tuple[str, ...]  # What a host must have to run its artifacts.
+    lanes: int = 0  # CPUs: the floats in the widest vector.
+    vector_registers: int = 0  # CPUs: how many such vectors fit in registers.
+    dot_products: tuple[str, ...] = ()  # CPUs: the dtypes that a lane can sum products of.
+    processors: int = 0  # GPUs: the multiprocessors that a grid should fill.
+    shared_bytes: int = 0  # GPUs: the most shared memory that one block can have.
