@@ -3,10 +3,14 @@ import os
 import backends
 import pytest
 import torch
+import torch._functorch.config
 
 import kernmill as km
 
 HAS_GPU = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+
+# Otherwise torch only warns, unless the variable CI is set.
+torch._functorch.config.error_on_custom_op_aliasing = True
 
 
 def pytest_addoption(parser):

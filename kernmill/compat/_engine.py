@@ -19,6 +19,7 @@ class Adapter(NamedTuple):
     note: str
     fake: Callable[..., Any] | None
     schema: str | None
+    view: Callable[..., torch.Tensor] | None
 
 
 class Engine:
@@ -36,17 +37,20 @@ class Engine:
         note: str = "",
         fake: Callable[..., Any] | None = None,
         schema: str | None = None,
+        view: Callable[..., torch.Tensor] | None = None,
     ) -> Callable[[_Function], _Function]:
         """Make a function an adapter. Its annotations are its schema, unless `schema` is given.
 
         `uses` are the functions of kernmill that it calls, and `writes` the arguments that it
         changes, separated by spaces. `note` tells users where it differs from upstream or chooses
-        for it. `fake` gives its results' shapes, if the function itself cannot be traced.
+        for it. `fake` gives its results' shapes, if the function itself cannot be traced. If its
+        last result is a view of another, `view` makes that from the other results and the
+        arguments, and `fake` leaves it out.
         """
 
         def add(function: _Function) -> _Function:
             home, written = namespace or self._namespace, tuple(writes.split())
-            adapter = Adapter(function, home, uses, written, note, fake, schema)
+            adapter = Adapter(function, home, uses, written, note, fake, schema, view)
             self.adapters[function.__name__] = adapter
             return function
 
@@ -69,18 +73,39 @@ class Engine:
                 continue
             library = self._libraries[namespace] = torch.library.Library(namespace, "FRAGMENT")
             for name, adapter in own.items():
-                _define(library, name, adapter)
+                (_define_with_view if adapter.view else _define)(library, name, adapter)
         return sorted(self._libraries)
 
 
-def _define(library: torch.library.Library, name: str, adapter: Adapter) -> None:
+def _schema(adapter: Adapter) -> str:
     infer = torch.library.infer_schema
-    schema = adapter.schema or infer(adapter.function, mutates_args=adapter.writes)
+    return adapter.schema or infer(adapter.function, mutates_args=adapter.writes)
+
+
+def _define(library: torch.library.Library, name: str, adapter: Adapter) -> None:
+    schema = _schema(adapter)
     library.define(name + schema)
     library.impl(name, adapter.function, "CompositeExplicitAutograd")
     returns_nothing = schema.endswith("-> ()")
     fake = adapter.fake or (_nothing if returns_nothing else adapter.function)
     torch.library.register_fake(f"{adapter.namespace}::{name}", fake, lib=library)
+
+
+def _define_with_view(library: torch.library.Library, name: str, adapter: Adapter) -> None:
+    """A custom op's results may not alias, so the view is taken outside, where torch sees it."""
+    function, view, schema = adapter.function, adapter.view, _schema(adapter)
+    assert view is not None
+    shorter = schema.removesuffix(", Tensor)") + ")"
+    inner = adapter._replace(function=lambda *args: function(*args)[:-1], schema=shorter)
+    _define(library, f"_{name}", inner)
+    op = getattr(getattr(torch.ops, adapter.namespace), f"_{name}")
+
+    def with_view(*args: Any) -> tuple[torch.Tensor, ...]:
+        results = op(*args)
+        return *results, view(results, args)
+
+    library.define(name + schema)
+    library.impl(name, with_view, "CompositeImplicitAutograd")
 
 
 def _nothing(*args: Any, **kwargs: Any) -> None:

@@ -89,12 +89,13 @@ def test_absorbed_attention_equals_the_module(call, kind, fused):
 
 @pytest.mark.parametrize(("kind", "fused"), [("bf16", False), ("int8", True)])
 def test_v_is_a_view_of_k_and_the_torch_op_passes_opcheck(kind, fused):
-    """As upstream's, the schema does not declare that view, so it is the one check left out."""
     layer = Layer(kind, fused)
     args = layer.arguments(torch.randn(9, HIDDEN).to(BF16))
-    _, k, v = layer.function(*args)
-    assert v.data_ptr() == k.data_ptr()
-    opcheck(layer.function, *args, test_utils=("test_faketensor", "test_aot_dispatch_dynamic"))
+    opcheck(layer.function, *args)
+    op = getattr(torch.ops.sgl_kernel, layer.function.__name__)
+    for function in (layer.function, op, torch.compile(op, backend="aot_eager", fullgraph=True)):
+        _, k, v = function(*args)
+        assert v.data_ptr() == k.data_ptr() and torch.equal(v, k[..., :LATENT])
 
 
 def test_mismatched_weights_are_refused():

@@ -67,18 +67,18 @@ def _run(
     return q, k, k[..., :latent]
 
 
-def _results(x: Tensor, w_kc: Tensor, angles: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    heads, latent, _ = w_kc.shape
-    q, k = (x.new_empty(x.shape[0], count, latent + angles.shape[1]) for count in (heads, 1))
-    return q, k, k[..., :latent]
+def _tracing(w_kc: int, cos_sin_cache: int) -> dict[str, Any]:
+    """The shapes of q and k, and v as a view of k, given those arguments' places."""
+
+    def fake(*args: Any) -> tuple[Tensor, ...]:
+        x, (heads, latent, _) = args[0], args[w_kc].shape
+        size = latent + args[cos_sin_cache].shape[1]
+        return tuple(x.new_empty(x.shape[0], count, size) for count in (heads, 1))
+
+    return {"fake": fake, "view": lambda results, args: results[1][..., : args[w_kc].shape[1]]}
 
 
-def _fake(w_kc: int, cos_sin_cache: int) -> Any:
-    """Given those arguments' places."""
-    return lambda *args: _results(args[0], args[w_kc], args[cos_sin_cache])
-
-
-@sglang(*_USES, note=_NOTE, fake=_fake(4, 8))
+@sglang(*_USES, note=_NOTE, **_tracing(4, 8))
 def qkv_proj_with_rope(
     hidden_states: Tensor,
     q_a_proj_weight: Tensor,
@@ -108,7 +108,7 @@ def qkv_proj_with_rope(
     return _run(hidden_states, positions, cos_sin_cache, weights, w_kc, norms, eps, *kind)
 
 
-@sglang(*_USES, note=_NOTE, fake=_fake(3, 7))
+@sglang(*_USES, note=_NOTE, **_tracing(3, 7))
 def qkv_proj_with_rope_fused_weight(
     hidden_states: Tensor,
     qkv_a_proj_weight: Tensor,
