@@ -2,8 +2,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
+PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8
 
-.PHONY: demo test lint clean
+.PHONY: demo test test-targets lint clean
 
 demo: .venv/examples.installed
 	$(BIN)/kernmill compile examples/layer.toml --target x86-avx512,x86-avx512vnni,x86-avx2,x86-generic,cuda-sm90 --out dist
@@ -11,7 +12,10 @@ demo: .venv/examples.installed
 	$(BIN)/python examples/generate.py
 
 test: .venv/dev.installed
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 $(ARGS)
+	$(PYTEST) -m 'not targets' $(ARGS)
+
+test-targets: .venv/dev.installed
+	$(PYTEST) -m targets $(ARGS)
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check .

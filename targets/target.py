@@ -7,7 +7,7 @@ from typing import Literal
 @dataclass(frozen=True)
 class Target:
     name: str
-    device: Literal["cpu", "cuda"]
+    device: Literal["cpu", "cuda", "hip", "vulkan", "metal"]
     arch: str  # The compiler's name for it.
     isa: str  # The file of primitives in templates/isa/.
     weight_layout: str
@@ -17,3 +17,5 @@ class Target:
     dot_products: tuple[str, ...] = ()  # CPUs: the dtypes that a lane can sum products of.
     processors: int = 0  # GPUs: the multiprocessors that a grid should fill.
     shared_bytes: int = 0  # GPUs: the most shared memory that one block can have.
+    warp: int = 32  # GPUs: the lanes that run in step.
+    instructions: tuple[str, ...] = ()  # The optional ones that it has, as its `isa` names them.
