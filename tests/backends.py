@@ -12,7 +12,11 @@ from kernmill import _eager, ops
 from kernmill.compiler.opaque import bundle
 from kernmill.compiler.specs import OPS
 from kernmill.runtime.program import Program
-from kernmill.targets.host import resolve
+from kernmill.targets import TARGETS
+from kernmill.targets.host import cpu_features, resolve
+
+# The CPU targets that this processor can run, the best first.
+TIERS = [n for n, t in TARGETS.items() if t.device == "cpu" and cpu_features() >= set(t.features)]
 
 
 def move(value, device):

@@ -6,9 +6,7 @@ import tracemalloc
 
 import checkpoints
 import gguf
-import packers
 import pytest
-import reference
 import torch
 import transformers
 from safetensors import safe_open
@@ -16,6 +14,7 @@ from safetensors.torch import load_file, save_file
 
 import kernmill as km
 from kernmill import formats, ops
+from kernmill._conformance import packers, reference
 
 compressors = pytest.importorskip("compressed_tensors.compressors")
 quantization = pytest.importorskip("compressed_tensors.quantization")

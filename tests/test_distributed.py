@@ -11,11 +11,11 @@ import pytest
 import ranks
 import torch
 import torch.distributed as dist
-from cases import BF16, F16, F32, awkward
 from ranks import inputs, total
 
 import kernmill as km
 from kernmill import distributed, ops
+from kernmill._conformance.cases import BF16, F16, F32, awkward
 from kernmill.compiler.specs import OPS
 from kernmill.distributed import Communicator, _host_memory
 from kernmill.runtime import threads

@@ -8,12 +8,12 @@ import ranks
 import torch
 import torch.distributed as dist
 from backends import move
-from cases import BF16, F16, F32, awkward
 from ranks import inputs, total
 from test_distributed import SHAPES, no_backend
 
 import kernmill as km
 from kernmill import distributed, ops
+from kernmill._conformance.cases import BF16, F16, F32, awkward
 from kernmill.distributed import Communicator, _gpu_memory
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:.*is read slowly")]

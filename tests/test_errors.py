@@ -3,18 +3,17 @@
 import re
 import warnings
 
-import cases
 import numpy as np
 import processes
 import pytest
-import reference
 import torch
-from cases import F16, F32
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing import assert_close
 
 import kernmill as km
 from kernmill import ops
+from kernmill._conformance import cases, reference
+from kernmill._conformance.cases import F16, F32
 
 # A valid call of each op.
 VALID = {

@@ -6,7 +6,6 @@ import sys
 import checkpoints
 import generate
 import gguf
-import packers
 import pytest
 import safetensors.torch
 import tokenizers
@@ -15,6 +14,7 @@ import transformers
 from llama import Model, Sequence
 
 import kernmill as km
+from kernmill._conformance import packers
 
 PROMPT, HEADS, KV_HEADS = [5, 1, 44, 7, 19], 4, 2
 TOKENS = [*sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), "ab", "<end>"]

@@ -16,12 +16,12 @@ import processes
 import pytest
 import ranks
 import torch
-from cases import BF16, awkward
 from torch.testing import assert_close
 
 import kernmill as km
 from kernmill import extend, ops
 from kernmill._cli import main
+from kernmill._conformance.cases import BF16, awkward
 
 ROOT = Path(__file__).parents[1]
 EXAMPLE = ROOT / "examples" / "plugin"

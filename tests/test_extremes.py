@@ -1,11 +1,11 @@
 """Sizes and values at which kernels tend to break, on the host. test_gpu.py has the GPU's."""
 
 import numpy as np
-import reference
 import torch
-from cases import BF16, F32, randn
 
 from kernmill import ops
+from kernmill._conformance import reference
+from kernmill._conformance.cases import BF16, F32, randn
 
 
 def test_attention_reaches_a_block_beyond_32_bit_offsets():

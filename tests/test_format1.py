@@ -6,11 +6,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import reference
 import torch
-from cases import F16, randn
 
 import kernmill as km
+from kernmill._conformance import reference
+from kernmill._conformance.cases import F16, randn
 
 FIXTURE = Path(__file__).parent / "fixtures" / "format1"
 MATRIX = runpy.run_path(str(FIXTURE / "spec.py"))["matrix"]()

@@ -3,13 +3,13 @@
 import pickle
 import tracemalloc
 
-import packers
 import pytest
 import torch
-from random_weights import ENCODINGS, random_weight
 
 import kernmill as km
 from kernmill import _tune_inputs, formats
+from kernmill._conformance import packers
+from kernmill._conformance.random_weights import ENCODINGS, random_weight
 from kernmill.compiler.type_syntax import weight_type
 from kernmill.runtime.weight import pack
 from kernmill.templates.operands import Packed

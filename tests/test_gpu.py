@@ -6,15 +6,14 @@ import sys
 import threading
 from pathlib import Path
 
-import cases
 import pytest
-import reference
 import torch
-from cases import BF16, randn
 from functions import FUNCTIONS, mlp_block
 
 import kernmill as km
 from kernmill import ops
+from kernmill._conformance import cases, reference
+from kernmill._conformance.cases import BF16, randn
 
 pytestmark = pytest.mark.gpu
 SPEC = {

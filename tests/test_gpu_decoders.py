@@ -5,13 +5,13 @@ import warnings
 import backends
 import emulator
 import pytest
-import reference
 import torch
-from cases import BF16, E4M3, F16, randn
-from random_weights import random_weight
 
 import kernmill as km
 from kernmill import formats
+from kernmill._conformance import reference
+from kernmill._conformance.cases import BF16, E4M3, F16, randn
+from kernmill._conformance.random_weights import random_weight
 from kernmill.runtime.program import Program
 
 # Each has partial tiles, and all but the K-quants' a partial step or group.

@@ -5,7 +5,6 @@ import copy
 
 import numpy as np
 import pytest
-import reference
 import torch
 from functions import FUNCTIONS, mlp_block
 from torch import nn
@@ -14,6 +13,7 @@ from torch.testing import assert_close
 
 import kernmill as km
 from kernmill import ops
+from kernmill._conformance import reference
 
 NUMPY_WEIGHT = km.quantize(np.ones((4, 4), np.float32), "int8")
 TOKENS = {"x": {0: "tokens"}}

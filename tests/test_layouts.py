@@ -4,8 +4,8 @@ import zlib
 
 import numpy as np
 import pytest
-from random_weights import ENCODINGS
 
+from kernmill._conformance.random_weights import ENCODINGS
 from kernmill.runtime import layouts
 from kernmill.runtime.dtypes import WeightType
 

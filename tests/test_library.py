@@ -10,12 +10,12 @@ import zipfile
 import ml_dtypes
 import numpy as np
 import pytest
-import reference
 import torch
-from cases import awkward
 from torch.testing import assert_close
 
 import kernmill as km
+from kernmill._conformance import reference
+from kernmill._conformance.cases import awkward
 from kernmill.runtime.artifact import Artifact
 
 pytestmark = pytest.mark.filterwarnings("error::kernmill.SlowPathWarning")

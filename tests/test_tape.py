@@ -2,13 +2,13 @@
 
 import threading
 
-import cases
 import pytest
 import torch
-from cases import BF16, F32
 from torch.testing import assert_close
 
 from kernmill import ops
+from kernmill._conformance import cases
+from kernmill._conformance.cases import BF16, F32
 from kernmill.runtime import vm
 
 

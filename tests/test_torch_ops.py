@@ -1,14 +1,14 @@
 """`torch.ops.kernmill.*`, and the ops under torch.compile and torch.export."""
 
-import cases
 import pytest
 import torch
-from cases import F32
 from functions import mlp_block
 from torch.testing import assert_close
 
 import kernmill as km
 from kernmill import ops
+from kernmill._conformance import cases
+from kernmill._conformance.cases import F32
 from kernmill.compiler.specs import OPS
 
 CALLS = {  # The other ops take their first case.

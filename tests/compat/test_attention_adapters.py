@@ -4,15 +4,14 @@ import itertools
 import math
 
 import cache_calls
-import cases
 import pytest
-import reference
 import torch
 from cache_calls import opcheck
-from cases import BF16, F16, randn
 from torch.nn.functional import scaled_dot_product_attention
 
 import kernmill as km
+from kernmill._conformance import cases, reference
+from kernmill._conformance.cases import BF16, F16, randn
 from kernmill.compat import sglang, vllm
 
 call = cache_calls.call

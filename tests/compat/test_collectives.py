@@ -13,11 +13,11 @@ import pytest
 import ranks
 import torch
 import torch.distributed as dist
-from cases import BF16, F32, awkward
 from ranks import inputs, total
 from test_distributed_gpu import build
 
 import kernmill as km
+from kernmill._conformance.cases import BF16, F32, awkward
 from kernmill.compat import sglang, vllm
 from kernmill.distributed import _link
 from kernmill.distributed._named import NamedGroup

@@ -3,11 +3,8 @@
 from functools import partial
 from types import SimpleNamespace
 
-import packers
 import pytest
-import reference
 import torch
-from cases import BF16, E4M3, randn
 from placing import call  # noqa: F401
 from torch.nn import functional
 from torch.testing import assert_close
@@ -15,6 +12,8 @@ from transformers.models.gpt_oss.modeling_gpt_oss import GptOssConfig, GptOssExp
 from transformers.models.mixtral.modeling_mixtral import MixtralConfig, MixtralExperts
 
 import kernmill as km
+from kernmill._conformance import packers, reference
+from kernmill._conformance.cases import BF16, E4M3, randn
 from kernmill.compat import sglang, vllm
 
 # ruff: noqa: F811

@@ -4,9 +4,9 @@ import cache_calls
 import pytest
 import torch
 from cache_calls import opcheck
-from cases import BF16, E4M3, F16, randn
 
 import kernmill as km
+from kernmill._conformance.cases import BF16, E4M3, F16, randn
 from kernmill.compat import vllm
 
 call = cache_calls.call

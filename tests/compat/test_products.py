@@ -4,12 +4,11 @@ import gc
 import weakref
 
 import gguf
-import packers
 import pytest
-import reference
 import torch
 
 import kernmill as km
+from kernmill._conformance import packers, reference
 from kernmill.compat import _weights, sglang, vllm
 
 F16, BF16, E4M3 = torch.float16, torch.bfloat16, torch.float8_e4m3fn

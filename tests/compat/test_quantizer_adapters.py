@@ -1,14 +1,14 @@
 """The quantizers by the engines' names, against torch's casts and torchao."""
 
 import pytest
-import reference
 import torch
-from cases import BF16, E4M3, F16, randn
 from row_calls import call, sliced  # noqa: F401
 from torch.nn import functional
 
 import kernmill as km
 from kernmill import ops
+from kernmill._conformance import reference
+from kernmill._conformance.cases import BF16, E4M3, F16, randn
 from kernmill.compat import sglang, vllm
 
 # ruff: noqa: F811

@@ -5,7 +5,6 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from cases import BF16, F32, randn
 from placing import call  # noqa: F401
 from torch.nn import functional
 from torch.testing import assert_close
@@ -14,6 +13,7 @@ from transformers.models.qwen3_next import modeling_qwen3_next as qwen
 
 import kernmill as km
 from kernmill import ops
+from kernmill._conformance.cases import BF16, F32, randn
 from kernmill.compat import sglang, vllm
 
 # ruff: noqa: F811

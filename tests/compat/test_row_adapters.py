@@ -4,7 +4,6 @@ from functools import partial
 
 import pytest
 import torch
-from cases import BF16, F16, F32, randn
 from row_calls import SGLANG, VLLM, call, close, sliced  # noqa: F401
 from torch.nn import functional
 from transformers import activations
@@ -17,6 +16,7 @@ from transformers.models.qwen3_next.modeling_qwen3_next import Qwen3NextRMSNormG
 
 import kernmill as km
 from kernmill import ops
+from kernmill._conformance.cases import BF16, F16, F32, randn
 from kernmill.compat import sglang, vllm
 
 # ruff: noqa: F811

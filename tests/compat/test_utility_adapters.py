@@ -4,12 +4,12 @@ import gc
 
 import processes
 import pytest
-import reference
 import torch
-from cases import BF16, F16, F32, randn
 from row_calls import VLLM, call, close, sliced  # noqa: F401
 
 import kernmill as km
+from kernmill._conformance import reference
+from kernmill._conformance.cases import BF16, F16, F32, randn
 from kernmill.compat import vllm
 
 # ruff: noqa: F811

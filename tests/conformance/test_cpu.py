@@ -1,16 +1,14 @@
 """What only the CPU kernels have: tiles and pieces with edges, integer limits, and many threads."""
 
-import cases
 import pytest
-import reference
 import torch
-from cases import BF16, F16, F32
+from backends import TIERS
 from torch.testing import assert_close
 
 import kernmill as km
-from kernmill.targets import TARGETS, host
+from kernmill._conformance import cases, reference
+from kernmill._conformance.cases import BF16, F16, F32
 
-TIERS = [name for name, target in TARGETS.items() if host.cpu_features() >= set(target.features)]
 pytestmark = pytest.mark.parametrize("backend", TIERS, indirect=True)
 
 

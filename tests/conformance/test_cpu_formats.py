@@ -2,15 +2,14 @@
 
 import backends
 import pytest
-import reference
 import torch
-from random_weights import random_weight
+from backends import TIERS
 from torch.testing import assert_close
 
 import kernmill as km
-from kernmill.targets import TARGETS, host
+from kernmill._conformance import reference
+from kernmill._conformance.random_weights import random_weight
 
-TIERS = [name for name, target in TARGETS.items() if host.cpu_features() >= set(target.features)]
 ROWS = (1, 2, 3, 4, 5, 7, 8, 11, 17, 100)
 
 # Each way of unpacking codes and of scaling sums, at least once.

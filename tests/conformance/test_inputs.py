@@ -3,9 +3,10 @@
 import ml_dtypes
 import numpy as np
 import pytest
-import reference
 import torch
-from random_weights import random_weight
+
+from kernmill._conformance import reference
+from kernmill._conformance.random_weights import random_weight
 
 F16 = torch.float16
 

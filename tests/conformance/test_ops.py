@@ -3,22 +3,16 @@
 import backends
 import numpy as np
 import pytest
-import reference
 import torch
-from cases import CASES, awkward, gap
 
+from kernmill._conformance import reference
+from kernmill._conformance.cases import CASES, awkward, gap
 from kernmill.compiler.opaque import torch_dtype
 from kernmill.compiler.specs import OPS
-from kernmill.targets import TARGETS, host
+from kernmill.targets import TARGETS
 
 # The targets with tuned kernels that this processor can run, besides its best.
-LOWER_TIERS = [
-    target.name
-    for target in TARGETS.values()
-    if host.cpu_features().issuperset(target.features)
-    and target.isa != "generic"
-    and target != host.cpu_target()
-]
+LOWER_TIERS = [name for name in backends.TIERS[1:] if TARGETS[name].isa != "generic"]
 
 
 def _runs():

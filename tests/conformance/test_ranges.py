@@ -3,11 +3,11 @@
 import math
 
 import pytest
-import reference
 import torch
-from cases import BF16, DECODE, E4M3, F16, MIXED, paged_attention, randn
 
 import kernmill as km
+from kernmill._conformance import reference
+from kernmill._conformance.cases import BF16, DECODE, E4M3, F16, MIXED, paged_attention, randn
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore::kernmill.SlowPathWarning"),

@@ -1,0 +1,1 @@
+"""One table of cases, and the means to prove it on any target."""

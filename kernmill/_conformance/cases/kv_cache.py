@@ -1,0 +1,101 @@
+# mypy: ignore-errors
+"""Writing, converting and copying caches."""
+
+import torch
+
+from kernmill._conformance.cases.common import BF16, E4M3, F16, F32, case, identical, randn
+
+
+def _slots(tokens, blocks, block_size):
+    slots = torch.randperm(blocks * block_size)[:tokens]
+    slots[2:3] = -1
+    return slots
+
+
+def write_kv(dtype, size, value_size, block_size, index=torch.int64, **scales):
+    cached = E4M3 if scales else dtype
+    for tokens, blocks in ((1, 4), (11, 9), (0, 2)):
+        yield {
+            "k": randn(dtype, tokens, 3, size),
+            "v": randn(dtype, tokens, 3, value_size),
+            "k_cache": randn(cached, blocks, 3, block_size, size).transpose(1, 2),
+            "v_cache": randn(cached, blocks, block_size, 3, value_size),
+            "slots": _slots(tokens, blocks, block_size).to(index),
+            **{n: torch.tensor(s) if isinstance(s, list) else s for n, s in scales.items()},
+        }
+
+
+def _write_rows(dtype, *sizes):
+    for args in write_kv(dtype, *sizes):
+        args["slots"][3:4] = -5
+        yield args
+
+
+def _write_split(dtype, size, block_size, **scales):
+    cached = E4M3 if scales else dtype
+    prompt, blocks = torch.arange(35), 9
+    for slots in (_slots(37, blocks, block_size), prompt + block_size, prompt + 3, prompt[:0]):
+        tokens = len(slots)
+        yield {
+            **{name: randn(dtype, tokens, 2, size) for name in ("k", "v")},
+            **{n: randn(cached, blocks, 2, size * block_size) for n in ("k_cache", "v_cache")},
+            "slots": slots,
+            "piece": 16 // cached.itemsize,
+            **{name: torch.tensor(values) for name, values in scales.items()},
+        }
+
+
+def _write_scaled_latent(dtype):
+    for tokens in (5, 0):
+        latent = randn(dtype, tokens, 512)
+        latent[1:2, 128:256] = 0
+        yield {
+            "latent": latent,
+            "rotary": randn(dtype, tokens, 64),
+            "cache": torch.randint(256, (3, 16, 656), dtype=torch.uint8),
+            "slots": _slots(tokens, 3, 16),
+        }
+
+
+def _convert_cache(dtype):
+    for shape in ((3, 4100), (2, 5), (0, 8)):
+        codes = randn(E4M3, *shape).view(torch.uint8)
+        yield {"source": codes, "destination": randn(dtype, *shape), "scale": 0.25}
+
+
+def _copy_blocks(_):
+    chained = [[0, 1], [1, 2], [7, 8], [3, 0], [-1, 5], [7, 6], [4, 2], [5, -1], [9, 9]]
+    for pairs, sizes in ((chained, (4200, 48)), ([[2, 0]], (7, 5000)), ([], (16, 16))):
+        k_cache, v_cache = (torch.randint(256, (10, size), dtype=torch.uint8) for size in sizes)
+        yield {
+            "k_cache": k_cache,
+            "v_cache": v_cache,
+            "pairs": torch.tensor(pairs).long().view(-1, 2),
+        }
+
+
+CASES = [
+    case(write_kv, F32, 64, 64, 16, compare=identical),
+    case(
+        write_kv, F16, 100, 36, 5, index=torch.int32, strided=True, portable=True, compare=identical
+    ),
+    case(_write_rows, BF16, 128, 128, 16, compare=identical),
+    case(
+        write_kv,
+        BF16,
+        64,
+        20,
+        16,
+        k_scale=0.003,
+        v_scale=30.0,
+        strided=True,
+        portable=True,
+        compare=identical,
+    ),
+    case(write_kv, F32, 64, 64, 16, k_scales=[0.7, 2.0, 0.01], v_scales=[3.0], compare=identical),
+    case(_write_split, BF16, 128, 16, strided=True, compare=identical),
+    case(_write_split, F32, 48, 8, k_scales=[0.01], v_scales=[0.5, 3.0], compare=identical),
+    case(_write_scaled_latent, BF16, strided=True, compare=identical),
+    case(_convert_cache, F16, strided=True, compare=identical),
+    case(_copy_blocks, F32, compare=identical),
+]

@@ -1,0 +1,123 @@
+# mypy: ignore-errors
+"""The experts' layer."""
+
+import torch
+
+from kernmill._conformance.cases.common import (
+    BF16,
+    E4M3,
+    F16,
+    F32,
+    FP8,
+    INT8,
+    case,
+    identical,
+    randn,
+    weight,
+)
+
+
+def fused_experts(dtype, hidden, inner, kind=None, extras=False, tokens=(1, 9, 75, 0), **options):
+    experts, k = 5, 2
+    args = {
+        "w13": weight(dtype, (experts, 2 * inner, hidden), kind),
+        "w2": weight(dtype, (experts, hidden, inner), kind),
+    }
+    if extras:
+        args["w13_bias"], args["w2_bias"] = (
+            randn(dtype, experts, 2 * inner),
+            randn(F32, experts, hidden),
+        )
+        args["expert_map"] = torch.tensor([4, 0, -1, 3, 1, 2, -1], dtype=torch.int32)
+    for count in tokens:
+        scores = torch.randn(count, 7 if extras else experts)
+        scores[:, 0] += 3  # More rows than one tile holds.
+        shares, ids = scores.softmax(-1).topk(k)
+        ids[4:5], ids[5:6, 1] = -1, -1
+        routing = {"topk_weights": shares, "topk_ids": ids if extras else ids.int()}
+        yield {"x": randn(dtype, count, hidden), **args, **routing, **options}
+
+
+def batched_linear(dtype, n, k):
+    args = {"weight": weight(dtype, (3, n, k), None), "bias": randn(dtype, 3, n)}
+    for rows in (1, 17, 140, 0):
+        yield {"x": randn(dtype, 3, rows, k), **args}
+
+
+def grouped_linear(dtype, n, k, kind=None, **options):
+    args = {"weight": weight(dtype, (4, n, k), kind), "bias": randn(F32, 4, n), **options}
+    for tokens in (3, 20, 70, 130, 0):
+        ids = torch.randint(-1, 4, (tokens, 2), dtype=torch.int32)
+        yield {"x": randn(dtype, tokens, k), "ids": ids, **args}
+
+
+def sum_experts(dtype, k, hidden, weighted=False):
+    for tokens in (1, 9, 0):
+        weights = randn(F32, tokens, k) if weighted else None
+        yield {"x": randn(dtype, tokens, k, hidden), "weights": weights}
+
+
+def _ranges(n, k):
+    """Some rows are no expert's."""
+    for counts in ([2, 0, 1], [140, 30, 0], [0, 0, 0]):
+        starts = torch.tensor([0, *counts]).cumsum(0) + torch.tensor([0, 1, 1, 1]) * any(counts)
+        sizes = torch.tensor([[m, n, k] for m in counts], dtype=torch.int32)
+        yield int(starts[-1]), {"starts": starts[:-1], "sizes": sizes}
+
+
+def _ranged_linear(dtype, n, k):
+    for rows, ranges in _ranges(n, k):
+        x, y = randn(dtype, rows, k), randn(dtype, rows, n)
+        yield ranges | {"x": x, "weight": weight(dtype, (3, n, k), None), "y": y}
+
+
+def _widen_ranges(dtype, k):
+    for rows, ranges in _ranges(8, k):
+        yield ranges | {
+            "codes": torch.randint(256, (rows, k // 2), dtype=torch.uint8),
+            "scales": randn(E4M3, 512, -(-k // 64) * 4).view(torch.uint8),
+            "scale_starts": torch.tensor([0, 256, 384]),
+            "x": randn(dtype, rows, k),
+        }
+
+
+def _ids_of_blocks(dtype):
+    for rows, listed in ((4, [1, 4, 0, 2, 4, 4, 3, 3]), (0, [])):
+        yield {
+            "sorted_rows": torch.tensor(listed, dtype=torch.int32),
+            "block_experts": torch.tensor([5, 1, 2, 0][:rows], dtype=torch.int32),
+            "total": torch.tensor([6 * bool(rows)], dtype=torch.int32),
+            "ids": torch.full((rows,), 9, dtype=torch.int32),
+            "block_size": 2,
+        }
+
+
+CASES = [
+    case(_ranged_linear, BF16, 48, 128, strided=True),
+    case(_widen_ranges, BF16, 80, compare=identical),
+    case(_ids_of_blocks, F32),
+    case(batched_linear, BF16, 40, 64, strided=True),
+    case(grouped_linear, F16, 40, 64, strided=True),
+    case(grouped_linear, BF16, 48, 128, INT8, act_quant="int8"),
+    case(sum_experts, BF16, 3, 1096),
+    case(sum_experts, F32, 2, 21, weighted=True, strided=True),
+    case(
+        fused_experts,
+        F32,
+        64,
+        40,
+        extras=True,
+        activation="gelu",
+        tokens=(1, 9, 130),
+        portable=True,
+    ),
+    case(fused_experts, BF16, 136, 64, tokens=(1, 20, 75, 170, 0)),
+    case(fused_experts, F16, 50, 21, extras=True, activation="gelu_tanh", strided=True),
+    case(fused_experts, F32, 96, 32, ("int8", 32, False), activation="gelu_tanh"),
+    case(fused_experts, BF16, 128, 96, ("int4", 64, True), portable=True),
+    case(fused_experts, F16, 64, 64, INT8, extras=True, activation="swigluoai", gate="even"),
+    case(fused_experts, BF16, 128, 64, ("int4", 32, False), act_quant="int8"),
+    case(fused_experts, F16, 128, 64, INT8, act_quant="int8"),
+    case(fused_experts, BF16, 72, 44, FP8, tokens=(3, 140)),
+    case(fused_experts, BF16, 128, 64, FP8, act_quant="fp8", extras=True, tokens=(3, 20, 140)),
+]

@@ -1,0 +1,115 @@
+# mypy: ignore-errors
+"""Attention on engines' layouts: a list of keys for each sequence, and a mask over it."""
+
+import numpy as np
+
+from kernmill._conformance.reference.kv_cache import split_places
+
+
+def _attend_masked(q, k, v, bias, scale=None, softcap=None):
+    """The rows and their LSEs. `bias` is [queries, heads, keys], with -inf for hidden ones."""
+    k, v = (np.repeat(x, q.shape[1] // x.shape[1], 1) for x in (k, v))
+    z = np.einsum("qhd,khd->qhk", q, k) * (scale or q.shape[2] ** -0.5)
+    z = (softcap * np.tanh(z / softcap) if softcap else z) + bias
+    lse = np.logaddexp.reduce(z, axis=2, initial=-np.inf)
+    return np.einsum("qhk,khd->qhd", np.exp(z - np.nan_to_num(lse)[..., None]), v), lse
+
+
+def _attention(
+    q, k_cache, v_cache, block_table, seq_lens, query_start=None, value_size=None, table_rows=None,
+    query_counts=None, k_new=None, v_new=None, first_key=None, top_left=False, lookahead=0,
+    window=np.inf, softcap=None, return_lse=False,
+):  # fmt: skip
+    size, block_size = value_size or v_cache.shape[3], k_cache.shape[1]
+    out, lse = np.zeros((*q.shape[:2], size)), np.full(q.shape[:2], -np.inf)
+    starts = np.arange(len(q) + 1) if query_start is None else query_start
+    for seq, count in enumerate(np.diff(starts) if query_counts is None else query_counts):
+        rows, first = starts[seq] + np.arange(count), 0 if first_key is None else first_key[seq]
+        keys = np.arange(seq_lens[seq] - first)
+        pages = (first + keys[: len(keys) - count * (k_new is not None)]) // block_size
+        if block_table is not None:
+            pages = block_table[seq if table_rows is None else table_rows[seq], pages]
+        positions = np.arange(count) + (0 if top_left else len(keys) - count)
+        place = pages[pages >= 0], ((first + keys[: len(pages)]) % block_size)[pages >= 0]
+        keys = np.delete(keys, np.flatnonzero(pages < 0))
+
+        def gathered(cache, new, place=place, rows=rows):
+            return cache[place] if new is None else np.concatenate([cache[place], new[rows]])
+
+        k = gathered(k_cache, k_new)
+        v = k[..., :size] if value_size else gathered(v_cache, v_new)
+        ahead = keys - positions[:, None, None]
+        bias = np.where((-window < ahead) & (ahead <= lookahead), 0, -np.inf)
+        out[rows], lse[rows] = _attend_masked(q[rows], k, v, bias, softcap=softcap)
+    return (out, lse) if return_lse else out
+
+
+def _split_attention(
+    q, k_cache, v_cache, block_table, seq_lens, piece, scale=None, alibi_slopes=None,
+    k_scales=1, v_scales=1, sparse_stride=0, sparse_block=1, sparse_local=0, sparse_step=0, rank=0,
+):  # fmt: skip
+    (_, heads, size), (_, kv_heads, page) = q.shape, k_cache.shape
+    block_size, out, head = page // size, np.zeros(q.shape), np.arange(heads)[:, None]
+    in_keys, in_values = split_places(size, block_size, piece)
+    k_cache = k_cache[:, :, in_keys] * np.reshape(k_scales, (-1, 1, 1))
+    v_cache = v_cache[:, :, in_values] * np.reshape(v_scales, (-1, 1, 1))
+    if sparse_step >= 0:
+        offset = (rank * heads + head) * sparse_step + 1
+    else:
+        offset = (rank * kv_heads + head // (heads // kv_heads)) * -sparse_step + 1
+    for seq, length in enumerate(seq_lens):
+        keys = np.flatnonzero(block_table[seq, np.arange(length) // block_size] >= 0)
+        place = block_table[seq, keys // block_size], slice(None), keys % block_size
+        bias = (keys - length + 1) * (0 * head if alibi_slopes is None else alibi_slopes[:, None])
+        if sparse_stride > 1:
+            block, last = (
+                keys // block_size * block_size // sparse_block,
+                (length - 1) // sparse_block,
+            )
+            is_seen = ((block + offset) % sparse_stride == 0) | (block > last - sparse_local)
+            bias = np.where(is_seen, bias, -np.inf)
+        out[seq] = _attend_masked(q[seq, None], k_cache[place], v_cache[place], bias, scale)[0]
+    return out
+
+
+def _walk(verticals, slashes, first, queries, keys, height, width, causal):
+    """Upstream's four steps, for one block of queries."""
+    top = first + height + keys - (queries if causal else 0)
+    parked = top if causal else keys
+    blocks, columns, verticals = [], [], list(verticals)
+    start = next((i for i, slash in enumerate(slashes) if slash < top), len(slashes) - 1)
+    slash, *rest = slashes[start:]
+    low = parked if slash > top else max(top - slash, height) - height
+    high = low + (width if slash > top else height)
+    while True:
+        while verticals and verticals[0] < high:
+            columns += [v] if (v := verticals.pop(0)) < low else []
+        if rest and (causal or rest[0] >= first):
+            end = max(top - rest.pop(0), height)
+            if end > high + height:
+                blocks += range(low, min(high, keys), width)
+                low, high = end - height, end
+            elif end > high:
+                high += height
+            continue
+        blocks += range(low, min(high, keys), width)
+        if causal or (low, high) == (parked, parked + width):
+            return blocks, columns
+        low, high = parked, parked + width
+
+
+def _vertical_slash(
+    block_count, block_offset, column_count, column_index, q_lens, kv_lens, verticals, slashes,
+    height, width, causal, vertical_counts=None, slash_counts=None,
+):  # fmt: skip
+    for seq, head, row in np.ndindex(block_count.shape):
+        if row * height < q_lens[seq]:
+            own = verticals[seq, head], slashes[seq, head]
+            if vertical_counts is not None:
+                own = own[0][: vertical_counts[head]], own[1][: slash_counts[head]]
+            blocks, columns = _walk(
+                *own, row * height, q_lens[seq], kv_lens[seq], height, width, causal
+            )
+            block_count[seq, head, row], column_count[seq, head, row] = len(blocks), len(columns)
+            block_offset[seq, head, row, : len(blocks)] = blocks
+            column_index[seq, head, row, : len(columns)] = columns

@@ -1,0 +1,77 @@
+# mypy: ignore-errors
+"""Norms, activations and rotary embedding. Nothing is rounded, `stepwise` or not."""
+
+import math
+
+import numpy as np
+
+
+def _sum_in_place(x, residual):
+    return x if residual is None else np.add(x, residual, out=residual)
+
+
+def rms_norm(x, weight=None, eps=1e-6, residual=None, gate=None, unit_offset=False, stepwise=False):
+    x = _sum_in_place(x, residual)
+    x = x / np.sqrt(np.mean(x**2, axis=-1, keepdims=True) + eps)
+    x = x if weight is None else x * (weight + unit_offset)
+    return x if gate is None else x * gate / (1 + np.exp(-gate))
+
+
+def layer_norm(x, weight=None, bias=None, eps=1e-5, residual=None):
+    x = _sum_in_place(x, residual)
+    return rms_norm(x - x.mean(-1, keepdims=True), weight, eps) + (0 if bias is None else bias)
+
+
+def _function(x, activation, threshold=0.0):
+    if activation in ("silu", "gelu_quick"):
+        return x / (1 + np.exp(-x * (1 if activation == "silu" else 1.702)))
+    if activation == "relu":
+        return x * (x > threshold)
+    if activation == "gelu":
+        return x / 2 * (1 + np.vectorize(math.erf, otypes=[float])(x / math.sqrt(2)))
+    assert activation in ("gelu_tanh", "gelu_new", "gelu_fast")
+    return x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
+
+
+def activation(x, activation):
+    return _function(x, activation)
+
+
+def gated_activation(
+    x, activation="silu", gate="first", alpha=1.702, limit=7.0, threshold=0.0, stepwise=False
+):
+    low, high = np.split(x, 2, axis=-1)
+    places = {"first": (low, high), "second": (high, low), "even": (x[..., ::2], x[..., 1::2])}
+    gates, up = places[gate]
+    if activation != "swigluoai":
+        return _function(gates, activation, threshold) * up
+    gates = np.minimum(gates, limit)
+    return gates / (1 + np.exp(-alpha * gates)) * (np.clip(up, -limit, limit) + 1)
+
+
+def silu_and_mul(x):
+    return gated_activation(x)
+
+
+def rotary_embedding(
+    positions,
+    q,
+    k,
+    cos_sin_cache,
+    neox=True,
+    q_weight=None,
+    k_weight=None,
+    eps=1e-6,
+    stepwise=False,
+):
+    pairs = cos_sin_cache.shape[1] // 2
+    first = np.arange(pairs) * (1 if neox else 2)
+    second = first + (pairs if neox else 1)
+    for token in np.flatnonzero(positions >= 0):
+        cos, sin = np.split(cos_sin_cache[positions[token]], 2)
+        for tensor, weight in [(q, q_weight), (k, k_weight)][: 1 if k is None else 2]:
+            heads = tensor[token]
+            if weight is not None:
+                heads[:] = rms_norm(heads, weight, eps)
+            turned = (heads[:, first] + 1j * heads[:, second]) * (cos + 1j * sin)
+            heads[:, first], heads[:, second] = turned.real, turned.imag

@@ -1,0 +1,3 @@
+"""An alias."""
+
+from kernmill._conformance.cases import *  # noqa: F403

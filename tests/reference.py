@@ -1,0 +1,3 @@
+"""An alias."""
+
+from kernmill._conformance.reference import *  # noqa: F403

@@ -1,5 +1,0 @@
-"""The ops in float64 NumPy, written apart from their specs, one row at a time."""
-
-import families
-
-globals().update(families.names(__name__))
