@@ -2,14 +2,14 @@
 
 import cache_calls
 import pytest
-import reference
 import torch
 from cache_calls import opcheck
-from cases import BF16, E4M3
 from transformers import DeepseekV3Config
 from transformers.models.deepseek_v3 import modeling_deepseek_v3 as deepseek
 
 import kernmill as km
+from kernmill._conformance import reference
+from kernmill._conformance.cases import BF16, E4M3
 from kernmill.compat import sglang
 
 call = cache_calls.call

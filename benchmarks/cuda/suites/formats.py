@@ -12,7 +12,7 @@ from torch import Tensor
 import kernmill as km
 from benchmarks.cuda.timing import Row, Run
 from kernmill import formats, ops
-from tests.random_weights import random_weight
+from kernmill._conformance.random_weights import random_weight
 
 _N, _K, _SAMPLE = 28672, 8192, 64
 # The encoding, what differs from the tests' form of it, and act_quant.
