@@ -9,6 +9,7 @@ from kernmill.templates.operands import Packed, View
 from kernmill.templates.symbolic import Size
 
 _CLAIM = 1 << 15  # Elements of work that are worth a CPU thread's while.
+_DEVICES = {None: ("cpu", "cuda", "hip"), "gpu": ("cuda", "hip")}
 
 
 @dataclass(frozen=True)
@@ -61,9 +62,12 @@ class Kernel:
     name: str
     tier: Literal["tuned", "portable"]
     launches: Callable[[Call, Target], Iterable[Launch]]
-    device: str | None = None  # None: any.
+    device: str | None = None  # A target's; "gpu" for both "cuda" and "hip"; None for all three.
     # Yields what the kernel needs and the call lacks. Nothing else may make it fail.
     unmet: Callable[[Call, Target], Iterable[str]] = lambda call, target: ()
+
+    def is_for(self, target: Target) -> bool:
+        return target.device in _DEVICES.get(self.device, (self.device,))
 
 
 def team_for(width: int) -> int:

@@ -112,7 +112,7 @@ class Site:
             base = self.temporaries.setdefault(storage, f"{name}_memory")
         else:
             base = self.wide(name, symbol(f"{storage.name}.address"), moves=True)
-            base = f"in_global_memory({base})" if self.device == "cuda" else base
+            base = base if self.device == "cpu" else f"in_global_memory({base})"
         if written:
             self.written.add(storage)
         element = f"{'' if written else 'const '}{view.dtype}"
@@ -186,7 +186,7 @@ def _source(target: Target, items: tuple[tuple[str, Any], ...]) -> tuple[str, st
     """The name holds a digest of the text, so equal kernels share one name and one object."""
     variables = dict(items)
     variables["dtypes"] = dict(variables["dtypes"])
-    template = environment().get_template(f"{target.device}.cc.j2")
+    template = environment().get_template("cpu.cc.j2" if target.device == "cpu" else "cuda.cc.j2")
     try:
         text = template.render(variables, target=target, name=_NAME)
     except jinja2.TemplateError as why:
