@@ -74,8 +74,12 @@ def read_exports(text: str) -> dict[str, Export]:
 
 
 def read_plans(
-    text: str, signatures: Mapping[str, Signature], exports: Mapping[str, Export]
+    text: str,
+    signatures: Mapping[str, Signature],
+    exports: Mapping[str, Export],
+    members: Mapping[str, str],
 ) -> dict[str, Plan]:
+    """`members` says where the artifact keeps the machine code of each of IREE's executables."""
     with ir.Context():
         module = ir.Module.parse(text)
         functions = {
@@ -85,7 +89,7 @@ def read_plans(
         }
         plans = {}
         for entry, signature in signatures.items():
-            reader, name = _Reader(signature, exports), function_name(entry)
+            reader, name = _Reader(signature, exports, members), function_name(entry)
             reader.read(functions[name])
             sizer = functions.get(f"{name}_transients_size")
             scratch = reader.read(sizer)[0] if sizer else 0
@@ -93,17 +97,13 @@ def read_plans(
     return plans
 
 
-def image_member(executable: str) -> str:
-    """Where an artifact keeps the machine code of one of IREE's executables."""
-    kernel = executable.removesuffix("_executable")
-    return f"kernmill/{kernel}.{'ptx' if kernel == executable else 'cubin'}"
-
-
 class _Reader:
-    def __init__(self, signature: Signature, exports: Mapping[str, Export]) -> None:
+    def __init__(
+        self, signature: Signature, exports: Mapping[str, Export], members: Mapping[str, str]
+    ) -> None:
         spans = [f"{name}.address" for name in signature.spans]
         self._arguments = ["status", "scratch", *spans, *signature.moving, *signature.fixed]
-        self._exports = exports
+        self._exports, self._members = exports, members
         self.values: dict[str, Expr] = {}
         self.steps: list[KernelLaunch | Copy | Fill] = []
 
@@ -167,7 +167,7 @@ class _Reader:
             grid = [words[0], 1, 1]  # Our kernels' count of units, which may be zero.
         arguments = (*map(_at, buffers, offsets), *words)
         symbol = re.sub(r"\W", "_", kernel)  # As IREE spells it in PTX.
-        image, export = image_member(executable), self._exports[kernel]
+        image, export = self._members[executable], self._exports[kernel]
         return KernelLaunch(image, symbol, tuple(grid), *export, arguments, overlaps=ours)
 
 

@@ -7,15 +7,18 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from kernmill.runtime.manifest import Signature
+from kernmill.runtime.manifest import Plan, Signature
 from kernmill.targets import Target, host, toolchain
 
 _SOURCE = "module.mlir"
 _FOLDER = "$OBJECTS"  # Stands in the module for the folder of the objects: IREE needs it absolute.
+_OBJECTS = {"cpu": "o", "cuda": "cubin", "hip": "hsaco"}
+# For the devices that have launch plans: IREE's name for its code, and the suffix of its files.
+_GENERATED = {"cuda": ("cuda_nvptx_fb", "ptx"), "hip": ("rocm_hsaco_fb", "hsaco")}
 
 
 def object_file(kernel: str, target: Target) -> str:
-    return f"{kernel}.{'cubin' if target.device == 'cuda' else 'o'}"
+    return f"{kernel}.{_OBJECTS[target.device]}"
 
 
 def object_path(kernel: str, target: Target) -> str:
@@ -46,24 +49,39 @@ def link(
             (folder / file).write_bytes(data)
         source, output = folder / _SOURCE, folder / "module.vmfb"
         source.write_text(module.replace(_FOLDER, folder.as_posix()))
-        if target.device == "cpu":
+        if target.device not in _GENERATED:
             toolchain.iree_compile(target, source, "-o", output)
             return output.read_bytes(), dict(signatures), members
-
-        from kernmill.compiler import launch_plan
-
-        translated, hal, images = folder / "translated.mlir", folder / "hal.mlir", folder / "images"
-        toolchain.iree_compile(target, source, "--compile-to=executable-targets", "-o", translated)
-        stages = "--compile-from=executable-targets", "--compile-to=hal"
-        dump = f"--iree-hal-dump-executable-binaries-to={images}"
-        toolchain.iree_compile(target, translated, *stages, dump, "-o", hal)
-        toolchain.iree_compile(target, hal, "--compile-from=hal", "-o", output)
-        exports = launch_plan.read_exports(translated.read_text())
-        plans = launch_plan.read_plans(hal.read_text(), signatures, exports)
-        for image in images.glob("*.ptx"):
-            executable = image.stem.removeprefix("module_").removesuffix("_cuda_nvptx_fb")
-            if (member := launch_plan.image_member(executable)) not in members:
-                members[member] = image.read_bytes()
-                emit(f"kernels/{executable}.ptx", image.read_text())
+        plans, generated = _link_with_plans(source, output, signatures, target)
+        for file, image in generated.items():
+            members[f"kernmill/{file}"] = image
+            if file.endswith(".ptx"):
+                emit(f"kernels/{file}", image.decode())
         planned = {n: dataclasses.replace(s, plan=plans[n]) for n, s in signatures.items()}
         return output.read_bytes(), planned, members
+
+
+def _link_with_plans(
+    source: Path, output: Path, signatures: Mapping[str, Signature], target: Target
+) -> tuple[dict[str, Plan], dict[str, bytes]]:
+    """Stops IREE twice on its way, to read its launches and the code that it has generated."""
+    from kernmill.compiler import launch_plan
+
+    translated, hal, images = map(source.with_name, ("translated.mlir", "hal.mlir", "images"))
+    toolchain.iree_compile(target, source, "--compile-to=executable-targets", "-o", translated)
+    stages = "--compile-from=executable-targets", "--compile-to=hal"
+    dump = f"--iree-hal-dump-executable-binaries-to={images}"
+    toolchain.iree_compile(target, translated, *stages, dump, "-o", hal)
+    toolchain.iree_compile(target, hal, "--compile-from=hal", "-o", output)
+
+    variant, suffix = _GENERATED[target.device]
+    generated, members = {}, {}
+    for image in images.glob(f"*_{variant}.{suffix}"):
+        executable = image.stem.removeprefix("module_").removesuffix(f"_{variant}")
+        if executable.endswith("_executable"):
+            file = object_file(executable.removesuffix("_executable"), target)
+        else:
+            generated[file := f"{executable}.{suffix}"] = image.read_bytes()
+        members[executable] = f"kernmill/{file}"
+    exports = launch_plan.read_exports(translated.read_text())
+    return launch_plan.read_plans(hal.read_text(), signatures, exports, members), generated
