@@ -50,7 +50,7 @@ def kernel_for(
 ) -> tuple[Kernel | None, tuple[tuple[str, str], ...]]:
     """The first kernel whose needs are met, or None for generated code."""
     op, passed_over = OPS.get(call.op), list[tuple[str, str]]()
-    kernels = [k for k in KERNELS if k.op == call.op and k.device in (None, target.device)]
+    kernels = [k for k in KERNELS if k.op == call.op and k.is_for(target)]
     generable = bool(op and op.generated and all(call[name] is None for name in op.writes))
     names = [kernel.name for kernel in kernels] + [GENERATED] * generable
     if op and wanted and wanted not in names:
