@@ -3,10 +3,11 @@
 import re
 
 import backends
-import emulator
 import pytest
-import reference
 import torch
+
+from kernmill import _emulator as emulator
+from kernmill._conformance import reference
 
 WIDTH = 1021  # Several warps, and a tail.
 

@@ -1,0 +1,68 @@
+// Instructions that move values between lanes.
+#include "block.h"
+
+namespace machine {
+namespace {
+
+struct Move {
+  u64 given;
+  int from;
+  u64 taken;
+};
+
+void move(void* const* lanes, int count) {
+  for (int lane = 0; lane < count; ++lane) {
+    Move& own = *(Move*)lanes[lane];
+    own.taken = ((Move*)lanes[own.from & (count - 1)])->given;
+  }
+}
+
+void count_votes(void* const* lanes, int count) {
+  u64 votes = 0;
+  for (int lane = 0; lane < count; ++lane) votes |= *(u64*)lanes[lane] << lane;
+  for (int lane = 0; lane < count; ++lane) *(u64*)lanes[lane] = votes;
+}
+
+struct Rows {
+  u16 given[8], taken[8];
+};
+
+template <bool TRANSPOSED> void spread_rows(void* const* lanes, int) {
+  for (int lane = 0; lane < 32; ++lane)
+    for (int i = 0; i < 8; ++i) {
+      const int major = lane / 4, minor = lane % 4 * 2 + i % 2;
+      ((Rows*)lanes[lane])->taken[i] = ((Rows*)lanes[i / 2 * 8 + (TRANSPOSED ? minor : major)])->given[TRANSPOSED ? major : minor];
+    }
+}
+
+}  // namespace
+
+u64 shuffle(u64 x, int lane) {
+  Move own = {x, lane};
+  meet(move, &own, WARP_BY_ANY_PATH);
+  return own.taken;
+}
+
+u32 permute(u32 x, int lane) {
+  Move own = {x, lane};
+  meet(move, &own, (lane ^ thread()) & 32 ? WARP : OWN_32_LANES);
+  return own.taken;
+}
+
+u64 ballot(bool vote) {
+  u64 votes = vote;
+  meet(count_votes, &votes);
+  return votes;
+}
+
+void warp_barrier() { permute(0, thread()); }
+
+void load_matrices(u32* m, const void* row, bool transposed) {
+  if (u64(row) % 16) fail("a misaligned row of a matrix");
+  Rows own;
+  checked_copy(own.given, row, 16);
+  meet(transposed ? spread_rows<true> : spread_rows<false>, &own);
+  checked_copy(m, own.taken, 16);
+}
+
+}  // namespace machine

@@ -1,0 +1,105 @@
+"""Replays an entry's launch plan on the machine."""
+
+import ctypes
+import math
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+from kernmill._emulator import build
+from kernmill._emulator.memory import Launch, Memory
+from kernmill.runtime import layouts, plan, status
+from kernmill.runtime.artifact import Artifact
+from kernmill.runtime.call import Call, Layout
+from kernmill.runtime.dtypes import DTYPES
+from kernmill.runtime.manifest import KernelLaunch, Signature, WeightParameter
+from kernmill.targets import TARGETS, Target
+
+
+def lacks(artifact: Artifact, entry: str) -> str | None:
+    """What an entry needs that the emulator does not have."""
+    signature = artifact.manifest.entries[entry]
+    assert signature.plan is not None
+    if any(choice.kernel == "wgmma" for choice in signature.choices):
+        return "its kernels use wgmma, which the emulator lacks"
+    for step in signature.plan.steps:
+        if not isinstance(step, KernelLaunch) or _source(artifact, step.kernel) is None:
+            return "it has generated code, and the emulator runs only microkernels"
+    return None
+
+
+def run(
+    artifact: Artifact, entry: str, values: Sequence[Any], edit: Callable[[str], str] = str
+) -> Any:
+    """Call an entry with the host's arrays. `edit` may change the source of each kernel."""
+    signature, target = artifact.manifest.entries[entry], TARGETS[artifact.manifest.target]
+    status.FAULTS.update(artifact.manifest.faults)
+
+    @cache
+    def library(name: str) -> Path:
+        if (source := _source(artifact, name)) is None:
+            raise build.Failure(f"{name} is generated code")
+        return build.kernel(name, build.for_host(edit(source), target))
+
+    def prepare(layout: Layout) -> Callable[[list[int]], None]:
+        return partial(_replay, target, library, signature, layout)
+
+    return Call(entry, signature, values, "cpu", prepare).repeat(values)
+
+
+def _source(artifact: Artifact, kernel: str) -> str | None:
+    try:
+        return artifact.member(f"kernmill/{kernel}.cc").decode()
+    except KeyError:
+        return None
+
+
+def _regions(signature: Signature, layout: Layout, inputs: list[int]) -> list[range]:
+    """The host's memory that the call uses, in disjoint ranges."""
+    extents = dict(layout.extents)
+    for weight in (p for p in signature.parameters if isinstance(p, WeightParameter)):
+        for part, kind in layouts.buffer_types(weight.type, weight.layout).items():
+            elements = math.prod(map(int, kind.shape))
+            extents[f"{weight.name}.{part}"] = elements * DTYPES[kind.dtype].size
+    addresses = dict(zip(signature.moving, inputs, strict=True))
+    regions: list[range] = []
+    for start, size in sorted((addresses[f"{n}.address"], size) for n, size in extents.items()):
+        if regions and start in regions[-1]:
+            regions[-1] = range(regions[-1].start, max(regions[-1].stop, start + size))
+        elif size:
+            regions.append(range(start, start + size))
+    return regions
+
+
+def _replay(
+    target: Target,
+    library: Callable[[str], Path],
+    signature: Signature,
+    layout: Layout,
+    inputs: list[int],
+) -> None:
+    bound, memory = plan.bind(signature, layout.fixed), Memory()
+    moved = {
+        region: memory.place(ctypes.string_at(region.start, len(region)), like=region.start)
+        for region in _regions(signature, layout, inputs)
+    }
+
+    def relocate(address: int) -> int:
+        return next((to + address - r.start for r, to in moved.items() if address in r), 0)
+
+    pairs = zip(signature.moving, inputs, strict=True)
+    inputs = [relocate(value) if name.endswith(".address") else value for name, value in pairs]
+    status_word, scratch = memory.place(bytes(4)), memory.place(b"\xff" * bound.scratch_bytes)
+    slots = [*bound.compute([*inputs, status_word, scratch]), *bound.constants]
+    launches = []
+    for step, grid, places in bound.steps:
+        assert isinstance(step, KernelLaunch)
+        sizes = grid[0], step.block[0], step.shared_bytes
+        launches.append(Launch(library(step.kernel), *sizes, [slots[place] for place in places]))
+
+    memory.run(target, launches)
+    for region, address in moved.items():
+        ctypes.memmove(region.start, memory.read(address, len(region)), len(region))
+    if word := int.from_bytes(memory.read(status_word, 4), "little"):
+        status.raise_fault(word)
