@@ -2,40 +2,47 @@
 
 import math
 import os
-import platform
 from functools import cache
 from pathlib import Path
 
 from kernmill.errors import UnsupportedError
-from kernmill.targets import TARGETS, Target, named
+from kernmill.targets import TARGETS, Target, named, processor
 
 
 @cache
 def _detected_features() -> frozenset[str]:
-    machine = platform.machine().lower().replace("amd64", "x86_64")
-    lines = _text(Path("/proc/cpuinfo")).splitlines()
-    flags = next((line.partition(":")[2] for line in lines if line.startswith("flags")), "")
-    return frozenset([machine, *flags.split()])
+    return frozenset(processor.features())
+
+
+def _usable(features: frozenset[str]) -> frozenset[str]:
+    """Permission for tiles enlarges every signal's frame, so it is asked only for their use."""
+    refused = features & processor.AMX and not processor.amx_permitted()
+    return features - processor.AMX if refused else features
 
 
 def cpu_features() -> frozenset[str]:
     """The processor's features, cut down to those of `KERNMILL_CPU_TARGET` if that is set."""
     found = _detected_features()
     if not (name := os.environ.get("KERNMILL_CPU_TARGET")):
-        return found
+        return _usable(found)
     limit = named(name)
-    if limit.device != "cpu" or not found.issuperset(limit.features):
+    wanted = frozenset(limit.features)
+    if limit.device != "cpu" or _usable(found & wanted) != wanted:
         raise UnsupportedError(f"KERNMILL_CPU_TARGET={name}: this processor cannot run that target")
-    return frozenset(limit.features)
+    return wanted
 
 
 def cpu_target() -> Target:
     """The best CPU target of this machine."""
     features = cpu_features()
+    reason = f"this release has no target for {processor.machine()} processors"
     for target in TARGETS.values():
-        if features.issuperset(target.features):
-            return target
-    raise UnsupportedError(f"this release has no target for {platform.machine()} processors")
+        if target.device == "cpu" and target.features[0] in features:
+            if features.issuperset(target.features):
+                return target
+            missing = ", ".join(name for name in target.features if name not in features)
+            reason = f"this processor lacks {missing}, which even {target.name} needs"
+    raise UnsupportedError(reason)
 
 
 def resolve(name: str) -> Target:
