@@ -12,18 +12,26 @@ PACKAGES = ("ziglang",)
 _CLANG_FLAGS = (
     *("-x", "c++", "-std=c++17", "-O2", "-g0", "-fPIC", "-fvisibility=hidden", "-ffreestanding"),
     *("-fno-exceptions", "-fno-rtti", "-fno-stack-protector", "-fno-math-errno", "-Wno-psabi"),
-    *("-fno-asynchronous-unwind-tables", "-nostdinc", "--target=x86_64-unknown-none-elf"),
-    "-mprefer-vector-width=512",  # Or clang would split vectors of 16 floats in two.
+    *("-fno-asynchronous-unwind-tables", "-nostdinc"),
 )
+# By machine, which is a target's first feature.
+_MACHINE_FLAGS = {
+    "x86_64": ("-mprefer-vector-width=512",),  # Or clang would split vectors of 16 floats in two.
+    # macOS and Windows overwrite x18 at any time.
+    "aarch64": ("-ffixed-x18", "-mno-outline-atomics", "-mtune=neoverse-n1"),
+    "riscv64": ("-mabi=lp64d", "-mno-relax"),
+}
 
 
 def compile_kernel(source: str, target: Target) -> bytes:
+    machine = target.features[0]
     with tempfile.TemporaryDirectory() as folder:
         text, binary = Path(folder, "kernel.cc"), Path(folder, "kernel.o")
         text.write_text(source)
         headers = programs.zig_home() / "lib" / "include"
-        flags = (*_CLANG_FLAGS, f"-march={target.arch}", "-isystem", headers)
-        programs.zig("clang", *flags, "-c", text, "-o", binary)
+        flags = (*_CLANG_FLAGS, *_MACHINE_FLAGS[machine], "-isystem", headers)
+        processor = f"--target={machine}-unknown-none-elf", f"-march={target.arch}"
+        programs.zig("clang", *processor, *flags, "-c", text, "-o", binary)
         return binary.read_bytes()
 
 
@@ -31,7 +39,18 @@ def iree_flags(target: Target) -> list[str]:
     return [
         "--iree-hal-target-device=local",
         "--iree-hal-local-target-device-backends=llvm-cpu",
-        "--iree-llvmcpu-target-triple=x86_64-unknown-unknown-eabi-elf",
-        f"--iree-llvmcpu-target-cpu={target.arch}",
+        f"--iree-llvmcpu-target-triple={target.features[0]}-unknown-unknown-eabi-elf",
+        *(f"--iree-llvmcpu-target-{option}" for option in _processor(target)),
         "--iree-llvmcpu-debug-symbols=false",
     ]
+
+
+def _processor(target: Target) -> list[str]:
+    match target.features[0]:
+        case "aarch64":
+            extensions = "neon", "reserve-x18", *target.arch.split("+")[1:]
+            return ["cpu=generic", f"cpu-features=+{',+'.join(extensions)}"]
+        case "riscv64":
+            letters = target.arch.removeprefix("rv64i")
+            return ["cpu=generic-rv64", f"cpu-features=+{',+'.join(letters)}", "abi=lp64d"]
+    return [f"cpu={target.arch}"]
