@@ -33,9 +33,13 @@ def _device(process: int, workers: int) -> Any:
         return driver, driver.create_default_device()
 
 
-def _import(address: int, size: int) -> Any:
+def calling_thread() -> Any:
+    return _device(0, 0)[1]
+
+
+def import_memory(address: int, size: int) -> Any:
     start = address - arrays.ALIGNMENT
-    allocator = _device(0, 0)[1].allocator
+    allocator = calling_thread().allocator
     return allocator.import_host_allocation(_MEMORY[start : start + size], vm.MEMORY, vm.USAGE)
 
 
@@ -47,13 +51,13 @@ class _Workspace(threading.local):
         self._block[:] = 0
         self.words = memoryview(self._block)
         self.pointer = ctypes.c_void_p(self._block.ctypes.data)
-        self.status = _import(self._block.ctypes.data, self._block.nbytes)
+        self.status = import_memory(self._block.ctypes.data, self._block.nbytes)
         self.reserve(4096)
 
     def reserve(self, needed: int) -> None:
         size = needed + needed // 4
         self._memory = arrays.aligned_empty((size,), "u8")
-        self.scratch, self.scratch_bytes = _import(self._memory.ctypes.data, size), size
+        self.scratch, self.scratch_bytes = import_memory(self._memory.ctypes.data, size), size
         self.words[_SCRATCH] = self._memory.ctypes.data
         self.forget()
 
@@ -114,7 +118,7 @@ class _Call:
     def _bind(self, inputs: list[int], count: int, gomp_parallel: int) -> vm.Invocation:
         module, workspace = self._module(count, gomp_parallel), _WORKSPACE
         buffers = [workspace.status, workspace.scratch]
-        buffers += [_import(inputs[position], size) for position, size in self._spans]
+        buffers += [import_memory(inputs[position], size) for position, size in self._spans]
         integers = [*inputs, *self._fixed, count, 1 if gomp_parallel else count]
         if count not in self._scratch_bytes:
             self._scratch_bytes[count] = module.scratch_bytes(self._function, buffers, integers)
