@@ -58,13 +58,21 @@ def kernel_for(
     for kernel in kernels:
         if op and wanted and kernel.name != wanted:
             reasons = [f"is not {wanted}, which the spec asks for"]
-        elif not (reasons := list(kernel.unmet(call, target))):
+        elif not (reasons := [*kernel.unmet(call, target)] or [*_too_large(kernel, call, target)]):
             return kernel, tuple(passed_over)
         passed_over.append((kernel.name, ", and ".join(reasons)))
     if GENERATED in names and wanted in (None, GENERATED):
         return None, tuple(passed_over)
     explained = "; ".join(f"{name} {reason}" for name, reason in passed_over)
     raise UnsupportedError(f"no kernel serves {_describe(call)} on {target.name}: {explained}")
+
+
+def _too_large(kernel: Kernel, call: Call, target: Target) -> Iterator[str]:
+    if target.shared_bytes:
+        live = (launch for launch in kernel.launches(call, target) if plain(launch.when) != 0)
+        if (needed := max((launch.scratch for launch in live), default=0)) > target.shared_bytes:
+            has = target.shared_bytes // 1024
+            yield f"needs {-(-needed // 1024)} KiB of shared memory, and {target.name} has {has}"
 
 
 def _describe(call: Call) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 
 import kernmill
 from kernmill import _build, _plugins, _reports
+from kernmill._conformance.slice import SLICE
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -21,6 +22,7 @@ def _parser() -> argparse.ArgumentParser:
         "compile": "build a spec into a library, with one artifact for each target",
         "explain": "show the kernels that a spec would get, and why not the others",
         "tune": "measure a spec's tile choices on this machine, for later builds to use",
+        "conform": "run the table of cases on targets, and say what each cell proves",
         "inspect": "show what a library holds",
         "targets": "list the targets",
         "ops": "list the ops",
@@ -37,6 +39,8 @@ def _parser() -> argparse.ArgumentParser:
             command.add_argument(
                 "--target", action="append", help="names, separated by commas (default: host)"
             )
+        if name == "conform":
+            _add_conform_options(command)
         if name == "inspect":
             command.add_argument("library", type=Path, help="a library's folder, or one .vmfb file")
         if name == "compile":
@@ -57,6 +61,24 @@ def _add_model_options(source: Any, command: argparse.ArgumentParser) -> None:
     options.add_argument("--quantize", metavar="FORMAT", help="such as int4, int8 or fp8")
     options.add_argument("--group", type=int, metavar="COLUMNS", help="that share a scale")
     options.add_argument("--act-quant", metavar="FORMAT", help="such as int8 or fp8")
+
+
+def _add_conform_options(command: argparse.ArgumentParser) -> None:
+    lists = {
+        "--target": "names or `all` (default: host, or with --replay all that were exported)",
+        "--op": "only these ops",
+        "--case": "only the cases with these names, parts of names, or labels in the slice",
+    }
+    for flag, summary in lists.items():
+        command.add_argument(flag, action="append", help=f"{summary}; separated by commas")
+    command.add_argument("--slice", action="store_true", help=f"only {', '.join(SLICE)}")
+    command.add_argument("--jobs", type=int, help="cells at a time (default: the cores, up to 8)")
+    command.add_argument(
+        "--timeout", type=float, default=1800, metavar="SECONDS", help="for a cell (default: 1800)"
+    )
+    folder = command.add_mutually_exclusive_group()
+    folder.add_argument("--export", type=Path, metavar="DIR", help="build, and pack it all here")
+    folder.add_argument("--replay", type=Path, metavar="DIR", help="run it, without a compiler")
 
 
 def _compile(args: argparse.Namespace, targets: str) -> None:
@@ -83,6 +105,10 @@ def _run(args: argparse.Namespace) -> int:
         return 0
     if args.command in ("explain", "tune"):
         report = getattr(_reports, args.command)(args.spec, _build.resolve_targets(names))
+    elif args.command == "conform":
+        from kernmill._conformance.command import Options, conform
+
+        report = conform(Options(**{name: getattr(args, name) for name in Options._fields}))
     elif args.command == "inspect":
         report = _reports.inspect(args.library)
     else:

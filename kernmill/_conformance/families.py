@@ -1,14 +1,15 @@
-# mypy: ignore-errors
 """Joins the modules of a package, one for each family of ops, into one namespace."""
 
 import importlib
 import pkgutil
+from types import ModuleType
+from typing import Any
 
 
-def modules(package):
+def modules(package: str) -> list[ModuleType]:
     found = pkgutil.iter_modules(importlib.import_module(package).__path__)
     return [importlib.import_module(f"{package}.{module.name}") for module in found]
 
 
-def names(package):
+def names(package: str) -> dict[str, Any]:
     return {n: v for m in modules(package) for n, v in vars(m).items() if not n.startswith("__")}

@@ -1,5 +1,7 @@
-# mypy: ignore-errors
 """Weights of every encoding, whose arrays are random."""
+
+from collections.abc import Sequence
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -7,11 +9,11 @@ import torch
 
 from kernmill.runtime import arrays, layouts
 from kernmill.runtime.decoding import ELEMENTS
-from kernmill.runtime.dtypes import DTYPES, WeightType
-from kernmill.runtime.weight import assemble
+from kernmill.runtime.dtypes import DTYPES, Part, WeightType
+from kernmill.runtime.weight import Weight, assemble
 
 # Each way of decoding: the fields of a `WeightType`, but for its shape.
-ENCODINGS = {
+ENCODINGS: dict[str, dict[str, Any]] = {
     "int2": {"format": "int2", "group": 64, "symmetric": False, "scale": "f16"},
     "int3": {"format": "int3", "group": 32, "symmetric": False, "scale": "f16"},
     "awq": {"format": "int4", "group": 128, "symmetric": False, "scale": "f16"},
@@ -30,14 +32,14 @@ ENCODINGS = {
 }
 
 
-def random_weight(shape, encoding, **changes):
+def random_weight(shape: Sequence[int], encoding: str, **changes: Any) -> Weight:
     """`encoding` is a key of ENCODINGS. The values are about as large as K ** -0.5."""
     kind = WeightType(shape=tuple(shape), **ENCODINGS[encoding] | changes)
-    rng = np.random.default_rng(torch.randint(1 << 30, ()).item())
+    rng = np.random.default_rng(int(torch.randint(1 << 30, ())))
     experts, (n, k) = int(np.prod(shape[:-2])), shape[-2:]
     size = k**-0.5 / (2 ** (kind.bits - 2) if kind.is_integer else 2)
 
-    def entries(part):
+    def entries(part: Part) -> Any:
         count = experts, n, kind.entries(part)
         if part.name == "codes" and kind.element in ("fp8", "f16", "bf16"):
             floats = rng.normal(0, 2, count).astype(ELEMENTS[kind.element])
@@ -46,7 +48,7 @@ def random_weight(shape, encoding, **changes):
             top = min(256, 2**kind.bits + (part.name == "zeros"))
             return rng.integers(0, top, count, np.uint8)
         if part.name == "positions":
-            return rng.choice(np.uint8([0x4, 0x8, 0xC, 0x9, 0xD, 0xE]), count)
+            return rng.choice(np.array([0x4, 0x8, 0xC, 0x9, 0xD, 0xE], np.uint8), count)
         if part.dtype in ("i8", "u8"):
             return rng.integers(*((-32, 32) if part.dtype == "i8" else (0, 64)), count)
         if part.dtype == "fp8":

@@ -1,12 +1,13 @@
-# mypy: ignore-errors
 """Paged attention, and merging its results."""
 
 import itertools
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 
-from kernmill._conformance.cases.common import BF16, E4M3, F16, F32, Named, case, randn
+from kernmill._conformance.cases.common import BF16, E4M3, F16, F32, Args, Calls, Named, case, randn
 
 DECODE = Named("decode", [[1], [700], [17, 0, 130, 64], []])
 MIXED = Named(
@@ -16,8 +17,10 @@ LONG = Named("long", [[(90, 700), (150, 150)]])
 
 
 def paged_attention(
-    dtype, heads, kv_heads, size, block_size, batches, value_size=None, index=torch.int32, **options
-):
+    dtype: torch.dtype, heads: int, kv_heads: int, size: int, block_size: int,
+    batches: Sequence[Any], value_size: int | None = None, index: torch.dtype = torch.int32,
+    **options: Any,
+) -> Calls:  # fmt: skip
     """A batch lists lengths, or (queries, length) pairs. Slots that hold no key are NaN."""
     for batch in batches:
         mixed = any(isinstance(item, tuple) for item in batch)
@@ -52,7 +55,7 @@ def paged_attention(
         yield args | {name: per_head.get(name, value) for name, value in options.items()}
 
 
-def merge_attention(dtype, heads, size, **options):
+def merge_attention(dtype: torch.dtype, heads: int, size: int, **options: Any) -> Calls:
     """An empty side's values are NaN."""
     for tokens in (5, 1, 0):
         (x, y), (x_lse, y_lse) = (
@@ -69,13 +72,19 @@ def merge_attention(dtype, heads, size, **options):
         yield {"x": x, "x_lse": x_lse, "y": y, "y_lse": y_lse, **options}
 
 
-def _merge_heads_first(dtype, heads, size):
+def _merge_heads_first(dtype: torch.dtype, heads: int, size: int) -> Calls:
     for args in merge_attention(dtype, heads, size):
         yield args | {name: args[name].T.contiguous() for name in ("x_lse", "y_lse")}
 
 
-SCALES = {"k_scale": 0.7, "v_scale": 3.0}
-ALL_OPTIONS = {"window": 40, "softcap": 2.0, "alibi_slopes": ..., "sinks": ..., "return_lse": True}
+SCALES: Args = {"k_scale": 0.7, "v_scale": 3.0}
+ALL_OPTIONS: Args = {
+    "window": 40,
+    "softcap": 2.0,
+    "alibi_slopes": ...,
+    "sinks": ...,
+    "return_lse": True,
+}
 CASES = [
     case(paged_attention, F32, 9, 3, 64, 16, DECODE, portable=True),
     case(paged_attention, F32, 4, 1, 40, 7, MIXED, **ALL_OPTIONS, portable=True),

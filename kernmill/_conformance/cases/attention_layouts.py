@@ -1,24 +1,29 @@
-# mypy: ignore-errors
 """Attention on engines' layouts: x-split pages, token pools, packed keys and MLA."""
+
+from typing import Any
 
 import torch
 
 from kernmill._conformance.cases.attention import DECODE, MIXED, paged_attention
-from kernmill._conformance.cases.common import BF16, E4M3, F16, F32, Named, case, identical, randn
+from kernmill._conformance.cases.common import BF16, E4M3, F16, F32, Args, Calls, Named, case, randn
+from kernmill._conformance.measure import IDENTICAL
 
-SPARSE = {"sparse_stride": 3, "sparse_block": 32, "sparse_local": 2, "rank": 1}
+SPARSE: Args = {"sparse_stride": 3, "sparse_block": 32, "sparse_local": 2, "rank": 1}
 EXTEND = Named(
     "extend", [[(1, 2), (17, 18), (0, 3), (33, 34), (1, 34), (17, 50), (33, 66)], [(70, 400)]]
 )
 
 
-def to_split(k_cache, v_cache):
+def to_split(k_cache: torch.Tensor, v_cache: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """vLLM's five and four axes."""
     keys = k_cache.unflatten(3, (-1, 16 // k_cache.element_size())).movedim(1, 3)
     return keys.contiguous(), v_cache.movedim(1, 3).contiguous()
 
 
-def _split_attention(dtype, heads, kv_heads, size, block_size, cached=None, **options):
+def _split_attention(
+    dtype: torch.dtype, heads: int, kv_heads: int, size: int, block_size: int,
+    cached: torch.dtype | None = None, **options: Any,
+) -> Calls:  # fmt: skip
     for args in paged_attention(dtype, heads, kv_heads, size, block_size, DECODE, **options):
         keys, values = to_split(*(args[n].to(cached or dtype) for n in ("k_cache", "v_cache")))
         args |= {"k_cache": keys.flatten(2), "v_cache": values.flatten(2), "piece": keys.shape[4]}
@@ -27,7 +32,7 @@ def _split_attention(dtype, heads, kv_heads, size, block_size, cached=None, **op
         yield args
 
 
-def _pooled(args):
+def _pooled(args: Args) -> None:
     """The table's rows in another order, among spare ones."""
     table = args["block_table"]
     args["table_rows"] = torch.randperm(len(table) + 2)[: len(table)]
@@ -35,7 +40,7 @@ def _pooled(args):
     args["block_table"][args["table_rows"]] = table
 
 
-def _extending(args):
+def _extending(args: Args) -> None:
     """A spare row before each sequence's queries, whose keys the table does not list."""
     counts = args["query_counts"] = args["query_start"].diff()
     args["query_start"] = args["query_start"][:-1] + torch.arange(1, len(counts) + 1).int()
@@ -47,7 +52,7 @@ def _extending(args):
     _pooled(args)
 
 
-def _packed(args):
+def _packed(args: Args) -> None:
     """Each sequence's keys follow the last one's."""
     ends = args["seq_lens"].cumsum(0).int()
     args |= {"first_key": ends - args["seq_lens"], "seq_lens": ends, "block_table": None}
@@ -55,13 +60,15 @@ def _packed(args):
         args[name] = randn(args["q"].dtype, int(ends[-1]), *args[name].shape[1:])
 
 
-def _attention(dtype, form, *shape, latent=None, **options):
+def _attention(
+    dtype: torch.dtype, form: str, *shape: Any, latent: int | None = None, **options: Any
+) -> Calls:
     for args in paged_attention(dtype, *shape, **options):
         {"pooled": _pooled, "extending": _extending, "packed": _packed, "paged": len}[form](args)
         yield args | ({"v_cache": None, "v_new": None, "value_size": latent} if latent else {})
 
 
-def _vertical_slash(_, causal, counted=False):
+def _vertical_slash(_: torch.dtype, causal: bool, counted: bool = False) -> Calls:
     """Blocks are four by four."""
     for q_lens, kv_lens, columns, diagonals in (
         ([37, 9], [37, 30], 7, 6),
@@ -101,6 +108,6 @@ CASES = [
     case(_attention, F16, "extending", 3, 1, 576, 1, EXTEND, latent=512, strided=True),
     case(_attention, BF16, "packed", 4, 2, 72, 1, MIXED, value_size=40, top_left=True),
     case(_attention, F16, "paged", 4, 2, 64, 16, MIXED, lookahead=20, window=9),
-    case(_vertical_slash, F32, True, strided=True, compare=identical),
-    case(_vertical_slash, F32, False, counted=True, compare=identical),
+    case(_vertical_slash, F32, True, strided=True, bound=IDENTICAL),
+    case(_vertical_slash, F32, False, counted=True, bound=IDENTICAL),
 ]

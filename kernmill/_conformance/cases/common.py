@@ -1,14 +1,18 @@
-# mypy: ignore-errors
 """What the families of cases share."""
 
 import math
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 
 import kernmill as km
-from kernmill._conformance import reference
+from kernmill._conformance.measure import Bound
+from kernmill._conformance.reference.common import FP8_ACTIVATIONS, INT8_ACTIVATIONS, TOLERANCE
+
+Args = dict[str, Any]
+Calls = Iterator[Args]
+Shape = tuple[int, ...]
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
 E4M3 = torch.float8_e4m3fn
@@ -16,18 +20,18 @@ INT4, INT8 = ("int4", 128, True), ("int8", None, True)
 FP8 = ("fp8", None, True)
 
 
-def randn(dtype, *shape, scale=1.0):
+def randn(dtype: torch.dtype, *shape: int, scale: float = 1.0) -> torch.Tensor:
     return (torch.randn(shape) * scale).to(dtype)
 
 
-def gap(dtype):
+def gap(dtype: torch.dtype) -> float:
     """What `awkward` leaves between the elements: NaN, or an index far out of range."""
     if dtype.is_floating_point:
         return math.nan
     return True if dtype == torch.bool else min(2**30, torch.iinfo(dtype).max)
 
 
-def awkward(tensor):
+def awkward(tensor: torch.Tensor) -> torch.Tensor:
     """The same values, one element into their storage, with odd strides and NaN in the gaps."""
     fill = gap(tensor.dtype)
     padded = [size + 1 for size in tensor.shape]
@@ -35,7 +39,7 @@ def awkward(tensor):
     return storage[1:].view(padded)[tuple(map(slice, tensor.shape))].copy_(tensor)
 
 
-def weight(dtype, shape, kind):
+def weight(dtype: torch.dtype, shape: Shape, kind: tuple[str, int | None, bool] | None) -> Any:
     """`kind` is None for a tensor, or the arguments of km.quantize."""
     dense = randn(dtype, *shape, scale=shape[-1] ** -0.5)
     if kind is None:
@@ -44,30 +48,30 @@ def weight(dtype, shape, kind):
     return km.quantize(dense, name, group=group, symmetric=symmetric)
 
 
-class Named(list):
+class Named(list[Any]):
     """A long argument, which a case's id shows by name."""
 
-    def __init__(self, name, items):
+    def __init__(self, name: str, items: Iterable[Any]) -> None:
         super().__init__(items)
         self.name = name
 
-    def __str__(self):
+    def __str__(self) -> str:
         return self.name
 
 
 class Case(NamedTuple):
-    make: Callable  # Named as its op. It yields the arguments of each call.
-    args: tuple  # The first is the dtype that sets the tolerance.
-    options: dict
+    make: Callable[..., Calls]  # Named as its op. It yields the arguments of each call.
+    args: tuple[Any, ...]  # The first is the dtype that sets the tolerance.
+    options: Args
     strided: bool  # Every tensor is made awkward, and the outputs are passed in.
     portable: bool  # Also run on the CPU kernels that an AVX2 host would pass over.
-    compare: Callable | None  # Asserts on (name, actual, expected), in place of the usual bound.
+    bound: Bound
 
     @property
-    def op(self):
+    def op(self) -> str:
         return self.make.__name__
 
-    def calls(self):
+    def calls(self) -> Calls:
         for args in self.make(*self.args, **self.options):
             if self.strided:
                 args = {
@@ -75,16 +79,23 @@ class Case(NamedTuple):
                 }
             yield args
 
-    def __str__(self):
+    def __str__(self) -> str:
         words = [str(a).removeprefix("torch.") for a in self.args]
         words += [f"{k}={v}" if isinstance(v, str) else k for k, v in self.options.items()]
         text = "-".join([self.op, *words, *["strided"] * self.strided])
         return text.translate(str.maketrans(",", "_", " '()[]"))
 
 
-def identical(name, actual, expected):
-    assert reference.error(actual, expected) == 0, name
-
-
-def case(make, *args, strided=False, portable=False, compare=None, **options):
-    return Case(make, args, options, strided, portable, compare)
+def case(
+    make: Callable[..., Calls],
+    *args: Any,
+    strided: bool = False,
+    portable: bool = False,
+    bound: Bound | None = None,
+    **options: Any,
+) -> Case:
+    if bound is None:
+        factor = 2 if make.__name__ == "fused_experts" else 1
+        rounded = {"fp8": FP8_ACTIVATIONS * factor, "int8": INT8_ACTIVATIONS}
+        bound = rounded.get(options.get("act_quant", ""), TOLERANCE[args[0]] * factor)
+    return Case(make, args, options, strided, portable, bound)

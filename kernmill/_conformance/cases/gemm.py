@@ -1,5 +1,7 @@
-# mypy: ignore-errors
 """Matrix products."""
+
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -11,6 +13,8 @@ from kernmill._conformance.cases.common import (
     FP8,
     INT4,
     INT8,
+    Calls,
+    Shape,
     case,
     randn,
     weight,
@@ -18,7 +22,10 @@ from kernmill._conformance.cases.common import (
 from kernmill._conformance.random_weights import random_weight
 
 
-def linear(dtype, n, k, kind=None, bias=False, rows=(1, 3, 8, 13, 70, 0), **options):
+def linear(
+    dtype: torch.dtype, n: int, k: int, kind: Any = None, bias: bool = False,
+    rows: Sequence[int | Shape] = (1, 3, 8, 13, 70, 0), **options: Any,
+) -> Calls:  # fmt: skip
     matrix = random_weight((n, k), kind) if isinstance(kind, str) else weight(dtype, (n, k), kind)
     for count in rows:
         args = {
@@ -28,7 +35,10 @@ def linear(dtype, n, k, kind=None, bias=False, rows=(1, 3, 8, 13, 70, 0), **opti
         yield args | ({"bias": randn(dtype, n)} if bias else {}) | options
 
 
-def _scaled_linear(dtype, n, k, encoding, zero=False, rows=(1, 13, 150, 0)):
+def _scaled_linear(
+    dtype: torch.dtype, n: int, k: int, encoding: str, zero: bool = False,
+    rows: Sequence[int] = (1, 13, 150, 0),
+) -> Calls:  # fmt: skip
     matrix = random_weight((n, k), encoding, inputs="asymmetric" if zero else None)
     groups = -(-k // (matrix.group or k))
     for count in rows:

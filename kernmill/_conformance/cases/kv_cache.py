@@ -1,18 +1,23 @@
-# mypy: ignore-errors
 """Writing, converting and copying caches."""
+
+from typing import Any
 
 import torch
 
-from kernmill._conformance.cases.common import BF16, E4M3, F16, F32, case, identical, randn
+from kernmill._conformance.cases.common import BF16, E4M3, F16, F32, Calls, case, randn
+from kernmill._conformance.measure import IDENTICAL
 
 
-def _slots(tokens, blocks, block_size):
+def _slots(tokens: int, blocks: int, block_size: int) -> torch.Tensor:
     slots = torch.randperm(blocks * block_size)[:tokens]
     slots[2:3] = -1
     return slots
 
 
-def write_kv(dtype, size, value_size, block_size, index=torch.int64, **scales):
+def write_kv(
+    dtype: torch.dtype, size: int, value_size: int, block_size: int,
+    index: torch.dtype = torch.int64, **scales: Any,
+) -> Calls:  # fmt: skip
     cached = E4M3 if scales else dtype
     for tokens, blocks in ((1, 4), (11, 9), (0, 2)):
         yield {
@@ -25,13 +30,13 @@ def write_kv(dtype, size, value_size, block_size, index=torch.int64, **scales):
         }
 
 
-def _write_rows(dtype, *sizes):
+def _write_rows(dtype: torch.dtype, *sizes: Any) -> Calls:
     for args in write_kv(dtype, *sizes):
         args["slots"][3:4] = -5
         yield args
 
 
-def _write_split(dtype, size, block_size, **scales):
+def _write_split(dtype: torch.dtype, size: int, block_size: int, **scales: Any) -> Calls:
     cached = E4M3 if scales else dtype
     prompt, blocks = torch.arange(35), 9
     for slots in (_slots(37, blocks, block_size), prompt + block_size, prompt + 3, prompt[:0]):
@@ -45,7 +50,7 @@ def _write_split(dtype, size, block_size, **scales):
         }
 
 
-def _write_scaled_latent(dtype):
+def _write_scaled_latent(dtype: torch.dtype) -> Calls:
     for tokens in (5, 0):
         latent = randn(dtype, tokens, 512)
         latent[1:2, 128:256] = 0
@@ -57,13 +62,13 @@ def _write_scaled_latent(dtype):
         }
 
 
-def _convert_cache(dtype):
+def _convert_cache(dtype: torch.dtype) -> Calls:
     for shape in ((3, 4100), (2, 5), (0, 8)):
         codes = randn(E4M3, *shape).view(torch.uint8)
         yield {"source": codes, "destination": randn(dtype, *shape), "scale": 0.25}
 
 
-def _copy_blocks(_):
+def _copy_blocks(_: torch.dtype) -> Calls:
     chained = [[0, 1], [1, 2], [7, 8], [3, 0], [-1, 5], [7, 6], [4, 2], [5, -1], [9, 9]]
     for pairs, sizes in ((chained, (4200, 48)), ([[2, 0]], (7, 5000)), ([], (16, 16))):
         k_cache, v_cache = (torch.randint(256, (10, size), dtype=torch.uint8) for size in sizes)
@@ -75,11 +80,11 @@ def _copy_blocks(_):
 
 
 CASES = [
-    case(write_kv, F32, 64, 64, 16, compare=identical),
+    case(write_kv, F32, 64, 64, 16, bound=IDENTICAL),
     case(
-        write_kv, F16, 100, 36, 5, index=torch.int32, strided=True, portable=True, compare=identical
+        write_kv, F16, 100, 36, 5, index=torch.int32, strided=True, portable=True, bound=IDENTICAL
     ),
-    case(_write_rows, BF16, 128, 128, 16, compare=identical),
+    case(_write_rows, BF16, 128, 128, 16, bound=IDENTICAL),
     case(
         write_kv,
         BF16,
@@ -90,12 +95,12 @@ CASES = [
         v_scale=30.0,
         strided=True,
         portable=True,
-        compare=identical,
+        bound=IDENTICAL,
     ),
-    case(write_kv, F32, 64, 64, 16, k_scales=[0.7, 2.0, 0.01], v_scales=[3.0], compare=identical),
-    case(_write_split, BF16, 128, 16, strided=True, compare=identical),
-    case(_write_split, F32, 48, 8, k_scales=[0.01], v_scales=[0.5, 3.0], compare=identical),
-    case(_write_scaled_latent, BF16, strided=True, compare=identical),
-    case(_convert_cache, F16, strided=True, compare=identical),
-    case(_copy_blocks, F32, compare=identical),
+    case(write_kv, F32, 64, 64, 16, k_scales=[0.7, 2.0, 0.01], v_scales=[3.0], bound=IDENTICAL),
+    case(_write_split, BF16, 128, 16, strided=True, bound=IDENTICAL),
+    case(_write_split, F32, 48, 8, k_scales=[0.01], v_scales=[0.5, 3.0], bound=IDENTICAL),
+    case(_write_scaled_latent, BF16, strided=True, bound=IDENTICAL),
+    case(_convert_cache, F16, strided=True, bound=IDENTICAL),
+    case(_copy_blocks, F32, bound=IDENTICAL),
 ]

@@ -1,5 +1,7 @@
-# mypy: ignore-errors
 """The experts' layer."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 
@@ -10,14 +12,19 @@ from kernmill._conformance.cases.common import (
     F32,
     FP8,
     INT8,
+    Args,
+    Calls,
     case,
-    identical,
     randn,
     weight,
 )
+from kernmill._conformance.measure import IDENTICAL
 
 
-def fused_experts(dtype, hidden, inner, kind=None, extras=False, tokens=(1, 9, 75, 0), **options):
+def fused_experts(
+    dtype: torch.dtype, hidden: int, inner: int, kind: Any = None, extras: bool = False,
+    tokens: Sequence[int] = (1, 9, 75, 0), **options: Any,
+) -> Calls:  # fmt: skip
     experts, k = 5, 2
     args = {
         "w13": weight(dtype, (experts, 2 * inner, hidden), kind),
@@ -38,26 +45,26 @@ def fused_experts(dtype, hidden, inner, kind=None, extras=False, tokens=(1, 9, 7
         yield {"x": randn(dtype, count, hidden), **args, **routing, **options}
 
 
-def batched_linear(dtype, n, k):
+def batched_linear(dtype: torch.dtype, n: int, k: int) -> Calls:
     args = {"weight": weight(dtype, (3, n, k), None), "bias": randn(dtype, 3, n)}
     for rows in (1, 17, 140, 0):
         yield {"x": randn(dtype, 3, rows, k), **args}
 
 
-def grouped_linear(dtype, n, k, kind=None, **options):
+def grouped_linear(dtype: torch.dtype, n: int, k: int, kind: Any = None, **options: Any) -> Calls:
     args = {"weight": weight(dtype, (4, n, k), kind), "bias": randn(F32, 4, n), **options}
     for tokens in (3, 20, 70, 130, 0):
         ids = torch.randint(-1, 4, (tokens, 2), dtype=torch.int32)
         yield {"x": randn(dtype, tokens, k), "ids": ids, **args}
 
 
-def sum_experts(dtype, k, hidden, weighted=False):
+def sum_experts(dtype: torch.dtype, k: int, hidden: int, weighted: bool = False) -> Calls:
     for tokens in (1, 9, 0):
         weights = randn(F32, tokens, k) if weighted else None
         yield {"x": randn(dtype, tokens, k, hidden), "weights": weights}
 
 
-def _ranges(n, k):
+def _ranges(n: int, k: int) -> Iterator[tuple[int, Args]]:
     """Some rows are no expert's."""
     for counts in ([2, 0, 1], [140, 30, 0], [0, 0, 0]):
         starts = torch.tensor([0, *counts]).cumsum(0) + torch.tensor([0, 1, 1, 1]) * any(counts)
@@ -65,13 +72,13 @@ def _ranges(n, k):
         yield int(starts[-1]), {"starts": starts[:-1], "sizes": sizes}
 
 
-def _ranged_linear(dtype, n, k):
+def _ranged_linear(dtype: torch.dtype, n: int, k: int) -> Calls:
     for rows, ranges in _ranges(n, k):
         x, y = randn(dtype, rows, k), randn(dtype, rows, n)
         yield ranges | {"x": x, "weight": weight(dtype, (3, n, k), None), "y": y}
 
 
-def _widen_ranges(dtype, k):
+def _widen_ranges(dtype: torch.dtype, k: int) -> Calls:
     for rows, ranges in _ranges(8, k):
         yield ranges | {
             "codes": torch.randint(256, (rows, k // 2), dtype=torch.uint8),
@@ -81,7 +88,7 @@ def _widen_ranges(dtype, k):
         }
 
 
-def _ids_of_blocks(dtype):
+def _ids_of_blocks(dtype: torch.dtype) -> Calls:
     for rows, listed in ((4, [1, 4, 0, 2, 4, 4, 3, 3]), (0, [])):
         yield {
             "sorted_rows": torch.tensor(listed, dtype=torch.int32),
@@ -94,7 +101,7 @@ def _ids_of_blocks(dtype):
 
 CASES = [
     case(_ranged_linear, BF16, 48, 128, strided=True),
-    case(_widen_ranges, BF16, 80, compare=identical),
+    case(_widen_ranges, BF16, 80, bound=IDENTICAL),
     case(_ids_of_blocks, F32),
     case(batched_linear, BF16, 40, 64, strided=True),
     case(grouped_linear, F16, 40, 64, strided=True),

@@ -1,37 +1,45 @@
-# mypy: ignore-errors
 """Quantizers. Each has a row of zeros, and an op's first takes no fp8, which opcheck cannot."""
 
-import numpy as np
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
 import torch
 
-from kernmill._conformance import reference
-from kernmill._conformance.cases.common import BF16, E4M3, F16, F32, case, randn
+from kernmill._conformance.cases.common import BF16, F16, F32, Args, Calls, Shape, case, randn
+from kernmill._conformance.measure import NEIGHBOURS
 
 
-def _activations(dtype, columns, leading):
+def _activations(
+    dtype: torch.dtype, columns: int, leading: Sequence[Shape]
+) -> Iterator[torch.Tensor]:
     for shape in leading:
         x = randn(dtype, *shape, columns, scale=3)
         x[..., 2:3, :] = 0
         yield x
 
 
-def _norm(x):
+def _norm(x: torch.Tensor) -> Args:
     return {"norm_weight": randn(x.dtype, x.shape[-1]), "residual": torch.randn_like(x), "eps": 0.5}
 
 
-def quantize_rows(dtype, columns, format, normed=False, **options):
+def quantize_rows(
+    dtype: torch.dtype, columns: int, format: str, normed: bool = False, **options: Any
+) -> Calls:
     for x in _activations(dtype, columns, [(1,), (11,), (0,)]):
         tensors = {n: torch.tensor([v]) for n, v in options.items() if n.endswith("scale")}
         yield {"x": x, "format": format} | options | tensors | (_norm(x) if normed else {})
 
 
-def _quantize_static(dtype, columns, groups, codes, **options):
+def _quantize_static(
+    dtype: torch.dtype, columns: int, groups: int, codes: torch.dtype, **options: Any
+) -> Calls:
     for x in _activations(dtype, columns, [(2,), (6,)]):
         scale = (torch.rand(2, groups) + 0.1) / 40
         yield {"x": x, "out": torch.zeros(x.shape, dtype=codes), "scale": scale} | options
 
 
-def _quantize_dynamic(dtype, columns, group):
+def _quantize_dynamic(dtype: torch.dtype, columns: int, group: int) -> Calls:
     """As experts have it: gated, with some rows idle, and packed scales that lie by columns."""
     for x in _activations(dtype, 2 * columns, [(3, 5), (3, 0)]):
         out = torch.ones(*x.shape[:2], columns, dtype=torch.int8)
@@ -40,12 +48,12 @@ def _quantize_dynamic(dtype, columns, group):
         yield args | {"group": group, "power_of_two": True, "activation": "gelu_tanh", "top": 127.0}
 
 
-def _quantize_tensor(dtype, columns):
+def _quantize_tensor(dtype: torch.dtype, columns: int) -> Calls:
     for x in _activations(dtype, columns, [(1,), (21,), (0,)]):
         yield {"x": x, "out": torch.zeros(x.shape, dtype=torch.int8), "scale": torch.ones(1)}
 
 
-def _quantize_swizzled(dtype, columns, experts=False):
+def _quantize_swizzled(dtype: torch.dtype, columns: int, experts: bool = False) -> Calls:
     for x in _activations(dtype, columns, [(3,), (131,), (0,)]):
         out = torch.ones(len(x), columns // 2, dtype=torch.uint8)
         scales = torch.ones(3 * 512 * -(-columns // 64), dtype=torch.uint8)
@@ -57,22 +65,7 @@ def _quantize_swizzled(dtype, columns, experts=False):
         yield args
 
 
-def _nearly_the_same_codes(name, actual, expected):
-    """A number that f32 puts on the other side of a tie gets the next code."""
-    if actual.dtype in (F32, F16, BF16):
-        assert reference.error(actual, expected) < 1e-5, name
-        return
-    found = reference.exact(actual)
-    step = np.maximum(np.abs(expected) / 8, 2**-9) if actual.dtype == E4M3 else 1
-    nibbles = [found % 16 - expected % 16, found // 16 - expected // 16]
-    distance = np.abs(nibbles if actual.dtype == torch.uint8 else found - expected)
-    assert (distance <= step).all() and (found != expected).sum() <= found.size // 100, name
-
-
-def _case(*args, **options):
-    return case(*args, compare=_nearly_the_same_codes, **options)
-
-
+_case = partial(case, bound=NEIGHBOURS)
 CASES = [
     _case(quantize_rows, F16, 111, "fp8", strided=True, portable=True),
     _case(quantize_rows, F32, 1160, "int8", normed=True, group=64, portable=True),

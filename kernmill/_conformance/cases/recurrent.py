@@ -1,14 +1,17 @@
-# mypy: ignore-errors
 """Convolution, Mamba's scan and the delta rule."""
+
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 
-from kernmill._conformance.cases.common import BF16, F16, F32, case, identical, randn
+from kernmill._conformance.cases.common import BF16, F16, F32, Args, Calls, case, randn
+from kernmill._conformance.measure import IDENTICAL
 
 SLOTS = 9
 
 
-def _batches(packed):
+def _batches(packed: bool) -> Iterator[tuple[int, int, Args]]:
     """The batch, the tokens and the sequences' arguments. When packed, the fourth is padding."""
     if not packed:
         yield from ((batch, tokens, {}) for batch, tokens in ((3, 1), (2, 70), (2, 0), (0, 5)))
@@ -23,7 +26,10 @@ def _batches(packed):
         }  # fmt: skip
 
 
-def causal_conv1d(dtype, dim, width, packed=False, stateless=False, **options):
+def causal_conv1d(
+    dtype: torch.dtype, dim: int, width: int, packed: bool = False, stateless: bool = False,
+    **options: Any,
+) -> Calls:  # fmt: skip
     for batch, tokens, sequences in _batches(packed):
         yield {
             "x": randn(dtype, batch, tokens, dim),
@@ -35,7 +41,9 @@ def causal_conv1d(dtype, dim, width, packed=False, stateless=False, **options):
         }
 
 
-def selective_scan(dtype, dim, groups, size, packed=False, bare=False):
+def selective_scan(
+    dtype: torch.dtype, dim: int, groups: int, size: int, packed: bool = False, bare: bool = False
+) -> Calls:
     for batch, tokens, sequences in _batches(packed):
         extras = {
             "states": randn(F32, SLOTS, dim, size),
@@ -54,7 +62,7 @@ def selective_scan(dtype, dim, groups, size, packed=False, bare=False):
         }
 
 
-def _scan_in_place(dtype, dim, size):
+def _scan_in_place(dtype: torch.dtype, dim: int, size: int) -> Calls:
     """With prefix caching."""
     for args in selective_scan(dtype, dim, 1, size, packed=True):
         lengths, block = args["query_start"].diff(), 12
@@ -70,7 +78,10 @@ def _scan_in_place(dtype, dim, size):
         }
 
 
-def gated_delta_rule(dtype, key_heads, heads, key, value, packed=False, stateless=False, **options):
+def gated_delta_rule(
+    dtype: torch.dtype, key_heads: int, heads: int, key: int, value: int, packed: bool = False,
+    stateless: bool = False, **options: Any,
+) -> Calls:  # fmt: skip
     for batch, tokens, sequences in _batches(packed):
         g = -torch.rand(batch, tokens, heads) / 8
         g[:, 40:41], g[:, 100:101, 0] = -30, -torch.inf
@@ -86,7 +97,7 @@ def gated_delta_rule(dtype, key_heads, heads, key, value, packed=False, stateles
         }
 
 
-def _delta_gates(dtype, heads):
+def _delta_gates(dtype: torch.dtype, heads: int) -> Calls:
     for tokens in (5, 0):
         a, b = randn(dtype, 2, tokens, heads, scale=6)
         inputs = {"a": a, "b": b, "A_log": randn(F32, heads), "dt_bias": randn(dtype, heads)}
@@ -94,7 +105,9 @@ def _delta_gates(dtype, heads):
         yield inputs | {"g": g.clone(), "beta": beta.clone(), "sharpness": 0.5, "threshold": 2.0}
 
 
-def _split_projections(dtype, key_heads, per_key, key, value):
+def _split_projections(
+    dtype: torch.dtype, key_heads: int, per_key: int, key: int, value: int
+) -> Calls:
     for tokens in (3, 0):
         qkvz = randn(dtype, tokens, key_heads, 2 * key + 2 * per_key * value)
         yield {"qkvz": qkvz, "ba": randn(dtype, tokens, key_heads, 2 * per_key), "key_size": key}
@@ -111,5 +124,5 @@ CASES = [
     case(gated_delta_rule, BF16, 1, 2, 128, 32, packed=True, normalize=True),
     case(gated_delta_rule, F16, 1, 1, 40, 24, stateless=True, scale=0.5, strided=True),
     case(_delta_gates, F32, 11, strided=True),
-    case(_split_projections, BF16, 3, 2, 16, 12, strided=True, compare=identical),
+    case(_split_projections, BF16, 3, 2, 16, 12, strided=True, bound=IDENTICAL),
 ]

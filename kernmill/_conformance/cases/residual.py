@@ -1,10 +1,11 @@
-# mypy: ignore-errors
 """A layer's residual sum."""
 
-from kernmill._conformance.cases.common import BF16, F32, case, randn
+import torch
+
+from kernmill._conformance.cases.common import BF16, F32, Calls, case, randn
 
 
-def _add_branch(dtype, hidden, gated=False):
+def _add_branch(dtype: torch.dtype, hidden: int, gated: bool = False) -> Calls:
     for tokens in (3, 1, 0):
         x, branch = randn(dtype, 2, tokens, hidden)
         gate = randn(dtype, tokens, 1, scale=2) if gated else None

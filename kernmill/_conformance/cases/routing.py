@@ -1,14 +1,15 @@
-# mypy: ignore-errors
 """Routers, and the sorts that engines see."""
 
 import math
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 
-from kernmill._conformance.cases.common import BF16, F16, F32, case, randn
+from kernmill._conformance.cases.common import BF16, F16, F32, Args, Calls, case, randn
 
 
-def _logits(dtype, experts):
+def _logits(dtype: torch.dtype, experts: int) -> Iterator[torch.Tensor]:
     for tokens in (1, 9, 0):
         logits = randn(dtype, tokens, experts, scale=2)
         logits[1:2] = logits[1:2].round()  # Ties.
@@ -16,21 +17,23 @@ def _logits(dtype, experts):
         yield logits
 
 
-def _unwritten(*shape, dtype=torch.int32):
+def _unwritten(*shape: int, dtype: torch.dtype = torch.int32) -> torch.Tensor:
     return torch.full(shape, -7, dtype=dtype)
 
 
-def topk_softmax(dtype, experts, k, renormalize):
+def topk_softmax(dtype: torch.dtype, experts: int, k: int, renormalize: bool) -> Calls:
     for logits in _logits(dtype, experts):
         yield {"logits": logits, "k": k, "renormalize": renormalize}
 
 
-def select_experts(dtype, experts, k, biased=False, **options):
+def select_experts(
+    dtype: torch.dtype, experts: int, k: int, biased: bool = False, **options: Any
+) -> Calls:
     for logits in _logits(dtype, experts):
         yield {"logits": logits, "k": k, "bias": randn(F32, experts) if biased else None, **options}
 
 
-def _route(dtype, experts, k):
+def _route(dtype: torch.dtype, experts: int, k: int) -> Calls:
     for logits in _logits(dtype, experts):
         shape = len(logits), k
         yield {
@@ -44,7 +47,7 @@ def _route(dtype, experts, k):
         }
 
 
-def _align_blocks(dtype, experts, k):
+def _align_blocks(dtype: torch.dtype, experts: int, k: int) -> Calls:
     expert_map = torch.randperm(experts).int() - 1
     for tokens, block in ((3, 2), (300, 16), (0, 4)):
         room = min(tokens * k + experts * (block - 1), tokens * k * block)
@@ -59,7 +62,7 @@ def _align_blocks(dtype, experts, k):
         }
 
 
-def _expert_problems(dtype, experts, k):
+def _expert_problems(dtype: torch.dtype, experts: int, k: int) -> Calls:
     for tokens in (5, 300, 0):
         yield {
             "ids": torch.randint(-1, experts, (tokens, k), dtype=torch.int32),
@@ -71,7 +74,7 @@ def _expert_problems(dtype, experts, k):
         }
 
 
-DEEPSEEK = {"scoring": "sigmoid", "groups": 8, "top_groups": 4, "group_k": 2, "scale": 2.5}
+DEEPSEEK: Args = {"scoring": "sigmoid", "groups": 8, "top_groups": 4, "group_k": 2, "scale": 2.5}
 CASES = [
     case(topk_softmax, F32, 4, 2, True, portable=True),
     case(topk_softmax, BF16, 128, 8, False),

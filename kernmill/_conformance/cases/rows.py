@@ -1,14 +1,19 @@
-# mypy: ignore-errors
 """Norms, activations and rotary embedding."""
+
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 
-from kernmill._conformance.cases.common import BF16, F16, F32, case, randn
+from kernmill._conformance.cases.common import BF16, F16, F32, Calls, Shape, case, randn
 
 LEADING = ((1,), (7,), (0,))
 
 
-def rms_norm(dtype, hidden, leading=LEADING, weight_dtype=None, rows="", **options):
+def rms_norm(
+    dtype: torch.dtype, hidden: int, leading: Sequence[Shape] = LEADING,
+    weight_dtype: torch.dtype | None = None, rows: str = "", **options: Any,
+) -> Calls:  # fmt: skip
     """`rows` names the further arguments that are shaped like x."""
     for shape in leading:
         x = randn(dtype, *shape, hidden, scale=3)
@@ -16,27 +21,32 @@ def rms_norm(dtype, hidden, leading=LEADING, weight_dtype=None, rows="", **optio
         yield args | {name: randn(dtype, *shape, hidden) for name in rows.split()} | options
 
 
-def layer_norm(dtype, hidden, **options):
+def layer_norm(dtype: torch.dtype, hidden: int, **options: Any) -> Calls:
     for args in rms_norm(dtype, hidden, **options):
         yield args | {"x": args["x"] + 20, "bias": randn(dtype, hidden)}
 
 
-def activation(dtype, hidden, name):
+def activation(dtype: torch.dtype, hidden: int, name: str) -> Calls:
     for shape in LEADING:
         yield {"x": randn(dtype, *shape, hidden, scale=3), "activation": name}
 
 
-def silu_and_mul(dtype, inner, leading=((1,), (9,), (0,))):
+def silu_and_mul(
+    dtype: torch.dtype, inner: int, leading: Sequence[Shape] = ((1,), (9,), (0,))
+) -> Calls:
     for shape in leading:
         yield {"x": randn(dtype, *shape, 2 * inner, scale=4)}
 
 
-def gated_activation(dtype, inner, **options):
+def gated_activation(dtype: torch.dtype, inner: int, **options: Any) -> Calls:
     for args in silu_and_mul(dtype, inner):
         yield args | options
 
 
-def rotary_embedding(dtype, size, rotated, neox, index=torch.int64, normed=False, **options):
+def rotary_embedding(
+    dtype: torch.dtype, size: int, rotated: int, neox: bool, index: torch.dtype = torch.int64,
+    normed: bool = False, **options: Any,
+) -> Calls:  # fmt: skip
     angles = torch.rand(50, rotated // 2) * 6
     for tokens in (1, 11, 0):
         q, k, _ = randn(dtype, tokens, 9, size).split([5, 2, 2], 1)

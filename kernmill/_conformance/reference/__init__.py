@@ -1,4 +1,3 @@
-# mypy: ignore-errors
 """The ops in float64 NumPy, written apart from their specs, one row at a time."""
 
 from kernmill._conformance import families

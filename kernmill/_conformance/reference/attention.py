@@ -1,14 +1,17 @@
-# mypy: ignore-errors
 """Paged attention, and merging its results."""
 
 import numpy as np
 
+from kernmill._conformance.reference.common import Array
+
 
 def paged_attention(
-    q, k_cache, v_cache, block_table, seq_lens, query_start=None, scale=None, causal=True,
-    window=None, softcap=None, alibi_slopes=None, sinks=None, k_scale=1, v_scale=1,
-    first_key=None, return_lse=False,
-):  # fmt: skip
+    q: Array, k_cache: Array, v_cache: Array, block_table: Array, seq_lens: Array,
+    query_start: Array = None, scale: float | None = None, causal: bool = True,
+    window: int | None = None, softcap: float | None = None, alibi_slopes: Array = None,
+    sinks: Array = None, k_scale: float = 1, v_scale: float = 1,
+    first_key: Array = None, return_lse: bool = False,
+) -> Array | tuple[Array, ...]:  # fmt: skip
     (tokens, heads, size), (_, block_size, kv_heads, value_size) = q.shape, v_cache.shape
     out, lse = np.zeros((tokens, heads, value_size)), np.full((tokens, heads), -np.inf)
     if sinks is not None:
@@ -34,7 +37,9 @@ def paged_attention(
     return (out, lse) if return_lse else out
 
 
-def merge_attention(x, x_lse, y, y_lse, return_lse=False):
+def merge_attention(
+    x: Array, x_lse: Array, y: Array, y_lse: Array, return_lse: bool = False
+) -> Array | tuple[Array, ...]:
     out, lse = x.copy(), np.full(x_lse.shape, -np.inf)
     for row in np.ndindex(lse.shape):
         sides = [(z[row], own[row]) for z, own in ((x, x_lse), (y, y_lse)) if np.isfinite(own[row])]
@@ -44,5 +49,5 @@ def merge_attention(x, x_lse, y, y_lse, return_lse=False):
     return (out, lse) if return_lse else out
 
 
-def _merge_heads_first(x, x_lse, y, y_lse):
+def _merge_heads_first(x: Array, x_lse: Array, y: Array, y_lse: Array) -> Array:
     return merge_attention(x, x_lse.T, y, y_lse.T)

@@ -1,12 +1,15 @@
-# mypy: ignore-errors
 """Attention on engines' layouts: a list of keys for each sequence, and a mask over it."""
 
 import numpy as np
 
+from kernmill._conformance.reference.common import Array
 from kernmill._conformance.reference.kv_cache import split_places
 
 
-def _attend_masked(q, k, v, bias, scale=None, softcap=None):
+def _attend_masked(
+    q: Array, k: Array, v: Array, bias: Array, scale: float | None = None,
+    softcap: float | None = None,
+) -> tuple[Array, ...]:  # fmt: skip
     """The rows and their LSEs. `bias` is [queries, heads, keys], with -inf for hidden ones."""
     k, v = (np.repeat(x, q.shape[1] // x.shape[1], 1) for x in (k, v))
     z = np.einsum("qhd,khd->qhk", q, k) * (scale or q.shape[2] ** -0.5)
@@ -16,10 +19,13 @@ def _attend_masked(q, k, v, bias, scale=None, softcap=None):
 
 
 def _attention(
-    q, k_cache, v_cache, block_table, seq_lens, query_start=None, value_size=None, table_rows=None,
-    query_counts=None, k_new=None, v_new=None, first_key=None, top_left=False, lookahead=0,
-    window=np.inf, softcap=None, return_lse=False,
-):  # fmt: skip
+    q: Array, k_cache: Array, v_cache: Array, block_table: Array, seq_lens: Array,
+    query_start: Array = None, value_size: int | None = None,
+    table_rows: Array = None, query_counts: Array = None, k_new: Array = None,
+    v_new: Array = None, first_key: Array = None, top_left: bool = False,
+    lookahead: int = 0, window: float = np.inf, softcap: float | None = None,
+    return_lse: bool = False,
+) -> Array | tuple[Array, ...]:  # fmt: skip
     size, block_size = value_size or v_cache.shape[3], k_cache.shape[1]
     out, lse = np.zeros((*q.shape[:2], size)), np.full(q.shape[:2], -np.inf)
     starts = np.arange(len(q) + 1) if query_start is None else query_start
@@ -33,7 +39,7 @@ def _attention(
         place = pages[pages >= 0], ((first + keys[: len(pages)]) % block_size)[pages >= 0]
         keys = np.delete(keys, np.flatnonzero(pages < 0))
 
-        def gathered(cache, new, place=place, rows=rows):
+        def gathered(cache: Array, new: Array, place: Array = place, rows: Array = rows) -> Array:
             return cache[place] if new is None else np.concatenate([cache[place], new[rows]])
 
         k = gathered(k_cache, k_new)
@@ -45,9 +51,11 @@ def _attention(
 
 
 def _split_attention(
-    q, k_cache, v_cache, block_table, seq_lens, piece, scale=None, alibi_slopes=None,
-    k_scales=1, v_scales=1, sparse_stride=0, sparse_block=1, sparse_local=0, sparse_step=0, rank=0,
-):  # fmt: skip
+    q: Array, k_cache: Array, v_cache: Array, block_table: Array, seq_lens: Array, piece: int,
+    scale: float | None = None, alibi_slopes: Array = None, k_scales: Array = 1,
+    v_scales: Array = 1, sparse_stride: int = 0, sparse_block: int = 1, sparse_local: int = 0,
+    sparse_step: int = 0, rank: int = 0,
+) -> Array:  # fmt: skip
     (_, heads, size), (_, kv_heads, page) = q.shape, k_cache.shape
     block_size, out, head = page // size, np.zeros(q.shape), np.arange(heads)[:, None]
     in_keys, in_values = split_places(size, block_size, piece)
@@ -72,11 +80,14 @@ def _split_attention(
     return out
 
 
-def _walk(verticals, slashes, first, queries, keys, height, width, causal):
+def _walk(
+    verticals: Array, slashes: Array, first: int, queries: int, keys: int, height: int, width: int,
+    causal: bool,
+) -> tuple[list[int], list[int]]:  # fmt: skip
     """Upstream's four steps, for one block of queries."""
     top = first + height + keys - (queries if causal else 0)
     parked = top if causal else keys
-    blocks, columns, verticals = [], [], list(verticals)
+    blocks, columns, verticals = list[int](), list[int](), list(verticals)
     start = next((i for i, slash in enumerate(slashes) if slash < top), len(slashes) - 1)
     slash, *rest = slashes[start:]
     low = parked if slash > top else max(top - slash, height) - height
@@ -99,9 +110,10 @@ def _walk(verticals, slashes, first, queries, keys, height, width, causal):
 
 
 def _vertical_slash(
-    block_count, block_offset, column_count, column_index, q_lens, kv_lens, verticals, slashes,
-    height, width, causal, vertical_counts=None, slash_counts=None,
-):  # fmt: skip
+    block_count: Array, block_offset: Array, column_count: Array, column_index: Array,
+    q_lens: Array, kv_lens: Array, verticals: Array, slashes: Array, height: int, width: int,
+    causal: bool, vertical_counts: Array = None, slash_counts: Array = None,
+) -> None:  # fmt: skip
     for seq, head, row in np.ndindex(block_count.shape):
         if row * height < q_lens[seq]:
             own = verticals[seq, head], slashes[seq, head]

@@ -1,12 +1,16 @@
-# mypy: ignore-errors
 """Matrix products."""
 
+from kernmill._conformance.reference.common import Array
 
-def linear(x, weight, bias=None, act_quant=None):
+
+def linear(x: Array, weight: Array, bias: Array = None, act_quant: str | None = None) -> Array:
     return x @ weight.T + (0 if bias is None else bias)
 
 
-def _scaled_linear(x, x_scale, weight, bias=None, x_zero=None, out_dtype="bf16"):
+def _scaled_linear(
+    x: Array, x_scale: Array, weight: Array, bias: Array = None, x_zero: Array = None,
+    out_dtype: str = "bf16",
+) -> Array:  # fmt: skip
     """Of signed codes. Groups have 128 columns."""
     scales = x_scale[:, :, 0]
     if scales.shape[1] > 1:

@@ -1,16 +1,21 @@
-# mypy: ignore-errors
 """Writing, converting and copying caches. A cache is taken to be e4m3 if there are scales."""
+
+from typing import Any
 
 import ml_dtypes
 import numpy as np
 
+from kernmill._conformance.reference.common import Array
 
-def _to_fp8(x, scale):
+
+def _to_fp8(x: Array, scale: Array) -> Array:
     quotient = (x / np.float32(scale).reshape(-1, 1)).astype(np.float32).clip(-448, 448)
     return quotient.astype(ml_dtypes.float8_e4m3fn)
 
 
-def write_kv(k, v, k_cache, v_cache, slots, **scales):
+def write_kv(
+    k: Array, v: Array, k_cache: Array, v_cache: Array, slots: Array, **scales: Array
+) -> None:
     if scales:
         k, v = (_to_fp8(x, scale) for x, scale in zip((k, v), scales.values(), strict=True))
     for token, slot in enumerate(slots):
@@ -22,25 +27,27 @@ def write_kv(k, v, k_cache, v_cache, slots, **scales):
 _write_rows = write_kv
 
 
-def split_places(size, block_size, piece):
+def split_places(size: int, block_size: int, piece: int) -> tuple[Array, ...]:
     """Where in a page of keys, and in one of values, each offset's columns lie."""
     offset, column = np.ogrid[:block_size, :size]
     keys = (column // piece * block_size + offset) * piece + column % piece
     return keys, column * block_size + offset
 
 
-def _write_split(k, v, k_cache, v_cache, slots, piece, **scales):
+def _write_split(
+    k: Array, v: Array, k_cache: Array, v_cache: Array, slots: Array, piece: int, **scales: Array
+) -> None:
     size = k.shape[2]
     pages = list(
         zip((k_cache, v_cache), split_places(size, k_cache.shape[2] // size, piece), strict=True)
     )
     rows = [cache[:, :, places].swapaxes(1, 2) for cache, places in pages]
-    write_kv(k, v, *rows, slots, **scales)
+    write_kv(k, v, rows[0], rows[1], slots, **scales)
     for (cache, places), written in zip(pages, rows, strict=True):
         cache[:, :, places] = written.swapaxes(1, 2)
 
 
-def _write_scaled_latent(latent, rotary, cache, slots):
+def _write_scaled_latent(latent: Array, rotary: Array, cache: Array, slots: Array) -> None:
     """For bf16."""
     for token in np.flatnonzero(slots >= 0):
         runs = latent[token].reshape(4, 128)
@@ -49,11 +56,11 @@ def _write_scaled_latent(latent, rotary, cache, slots):
         cache[divmod(slots[token], cache.shape[1])] = list(b"".join(p.tobytes() for p in parts))
 
 
-def _convert_cache(source, destination, scale):
+def _convert_cache(source: Any, destination: Array, scale: float) -> None:
     """From fp8."""
     destination[:] = source.astype(np.uint8).view(ml_dtypes.float8_e4m3fn).astype(float) * scale
 
 
-def _copy_blocks(k_cache, v_cache, pairs):
+def _copy_blocks(k_cache: Array, v_cache: Array, pairs: Array) -> None:
     for source, destination in pairs[(pairs >= 0).all(1)]:
         k_cache[destination], v_cache[destination] = k_cache[source], v_cache[source]

@@ -1,16 +1,17 @@
-# mypy: ignore-errors
 """The experts' layer."""
 
 import ml_dtypes
 import numpy as np
 
+from kernmill._conformance.reference.common import Array
 from kernmill._conformance.reference.rows import gated_activation
 
 
 def fused_experts(
-    x, w13, w2, topk_weights, topk_ids, activation="silu", act_quant=None, w13_bias=None,
-    w2_bias=None, expert_map=None, gate="first",
-):  # fmt: skip
+    x: Array, w13: Array, w2: Array, topk_weights: Array, topk_ids: Array, activation: str = "silu",
+    act_quant: str | None = None, w13_bias: Array = None, w2_bias: Array = None,
+    expert_map: Array = None, gate: str = "first",
+) -> Array:  # fmt: skip
     out = np.zeros_like(x)
     for (token, rank), chosen in np.ndenumerate(topk_ids):
         e = chosen if chosen < 0 or expert_map is None else expert_map[chosen]
@@ -22,11 +23,15 @@ def fused_experts(
     return out
 
 
-def batched_linear(x, weight, bias=None, act_quant=None):
+def batched_linear(
+    x: Array, weight: Array, bias: Array = None, act_quant: str | None = None
+) -> Array:
     return np.einsum("brk,bnk->brn", x, weight) + (0 if bias is None else bias[:, None])
 
 
-def grouped_linear(x, weight, ids, bias=None, act_quant=None):
+def grouped_linear(
+    x: Array, weight: Array, ids: Array, bias: Array = None, act_quant: str | None = None
+) -> Array:
     out = np.zeros((*ids.shape, weight.shape[1]))
     for (token, rank), e in np.ndenumerate(ids):
         if e >= 0:
@@ -34,20 +39,22 @@ def grouped_linear(x, weight, ids, bias=None, act_quant=None):
     return out
 
 
-def sum_experts(x, weights=None):
+def sum_experts(x: Array, weights: Array = None) -> Array:
     return x.sum(1) if weights is None else np.einsum("tkh,tk->th", x, weights)
 
 
-def _ranges(starts, sizes):
+def _ranges(starts: Array, sizes: Array) -> list[slice]:
     return [slice(start, start + m) for start, (m, _, _) in zip(starts, sizes, strict=True)]
 
 
-def _ranged_linear(x, weight, starts, sizes, y):
+def _ranged_linear(x: Array, weight: Array, starts: Array, sizes: Array, y: Array) -> None:
     for e, rows in enumerate(_ranges(starts, sizes)):
         y[rows] = x[rows] @ weight[e].T
 
 
-def _widen_ranges(codes, scales, starts, sizes, scale_starts, x):
+def _widen_ranges(
+    codes: Array, scales: Array, starts: Array, sizes: Array, scale_starts: Array, x: Array
+) -> None:
     numbers = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])
     values = np.append(numbers, -numbers)[np.stack([codes % 16, codes // 16], -1)]
     scales = scales.astype(np.uint8).view(ml_dtypes.float8_e4m3fn).astype(float)
@@ -57,7 +64,9 @@ def _widen_ranges(codes, scales, starts, sizes, scale_starts, x):
         x[rows] = values.reshape(x.shape)[rows] * plain[first:][: rows.stop - rows.start]
 
 
-def _ids_of_blocks(sorted_rows, block_experts, total, ids, block_size):
+def _ids_of_blocks(
+    sorted_rows: Array, block_experts: Array, total: Array, ids: Array, block_size: int
+) -> None:
     ids[:] = -1
     for position, row in enumerate(sorted_rows[: total[0]]):
         if row < len(ids):

@@ -1,19 +1,22 @@
-# mypy: ignore-errors
 """Quantizers. What comes before one is not rounded, so their cases with a source are f32."""
+
+from collections.abc import Callable
+from typing import Any
 
 import ml_dtypes
 import numpy as np
 
 from kernmill._conformance.reference import rows
+from kernmill._conformance.reference.common import Array
 
 E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 
 
-def to_e4m3(x):
+def to_e4m3(x: Array) -> Array:
     return np.clip(x, -448, 448).astype(ml_dtypes.float8_e4m3fn).astype(float)
 
 
-def to_e2m1(x):
+def to_e2m1(x: Array) -> Array:
     """The codes, two to a byte."""
     evens_first = np.array([0, 2, 4, 6, 1, 3, 5, 7])
     nearest = np.abs(np.abs(x)[..., None] - E2M1[evens_first]).argmin(-1)
@@ -21,44 +24,49 @@ def to_e2m1(x):
     return codes[..., ::2] + 16 * codes[..., 1::2]
 
 
-def _to_codes(x, fp8):
+def _to_codes(x: Array, fp8: bool) -> Array:
     return to_e4m3(x) if fp8 else np.clip(np.rint(x), -128, 127)
 
 
-def _numbers(x, activation=None, norm_weight=None, residual=None, eps=1e-6, stepwise=False):
+def _numbers(
+    x: Array, activation: str | None = None, norm_weight: Array = None,
+    residual: Array = None, eps: float = 1e-6, stepwise: bool = False,
+) -> Array:  # fmt: skip
     if activation:
         return rows.gated_activation(x, activation)
     return x if norm_weight is None else rows.rms_norm(x, norm_weight, eps, residual)
 
 
-def _over(x, scale):
+def _over(x: Array, scale: Array) -> Array:
     return x / np.where(scale > 0, scale, np.inf)
 
 
-def _by_groups(y, group, quantize):
+def _by_groups(
+    y: Array, group: int | None, quantize: Callable[[Array], tuple[Array, ...]]
+) -> tuple[Array, ...]:
     """`quantize` gives a group's codes, and then its terms."""
     group = group or y.shape[-1]
     parts = [quantize(y[..., i : i + group]) for i in range(0, y.shape[-1], group)]
     return tuple(np.concatenate(each, -1) for each in zip(*parts, strict=True))
 
 
-def _peak(y):
+def _peak(y: Array) -> Array:
     return np.abs(y).max(-1, keepdims=True)
 
 
-def _up_to_a_power(scale, wanted):
+def _up_to_a_power(scale: Array, wanted: bool) -> Array:
     return 2 ** np.ceil(np.log2(np.maximum(scale, 1e-10))) if wanted else scale
 
 
-def _with_zero_point(y):
+def _with_zero_point(y: Array) -> tuple[Array, ...]:
     low = y.min(-1, keepdims=True)
     scale = np.maximum(y.max(-1, keepdims=True) - low, _peak(y) / 8192) / 255
     zero = np.rint(-128 - _over(low, scale))
     return _to_codes(np.rint(_over(y, scale)) + zero, False), scale, zero
 
 
-def _to_nvfp4(y, global_scale):
-    def quantize(block):
+def _to_nvfp4(y: Array, global_scale: Array) -> tuple[Array, ...]:
+    def quantize(block: Array) -> tuple[Array, ...]:
         scale = to_e4m3(global_scale * _peak(block) / 6)
         return to_e2m1(_over(block * global_scale, scale)), scale
 
@@ -66,18 +74,13 @@ def _to_nvfp4(y, global_scale):
 
 
 def quantize_rows(
-    x,
-    format,
-    group=None,
-    power_of_two=False,
-    zero_point=False,
-    scale=None,
-    global_scale=None,
-    **source,
-):
+    x: Array, format: str, group: int | None = None, power_of_two: bool = False,
+    zero_point: bool = False, scale: Array = None, global_scale: Array = None,
+    **source: Any,
+) -> tuple[Array, ...]:  # fmt: skip
     y, fp8 = _numbers(x, **source), format == "fp8"
 
-    def quantize(part):
+    def quantize(part: Array) -> tuple[Array, ...]:
         found = _up_to_a_power(_peak(part) / (448 if fp8 else 127), power_of_two)
         found = found if scale is None else np.full_like(found, scale[0])
         return _to_codes(_over(part, found), fp8), found
@@ -87,25 +90,18 @@ def quantize_rows(
     return _by_groups(y, group, _with_zero_point if zero_point else quantize)
 
 
-def _quantize_static(x, out, scale, zero=None, **source):
+def _quantize_static(x: Array, out: Array, scale: Array, zero: Array = None, **source: Any) -> None:
     y = _numbers(x, **source)
     y = y / np.kron(scale, np.ones(np.array(y.shape) // scale.shape))
     out[:] = _to_codes(y if zero is None else np.rint(y) + zero, out.dtype == float)
 
 
 def _quantize_dynamic(
-    x,
-    out,
-    scales,
-    group=None,
-    top=448,
-    min_scale=0,
-    limit=np.inf,
-    power_of_two=False,
-    counts=None,
-    **source,
-):
-    def quantize(part):
+    x: Array, out: Array, scales: Array, group: int | None = None, top: float = 448,
+    min_scale: float = 0, limit: float = np.inf, power_of_two: bool = False,
+    counts: Array = None, **source: Any,
+) -> None:  # fmt: skip
+    def quantize(part: Array) -> tuple[Array, ...]:
         scale = np.maximum(np.minimum(_peak(part), limit) / top, min_scale)
         scale = _up_to_a_power(scale, power_of_two)
         return _to_codes(_over(part, scale), out.dtype == float), scale
@@ -119,13 +115,16 @@ def _quantize_dynamic(
         out[own], scales[own] = codes[own], found[own][..., None]
 
 
-def _quantize_tensor(x, out, scale):
+def _quantize_tensor(x: Array, out: Array, scale: Array) -> None:
     if x.size:
         scale[:] = np.abs(x).max() / (448 if out.dtype == float else 127)
         out[:] = _to_codes(x / scale, out.dtype == float)
 
 
-def _quantize_swizzled(x, out, scales, global_scale, starts=None, scale_starts=None, **source):
+def _quantize_swizzled(
+    x: Array, out: Array, scales: Array, global_scale: Array, starts: Array = None,
+    scale_starts: Array = None, **source: Any,
+) -> None:  # fmt: skip
     y = _numbers(x, **source)
     tiles = scales.reshape(-1, -(-y.shape[1] // 64), 32, 4, 4)
     matrix = tiles.transpose(0, 3, 2, 1, 4).reshape(-1, 4 * tiles.shape[1]).copy()

@@ -1,17 +1,21 @@
-# mypy: ignore-errors
 """Routers, and the sorts that engines see."""
+
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
+from kernmill._conformance.reference.common import Array
 
-def _best(keys, among, count):
+
+def _best(keys: Array, among: Iterable[int], count: int) -> list[int]:
     return sorted(among, key=lambda i: (-keys[i], i))[:count]
 
 
 def select_experts(
-    logits, k, scoring="softmax", bias=None, groups=1, top_groups=1, group_k=1, renormalize=True,
-    scale=1.0,
-):  # fmt: skip
+    logits: Array, k: int, scoring: str = "softmax", bias: Array = None, groups: int = 1,
+    top_groups: int = 1, group_k: int = 1, renormalize: bool = True, scale: float = 1.0,
+) -> tuple[Array, ...]:  # fmt: skip
     weights, ids = np.zeros((len(logits), k)), np.zeros((len(logits), k), np.int64)
     for token, row in enumerate(logits):
         if scoring == "softmax":
@@ -27,19 +31,22 @@ def select_experts(
     return weights, ids
 
 
-def topk_softmax(logits, k, renormalize=True):
+def topk_softmax(logits: Array, k: int, renormalize: bool = True) -> tuple[Array, ...]:
     return select_experts(logits, k, renormalize=renormalize)
 
 
-def _route(logits, weights, ids, places, **options):
+def _route(logits: Array, weights: Array, ids: Array, places: Array, **options: Any) -> None:
     weights[:], ids[:] = select_experts(logits, ids.shape[1], **options)
     for token, rank in np.ndindex(ids.shape):
         places[token, rank] = rank * len(ids) + token
 
 
-def _align_blocks(ids, experts, block_size, sorted_rows, block_experts, total, expert_map):
+def _align_blocks(
+    ids: Array, experts: int, block_size: int, sorted_rows: Array, block_experts: Array,
+    total: Array, expert_map: Array,
+) -> None:  # fmt: skip
     local = [expert_map[e] if 0 <= e < experts else -1 for e in ids.flat]
-    listed, owners = [], []
+    listed, owners = list[int](), list[int]()
     for expert in range(experts):
         listed += [row for row, e in enumerate(local) if e == expert]
         listed += [ids.size] * (-len(listed) % block_size)
@@ -49,7 +56,10 @@ def _align_blocks(ids, experts, block_size, sorted_rows, block_experts, total, e
     total[0] = len(listed)
 
 
-def _expert_problems(ids, offsets, first_sizes, second_sizes, sources, positions, inner, hidden):
+def _expert_problems(
+    ids: Array, offsets: Array, first_sizes: Array, second_sizes: Array, sources: Array,
+    positions: Array, inner: int, hidden: int,
+) -> None:  # fmt: skip
     offsets[0], positions[:] = 0, (ids >= 0).sum()
     for e in range(len(first_sizes)):
         rows = np.flatnonzero(ids == e)

@@ -1,28 +1,35 @@
-# mypy: ignore-errors
 """Norms, activations and rotary embedding. Nothing is rounded, `stepwise` or not."""
 
 import math
 
 import numpy as np
 
+from kernmill._conformance.reference.common import Array
 
-def _sum_in_place(x, residual):
+
+def _sum_in_place(x: Array, residual: Array) -> Array:
     return x if residual is None else np.add(x, residual, out=residual)
 
 
-def rms_norm(x, weight=None, eps=1e-6, residual=None, gate=None, unit_offset=False, stepwise=False):
+def rms_norm(
+    x: Array, weight: Array = None, eps: float = 1e-6, residual: Array = None,
+    gate: Array = None, unit_offset: bool = False, stepwise: bool = False,
+) -> Array:  # fmt: skip
     x = _sum_in_place(x, residual)
     x = x / np.sqrt(np.mean(x**2, axis=-1, keepdims=True) + eps)
     x = x if weight is None else x * (weight + unit_offset)
     return x if gate is None else x * gate / (1 + np.exp(-gate))
 
 
-def layer_norm(x, weight=None, bias=None, eps=1e-5, residual=None):
+def layer_norm(
+    x: Array, weight: Array = None, bias: Array = None, eps: float = 1e-5,
+    residual: Array = None,
+) -> Array:  # fmt: skip
     x = _sum_in_place(x, residual)
     return rms_norm(x - x.mean(-1, keepdims=True), weight, eps) + (0 if bias is None else bias)
 
 
-def _function(x, activation, threshold=0.0):
+def _function(x: Array, activation: str, threshold: float = 0.0) -> Array:
     if activation in ("silu", "gelu_quick"):
         return x / (1 + np.exp(-x * (1 if activation == "silu" else 1.702)))
     if activation == "relu":
@@ -33,13 +40,14 @@ def _function(x, activation, threshold=0.0):
     return x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
 
 
-def activation(x, activation):
+def activation(x: Array, activation: str) -> Array:
     return _function(x, activation)
 
 
 def gated_activation(
-    x, activation="silu", gate="first", alpha=1.702, limit=7.0, threshold=0.0, stepwise=False
-):
+    x: Array, activation: str = "silu", gate: str = "first", alpha: float = 1.702,
+    limit: float = 7.0, threshold: float = 0.0, stepwise: bool = False,
+) -> Array:  # fmt: skip
     low, high = np.split(x, 2, axis=-1)
     places = {"first": (low, high), "second": (high, low), "even": (x[..., ::2], x[..., 1::2])}
     gates, up = places[gate]
@@ -49,21 +57,15 @@ def gated_activation(
     return gates / (1 + np.exp(-alpha * gates)) * (np.clip(up, -limit, limit) + 1)
 
 
-def silu_and_mul(x):
+def silu_and_mul(x: Array) -> Array:
     return gated_activation(x)
 
 
 def rotary_embedding(
-    positions,
-    q,
-    k,
-    cos_sin_cache,
-    neox=True,
-    q_weight=None,
-    k_weight=None,
-    eps=1e-6,
-    stepwise=False,
-):
+    positions: Array, q: Array, k: Array, cos_sin_cache: Array, neox: bool = True,
+    q_weight: Array = None, k_weight: Array = None, eps: float = 1e-6,
+    stepwise: bool = False,
+) -> None:  # fmt: skip
     pairs = cos_sin_cache.shape[1] // 2
     first = np.arange(pairs) * (1 if neox else 2)
     second = first + (pairs if neox else 1)

@@ -1,0 +1,84 @@
+"""Turns a case into trials: makes its arguments, compiles, and asks the reference."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from kernmill import _eager, ops  # noqa: F401  (registers what traces are made of)
+from kernmill._conformance import measure, reference
+from kernmill._conformance.cases.common import Args, Case, awkward
+from kernmill._conformance.trial import Trial
+from kernmill.compiler.opaque import torch_dtype
+from kernmill.compiler.specs import OPS
+from kernmill.runtime.artifact import Artifact
+from kernmill.runtime.dtypes import TensorType, short_name
+from kernmill.runtime.weight import Weight
+from kernmill.targets import Target
+
+
+def in_order(op: str, args: Args) -> Args:
+    bound = OPS[op].signature.bind(**args)
+    bound.apply_defaults()
+    return bound.arguments
+
+
+def result_types(op: str, args: Args) -> dict[str, TensorType]:
+    return _eager.specialize(OPS[op], list(in_order(op, args).values()))[1]
+
+
+def artifact_for(op: str, args: Args, target: Target, kernel: str | None = None) -> Artifact:
+    """From the JIT cache."""
+    function = _eager.specialize(OPS[op], list(in_order(op, args).values()))[0](target)
+    return _eager.artifact_of(replace(function, kernel=kernel), target)
+
+
+def answers(case: Case, args: Args) -> Args:
+    """What a call must return, and leave in the arguments that it writes."""
+    exact = {name: measure.exact(value) for name, value in args.items()}
+    returned = getattr(reference, case.op)(**exact)
+    listed = returned if isinstance(returned, tuple) else [returned] * (returned is not None)
+    written = {name: exact[name] for name in OPS[case.op].writes if args.get(name) is not None}
+    return dict(zip(result_types(case.op, args), listed, strict=True)) | written
+
+
+def awkward_outputs(case: Case, args: Args) -> Args:
+    """What a strided case passes in for its results."""
+    types = result_types(case.op, args) if case.strided else {}
+    shapes: Args = {name: types[name].shape for name in OPS[case.op].outputs if name in types}
+    return {
+        name: awkward(torch.zeros(shape, dtype=torch_dtype(types[name].dtype)))
+        for name, shape in shapes.items()
+    }
+
+
+def trials(case: Case, target: Target, kernel: str | None = None) -> list[Trial]:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        return [_trial(case, args, target, kernel) for args in case.calls()]
+
+
+def _trial(case: Case, args: Args, target: Target, kernel: str | None) -> Trial:
+    given = in_order(case.op, args | awkward_outputs(case, args))
+    artifact = artifact_for(case.op, given, target, kernel)
+    memories: dict[int, Any] = {}
+
+    def describe(value: Any) -> Any:
+        if isinstance(value, Weight):
+            return {"descriptor": value.descriptor, "buffers": list(map(describe, value.buffers))}
+        if not isinstance(value, torch.Tensor):
+            return value
+        storage = value.untyped_storage()
+        memories[storage.data_ptr()] = torch.empty(0, dtype=torch.uint8).set_(storage).numpy()
+        return {
+            "memory": list(memories).index(storage.data_ptr()),
+            "dtype": short_name(value.dtype),
+            "offset": value.storage_offset(),
+            "shape": list(value.shape),
+            "strides": list(value.stride()),
+        }
+
+    values = {name: describe(value) for name, value in given.items()}
+    results = {name: kind.dtype for name, kind in result_types(case.op, args).items()}
+    expected = answers(case, args)
+    return Trial(artifact, case.op, values, [*memories.values()], results, expected, case.bound)

@@ -1,0 +1,64 @@
+"""Cells as JSON, and as tables."""
+
+import dataclasses
+import json
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, get_args
+
+import kernmill
+from kernmill._conformance.cell import Cell, Status
+from kernmill.errors import ArgumentError
+
+FORMAT = 1
+STATUSES = get_args(Status)
+
+
+def as_json(cells: Iterable[Cell]) -> dict[str, Any]:
+    listed = [dataclasses.asdict(cell) for cell in cells]
+    return {"format": FORMAT, "kernmill": kernmill.__version__, "cells": listed}
+
+
+def read(path: Path) -> list[Cell]:
+    try:
+        document = json.loads(path.read_bytes())
+        if (found := document["format"]) != FORMAT:
+            raise ValueError(f"it has format version {found}, and this release reads {FORMAT}")
+        known = [field.name for field in dataclasses.fields(Cell)]
+        return [Cell(**{key: cell[key] for key in known}) for cell in document["cells"]]
+    except (OSError, KeyError, TypeError, ValueError) as why:
+        raise ArgumentError(f"cannot read {path} as a report of kernmill conform: {why}") from None
+
+
+def merged(cells: Iterable[Cell]) -> list[Cell]:
+    """For each case and target its best evidence, unless it has failed anywhere."""
+    order = ("failed", *STATUSES)
+    best: dict[tuple[str, str], Cell] = {}
+    for cell in cells:
+        rivals = best.get(key := (cell.target, cell.case), cell), cell
+        best[key] = min(rivals, key=lambda rival: order.index(rival.status))
+    return list(best.values())
+
+
+def by_target(cells: Iterable[Cell]) -> dict[str, list[Cell]]:
+    groups: dict[str, list[Cell]] = {}
+    for cell in cells:
+        groups.setdefault(cell.target, []).append(cell)
+    return groups
+
+
+def counts(cells: Sequence[Cell]) -> list[str]:
+    found = Counter(cell.status for cell in cells)
+    return [str(found[status]) for status in STATUSES]
+
+
+def rows(cells: Iterable[Cell]) -> Iterator[tuple[str, ...]]:
+    for cell in cells:
+        notes = [", ".join(cell.kernels), " ".join(cell.instructions), cell.by or cell.reason]
+        notes += [f"code not checked: {cell.unchecked}"] * bool(cell.unchecked)
+        yield cell.target, cell.case, cell.status, "; ".join(filter(None, notes))
+
+
+def totals(cells: Iterable[Cell]) -> list[tuple[str, ...]]:
+    return [("", *STATUSES), *((name, *counts(own)) for name, own in by_target(cells).items())]
