@@ -1,6 +1,5 @@
 """The places where an op can run. Each takes CPU tensors and leaves its results on the CPU."""
 
-import dataclasses
 import warnings
 
 import emulator
@@ -8,7 +7,8 @@ import pytest
 import torch
 
 import kernmill as km
-from kernmill import _eager, ops
+from kernmill import ops
+from kernmill._conformance import prepare
 from kernmill.compiler.opaque import bundle
 from kernmill.compiler.specs import OPS
 from kernmill.runtime.program import Program
@@ -29,22 +29,10 @@ def move(value, device):
     return storage.to(device).as_strided(value.shape, value.stride(), value.storage_offset())
 
 
-def _in_order(op, args):
-    bound = OPS[op].signature.bind(**args)
-    bound.apply_defaults()
-    return list(bound.arguments.values())
-
-
-def result_types(op, args):
-    return _eager.specialize(OPS[op], _in_order(op, args))[1]
-
-
 def artifact_for(op, args, target, kernel=None):
     """A call's artifact, from the JIT cache, and its values in order."""
-    values = _in_order(op, args)
-    function = _eager.specialize(OPS[op], values)[0](resolve(target))
-    function = dataclasses.replace(function, kernel=kernel)
-    return _eager.artifact_of(function, resolve(target)), values
+    artifact = prepare.artifact_for(op, args, resolve(target), kernel)
+    return artifact, list(prepare.in_order(op, args).values())
 
 
 def host(op, args):
@@ -106,5 +94,5 @@ def definition(op, args):
     if not outputs:
         return results
     results = results if isinstance(results, tuple) else [results]
-    named = zip(result_types(op, args), results, strict=True)
+    named = zip(prepare.result_types(op, args), results, strict=True)
     return bundle([outputs[n].copy_(result) if n in outputs else result for n, result in named])

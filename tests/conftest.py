@@ -1,4 +1,6 @@
+import hashlib
 import os
+import uuid
 
 import backends
 import pytest
@@ -6,6 +8,8 @@ import torch
 import torch._functorch.config
 
 import kernmill as km
+from kernmill._conformance.slice import SLICE
+from kernmill.targets import toolchain
 
 HAS_GPU = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
 
@@ -21,19 +25,38 @@ def pytest_addoption(parser):
     )
 
 
+@pytest.hookimpl(tryfirst=True)  # Before -m looks at the marks.
 def pytest_collection_modifyitems(config, items):
-    if not HAS_GPU and not config.getoption("precompile"):
-        for item in items:
-            if item.get_closest_marker("gpu"):
-                item.add_marker(pytest.mark.skip(reason="needs a GPU of compute capability 9.0"))
+    for item in items:
+        if item.get_closest_marker("gpu") and not HAS_GPU and not config.getoption("precompile"):
+            item.add_marker(pytest.mark.skip(reason="needs a GPU of compute capability 9.0"))
+        params = item.callspec.params if hasattr(item, "callspec") else {}
+        for_others = params.get("backend") in ("emulated", *backends.TIERS[1:])
+        if for_others and str(params.get("case")) not in SLICE.values():
+            item.add_marker(pytest.mark.targets)
 
 
 @pytest.fixture(scope="session", autouse=True)
 def _cache(tmp_path_factory):
-    """Unless KERNMILL_CACHE is set, a run starts cold and leaves the user's cache alone."""
+    """Unless KERNMILL_CACHE is set, a run starts cold and leaves the user's cache alone.
+
+    Many artifacts have kernels in common, so the run's processes share each compiled one.
+    """
     base = tmp_path_factory.getbasetemp()
     shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
     os.environ.setdefault("KERNMILL_CACHE", str(shared / "cache"))
+    objects, compile_kernel = shared / "objects", toolchain.compile_kernel
+    objects.mkdir(exist_ok=True)
+
+    def compile_once(source, target):
+        path = objects / hashlib.sha256(f"{target} {source}".encode()).hexdigest()
+        if not path.exists():
+            draft = objects / uuid.uuid4().hex
+            draft.write_bytes(compile_kernel(source, target))
+            draft.replace(path)
+        return path.read_bytes()
+
+    toolchain.compile_kernel = compile_once
 
 
 @pytest.fixture(autouse=True)

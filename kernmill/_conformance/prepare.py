@@ -80,5 +80,7 @@ def _trial(case: Case, args: Args, target: Target, kernel: str | None) -> Trial:
 
     values = {name: describe(value) for name, value in given.items()}
     results = {name: kind.dtype for name, kind in result_types(case.op, args).items()}
-    expected = answers(case, args)
-    return Trial(artifact, case.op, values, [*memories.values()], results, expected, case.bound)
+    op = OPS[case.op]
+    written = [name for name in (*op.writes, *op.outputs) if given[name] is not None]
+    checked = results, written, answers(case, args), case.bound
+    return Trial(artifact, case.op, values, list(memories.values()), *checked)

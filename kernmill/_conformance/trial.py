@@ -29,7 +29,8 @@ class Trial(NamedTuple):
     values: dict[str, Any]
     memories: list[Any]  # Bytes.
     results: dict[str, str]  # Their dtypes.
-    expected: dict[str, Any]  # The results, and the arguments that are written.
+    written: list[str]  # Of the arguments.
+    expected: dict[str, Any]  # For both of those.
     bound: measure.Bound
 
     def attempt(self, run: Run) -> None:
@@ -42,7 +43,7 @@ class Trial(NamedTuple):
         for name, result in results.items():
             if (dtype := short_name(result.dtype)) != self.results[name]:
                 raise Mismatch(f"{name} is {dtype}, not {self.results[name]}")
-        written = {name: args[name] for name in self.expected if args.get(name) is not None}
+        written = {name: args[name] for name in self.written}
         for name, actual in (*results.items(), *written.items()):
             measure.compare(name, actual, self.expected[name], self.bound)
         for name, array in written.items():

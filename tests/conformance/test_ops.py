@@ -1,12 +1,11 @@
 """Every case against the float64 reference, on every kind of kernel."""
 
 import backends
-import numpy as np
 import pytest
 import torch
 
-from kernmill._conformance import reference
-from kernmill._conformance.cases import CASES, awkward, gap
+from kernmill._conformance import measure, prepare, reference
+from kernmill._conformance.cases import CASES, gap
 from kernmill.compiler.opaque import torch_dtype
 from kernmill.compiler.specs import OPS
 from kernmill.targets import TARGETS
@@ -28,25 +27,8 @@ def _runs():
             yield pytest.param(case, name, id=f"{name}-{case}", marks=marks)
 
 
-def tolerance(case, args):
-    if args.get("act_quant") == "fp8":
-        return reference.FP8_ACTIVATIONS * (2 if case.op == "fused_experts" else 1)
-    if args.get("act_quant"):
-        return reference.INT8_ACTIVATIONS
-    return reference.TOLERANCE[case.args[0]] * (2 if case.op == "fused_experts" else 1)
-
-
 def as_tuple(results):
     return results if isinstance(results, tuple) else () if results is None else (results,)
-
-
-def _check(case, args, name, actual, expected):
-    if case.compare:
-        case.compare(name, actual, expected)
-    elif not actual.is_floating_point():
-        assert np.array_equal(actual, expected), name
-    else:
-        assert reference.error(actual, expected) < tolerance(case, args), name
 
 
 def _untouched_gaps(tensor):
@@ -63,23 +45,17 @@ def _untouched_gaps(tensor):
 def test_matches_reference(case, backend):
     op = OPS[case.op]
     for args in case.calls():
-        exact = {name: reference.exact(value) for name, value in args.items()}
-        expected = as_tuple(getattr(reference, case.op)(**exact))
-        types = backends.result_types(case.op, args)
-        for name in (name for name in op.outputs if case.strided and name in types):
-            zeros = torch.zeros(types[name].shape, dtype=torch_dtype(types[name].dtype))
-            args[name] = awkward(zeros)
+        expected, types = prepare.answers(case, args), prepare.result_types(case.op, args)
+        args |= prepare.awkward_outputs(case, args)
 
         results = as_tuple(backend(case.op, args))
 
-        for (name, kind), result, wanted in zip(types.items(), results, expected, strict=True):
+        for (name, kind), result in zip(types.items(), results, strict=True):
             assert result.dtype == torch_dtype(kind.dtype), name
-            _check(case, args, name, result, wanted)
-        written = [name for name in (*op.writes, *op.outputs) if args.get(name) is not None]
-        for name in (name for name in written if name in op.writes):
-            _check(case, args, name, args[name], exact[name])
-        for name in written if case.strided else ():
-            assert _untouched_gaps(args[name]), name
+            measure.compare(name, result, expected[name], case.bound)
+        for name in (name for name in (*op.writes, *op.outputs) if args.get(name) is not None):
+            measure.compare(name, args[name], expected[name], case.bound)
+            assert not case.strided or _untouched_gaps(args[name]), name
 
 
 @pytest.mark.gpu
