@@ -2,11 +2,11 @@
 
 import warnings
 
-import emulator
 import pytest
 import torch
 
 import kernmill as km
+from kernmill import _emulator as emulator
 from kernmill import ops
 from kernmill._conformance import prepare
 from kernmill.compiler.opaque import bundle

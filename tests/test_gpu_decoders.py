@@ -3,11 +3,11 @@
 import warnings
 
 import backends
-import emulator
 import pytest
 import torch
 
 import kernmill as km
+from kernmill import _emulator as emulator
 from kernmill import formats
 from kernmill._conformance import reference
 from kernmill._conformance.cases import BF16, E4M3, F16, randn

@@ -1,1 +1,0 @@
-from kernmill._emulator import *  # noqa: F403
