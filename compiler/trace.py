@@ -1,6 +1,7 @@
 """Stage 1: torch.export. Ordinary torch ops stay as they are; kernmill ops are opaque calls."""
 
 import itertools
+import math
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -71,7 +72,12 @@ def _export(function: Function, target: Target, device: str, factories: Any) -> 
 
     names = dict.fromkeys(s for t in inputs.values() for s in t.shape if isinstance(s, str))
     # Distinct examples above 1 keep torch from guessing that two sizes are equal, or are constant.
-    examples: dict[Any, Any] = {name: 1009 + 2 * number for number, name in enumerate(names)}
+    # Large ones would overflow the count of elements in a tensor of many dynamic axes.
+    counts = (
+        math.prod(n if isinstance(n, int) else 1009 for n in t.shape) for t in inputs.values()
+    )
+    first = 1009 if max(counts, default=0) < 2**48 else 11
+    examples: dict[Any, Any] = {name: first + 2 * number for number, name in enumerate(names)}
     dims = {name: torch.export.Dim(name.replace("+", "_plus_")) for name in names}
 
     def example(kind: TensorType) -> Tensor:

@@ -11,7 +11,7 @@ PAGE = Path(__file__).with_name("ops.md")
 _MARK = "<!-- generate.py writes all that follows. -->\n"
 
 
-def _table(header: str, rows: Iterable[Iterable[str]]) -> Iterator[str]:
+def table(header: str, rows: Iterable[Iterable[str]]) -> Iterator[str]:
     yield f"| {header} |"
     yield "|---" * (header.count("|") + 1) + "|"
     yield from (f"| {' | '.join(cell.replace('|', '&#124;') for cell in row)} |" for row in rows)
@@ -38,15 +38,15 @@ def _adapter_row(name: str, adapter: _engine.Adapter) -> tuple[str, str, str]:
 def _lines() -> Iterator[str]:
     yield "\n## The ops\n"
     ops = sorted(public_ops().values(), key=_page)
-    yield from _table("Op | What it computes", map(_op_row, ops))
+    yield from table("Op | What it computes", map(_op_row, ops))
     for engine in (_engine.vllm, _engine.sglang):
         engine.functions()
         rows = (_adapter_row(*item) for item in engine.adapters.items())
         yield f"\n## {engine.title}'s names\n"
-        yield from _table("Name | Runs on | Notes", rows)
+        yield from table("Name | Runs on | Notes", rows)
         if engine.left_out:
             yield ""
-            yield from _table("Left out | Why", ((f"`{n}`", w) for n, w in engine.left_out.items()))
+            yield from table("Left out | Why", ((f"`{n}`", w) for n, w in engine.left_out.items()))
 
 
 def text() -> str:

@@ -23,6 +23,14 @@ def pytest_addoption(parser):
         action="store_true",
         help="fill KERNMILL_CACHE for the GPU tests, for a GPU machine that has no compiler",
     )
+    parser.addoption("--seed", type=int, default=0, help="the first of test_dispatch's specs")
+    parser.addoption("--draws", type=int, default=12, help="how many specs test_dispatch draws")
+
+
+def pytest_generate_tests(metafunc):
+    if "draw" in metafunc.fixturenames:
+        first, count = map(metafunc.config.getoption, ("seed", "draws"))
+        metafunc.parametrize("draw", range(first, first + count))
 
 
 @pytest.hookimpl(tryfirst=True)  # Before -m looks at the marks.

@@ -4,6 +4,7 @@ Each environment borrows its dependencies from this one, as links, so nothing la
 """
 
 import importlib.metadata
+import json
 import shutil
 import sys
 import sysconfig
@@ -15,6 +16,7 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 FOLDERS = ("compiler", "runtime", "targets", "templates")
+RUNTIME = ("iree-base-runtime", "numpy", "ml_dtypes")  # The first brings the last with it.
 SPEC = '[kernels.project]\nop = "linear"\nx = "f16[tokens, 64]"\n'
 SPEC += 'weight = { format = "int4", shape = [16, 64], group = 32 }'
 CALL = """
@@ -82,11 +84,19 @@ def test_an_installation_compiles_and_a_bare_runtime_loads(origin, repository, w
     processes.run(full / "kernmill", "compile", "spec.toml", cwd=tmp_path)
     processes.python(CALL, "dist", interpreter=full / "python", cwd=tmp_path)
 
-    # iree-base-runtime brings ml_dtypes with it.
-    runtime = map(importlib.metadata.distribution, ("iree-base-runtime", "numpy", "ml_dtypes"))
-    bare = install(wheel, tmp_path / "bare", runtime)
+    bare = install(wheel, tmp_path / "bare", map(importlib.metadata.distribution, RUNTIME))
     processes.python(CALL, "dist", interpreter=bare / "python", cwd=tmp_path)
     assert "project(x: f16" in processes.run(bare / "kernmill", "inspect", "dist", cwd=tmp_path)
     assert "not installed" in processes.run(bare / "kernmill", "doctor", cwd=tmp_path)
     process = processes.start(bare / "kernmill", "compile", "spec.toml", cwd=tmp_path)
     assert "needs torch, torch-mlir" in processes.finish(process, status=2)[1]
+
+
+@pytest.mark.targets
+def test_an_installation_exports_cases_and_a_bare_runtime_replays_them(wheel, tmp_path):
+    everything = [d for d in importlib.metadata.distributions() if d.name != "kernmill"]
+    full = install(wheel, tmp_path / "full", everything)
+    processes.run(full / "kernmill", "conform", "--case=int4", "--export=kit", cwd=tmp_path)
+    bare = install(wheel, tmp_path / "bare", map(importlib.metadata.distribution, RUNTIME))
+    output = processes.run(bare / "kernmill", "conform", "--replay=kit", "--json", cwd=tmp_path)
+    assert [cell["status"] for cell in json.loads(output)["cells"]] == ["ran"]

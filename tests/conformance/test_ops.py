@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from kernmill._conformance import measure, prepare, reference
-from kernmill._conformance.cases import CASES, gap
+from kernmill._conformance.cases import CASES, gap, weight_formats
 from kernmill.compiler.opaque import torch_dtype
 from kernmill.compiler.specs import OPS
 from kernmill.targets import TARGETS
@@ -15,6 +15,7 @@ LOWER_TIERS = [name for name in backends.TIERS[1:] if TARGETS[name].isa != "gene
 
 
 def _runs():
+    formats = set(map(str, weight_formats.CASES))
     for case in CASES:
         op, names = OPS[case.op], ["host", "emulated", "cuda", "definition"]
         if op.heavy or case.portable:  # The other ops' templates are the same on every tier.
@@ -22,8 +23,11 @@ def _runs():
         if case.portable:
             names += ["x86-generic", *["host:plain"] * op.heavy]
             names += ["host:generated"] * op.generated
+        if str(case) in formats:  # The decoders' own tests cover the emulator and the tiers.
+            names = ["host", "cuda", "definition"]
         for name in names:
             marks = [pytest.mark.gpu] * (name == "cuda")
+            marks += [pytest.mark.targets] * (name == "host" and str(case) in formats)
             yield pytest.param(case, name, id=f"{name}-{case}", marks=marks)
 
 

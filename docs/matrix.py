@@ -1,0 +1,95 @@
+"""Rewrites the tables of targets.md from reports of `kernmill conform --json`."""
+
+import argparse
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from generate import table
+
+from kernmill._conformance import report
+from kernmill._conformance.cases import BY_NAME
+from kernmill._conformance.cell import Cell
+from kernmill._conformance.slice import SLICE
+from kernmill.targets import REFUSED, TARGETS
+
+PAGE = Path(__file__).with_name("targets.md")
+_MARK = "<!-- matrix.py writes all that follows. -->\n"
+_LABELS = {name: label for label, name in SLICE.items()}
+
+
+def _distinct(texts: Iterable[str | None], joint: str = ", ") -> str:
+    return joint.join(dict.fromkeys(filter(None, texts)))
+
+
+def _code(names: Iterable[str]) -> str:
+    return _distinct(f"`{name}`" for name in names)
+
+
+def _linked(target: str) -> str:
+    """To the page that names it most often."""
+    mentions = {
+        p.name: p.read_text().count(f"`{target}`") for p in PAGE.parent.glob("targets/*.md")
+    }
+    page = max(sorted(mentions), key=mentions.__getitem__, default="")
+    return f"[`{target}`](targets/{page})" if mentions.get(page) else f"`{target}`"
+
+
+def _coverage(cells: Sequence[Cell]) -> str:
+    names = {cell.case for cell in cells}
+    if names >= set(BY_NAME):
+        return f"all {len(names)}"
+    labels = [label for label, name in SLICE.items() if name in names]
+    parts = ["the slice" if len(labels) == len(SLICE) else _code(labels)]
+    if others := [cell.op for cell in cells if cell.case not in _LABELS]:
+        parts.append(f"{len(others)} others of {_code(others)}")
+    return _distinct(parts, ", and ") or "none"
+
+
+def _totals(target: str, cells: Sequence[Cell]) -> list[str]:
+    counts = [count if count != "0" else "" for count in report.counts(cells)]
+    return [_linked(target), _coverage(cells), *counts, _distinct(c.by for c in cells)]
+
+
+def _slice(target: str, cells: Sequence[Cell]) -> list[str]:
+    statuses = {cell.case: cell.status for cell in cells}
+    found = sorted(name for cell in cells for name in cell.instructions)
+    return [f"`{target}`", *(statuses.get(name, "") for name in SLICE.values()), _code(found)]
+
+
+def _reasons(cells: Iterable[Cell]) -> Iterator[list[str]]:
+    groups: dict[tuple[str, str, str], list[Cell]] = {}
+    for cell in cells:
+        if cell.reason:
+            groups.setdefault((cell.target, cell.status, cell.reason), []).append(cell)
+        if cell.unchecked:
+            groups.setdefault((cell.target, "code not checked", cell.unchecked), []).append(cell)
+    for (target, status, reason), own in groups.items():
+        yield [f"`{target}`", status, _coverage(own), " ".join(reason.split())[:300]]
+
+
+def _lines(cells: Sequence[Cell]) -> Iterator[str]:
+    groups = {target: [cell for cell in cells if cell.target == target] for target in TARGETS}
+    yield "\n## What has been proven\n"
+    yield f"The table has {len(BY_NAME)} cases. A row covers only those that it lists.\n"
+    header = " | ".join(["Target", "Cases", *map(str.title, report.STATUSES), "On"])
+    yield from table(header, (_totals(*group) for group in groups.items()))
+    yield "\n### The slice\n"
+    header = " | ".join(["Target", *(f"`{label}`" for label in SLICE), "Instructions found"])
+    yield from table(header, (_slice(*group) for group in groups.items()))
+    if reasons := list(_reasons(cell for own in groups.values() for cell in own)):
+        yield "\n### Why a cell did not run\n"
+        yield from table("Target | Status | Cases | Reason", reasons)
+    yield "\n## Refused targets\n"
+    refused = ([_code(n for n in REFUSED if REFUSED[n] == why), why] for why in REFUSED.values())
+    yield from table("Names | Reason", dict.fromkeys(map(tuple, refused)))
+
+
+def text(reports: Iterable[Path]) -> str:
+    cells = report.merged(cell for path in reports for cell in report.read(path))
+    return PAGE.read_text().partition(_MARK)[0] + _MARK + "\n".join(_lines(cells)) + "\n"
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("reports", type=Path, nargs="+")
+    PAGE.write_text(text(parser.parse_args().reports))

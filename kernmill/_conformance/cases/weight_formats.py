@@ -1,0 +1,30 @@
+"""A product for each encoding, and each kind of activation, that the other families leave out."""
+
+from typing import Any
+
+import torch
+
+from kernmill._conformance.cases.common import BF16, F16, Case, case
+from kernmill._conformance.cases.gemm import linear
+
+
+def _product(dtype: torch.dtype, k: int, encoding: str, **options: Any) -> Case:
+    return case(linear, dtype, 40, k, encoding, rows=(1, 13, 70), **options)
+
+
+CASES = [
+    _product(BF16, 448, "int2"),
+    _product(F16, 200, "int3"),
+    _product(BF16, 330, "awq"),
+    _product(F16, 224, "q4_0", act_quant="int8"),
+    _product(BF16, 224, "q8_0"),
+    _product(BF16, 512, "q3_k"),
+    _product(BF16, 512, "q4_k"),
+    _product(F16, 512, "q6_k"),
+    _product(BF16, 208, "nvfp4", act_quant="nvfp4"),
+    _product(F16, 224, "mxfp4", act_quant="mxfp4"),
+    _product(BF16, 224, "mxfp8", act_quant="mxfp8"),
+    _product(BF16, 200, "sparse_bf16"),
+    _product(F16, 200, "sparse_f16"),
+    _product(F16, 200, "sparse_fp8", act_quant="fp8"),
+]
