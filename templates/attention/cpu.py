@@ -10,6 +10,7 @@ from kernmill.templates.attention.skeleton import Shape, Skeleton
 from kernmill.templates.symbolic import round_up, symbol
 
 _THREADS = symbol("cpu.threads")
+_MATRIX_BLOCK = 32  # A matrix unit takes multiples of so many rows, keys and columns.
 
 
 class Tile(NamedTuple):
@@ -33,7 +34,7 @@ def skeleton(shape: Shape, target: Target) -> Skeleton:
             most_splits=4 * _THREADS,  # Each starts with nothing fetched.
             shortest_split=64,
             scratch=4 * shape.heads * (widths + 2 * lanes + 16),
-            constants=(("uneven", True), ("run", run), ("many_rows", False)),
+            constants=(("uneven", True), ("run", run), ("many_rows", False), ("matrix", 0)),
         )
     wide = 3 if target.vector_registers >= 16 else 1  # The vectors across a band's rows.
     if shape.is_wide and target.vector_registers >= 32:  # Bands of 64 divide MLA's heads.
@@ -44,13 +45,17 @@ def skeleton(shape: Shape, target: Target) -> Skeleton:
         others = map(Tile._make, itertools.product((96, 192, 384), (32, 64, 128)))
         tile = Tile(384, 128) if lanes > 8 else Tile(192, 64)  # AVX-512 comes with an L2 of 1 MiB.
         rows, keys = tuning.choose(f"prefill: {shape}", tile, others, tokens=1024, length=1024)
+    matrix = _MATRIX_BLOCK if shape.cache_dtype == "bf16" in target.matrix_products else 0
+    if matrix:
+        rows, wide = round_up(rows, matrix), matrix // lanes
+        widths = round_up(shape.head_size, matrix) + round_up(shape.value_size, matrix)
     constants = {"uneven": True, "run": 16, "many_rows": True, "keys": keys, "wide": wide}
     return Skeleton(
         "attention/cpu.cc.j2",
         tile_rows=rows,
         wanted_units=(4 if shape.mixed else 2) * _THREADS,  # MLA has large parts to merge.
         scratch=4 * ((rows + keys) * widths + wide * lanes * keys + 4 * rows),
-        constants=tuple(constants.items()),
+        constants=(*constants.items(), ("matrix", matrix)),
     )
 
 

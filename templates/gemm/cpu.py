@@ -1,4 +1,4 @@
-"""Launches the CPU's vector kernel."""
+"""Launches the CPU's kernel: on vectors, and for many rows on a matrix unit if there is one."""
 
 import itertools
 import math
@@ -17,6 +17,7 @@ from kernmill.templates.symbolic import Size, at_most, ceil_div, least, most, ro
 
 _EXPERT_ROWS, _LOWEST_TILE = 96, 16
 _PIECE_KIB = 24
+_MATRIX_BLOCK = 32  # A multiple of the rows, and of the columns, that a matrix unit sums at once.
 
 
 class Tile(NamedTuple):
@@ -24,9 +25,10 @@ class Tile(NamedTuple):
     kib: int  # Of a piece of the weight, which stays in L1 while all the rows meet it.
 
 
-def _tile(product: Product) -> Tile:
-    # Decoding a weight to floats pays off over many rows.
-    rule, rows = Tile(96 if product.act_quant == "int8" else 264, _PIECE_KIB), [48, 96, 264]
+def _tile(product: Product, on_matrices: bool = False) -> Tile:
+    # Decoding a weight to floats, or for a matrix unit, pays off over many rows.
+    is_low = product.act_quant == "int8" and not on_matrices
+    rule, rows = Tile(96 if is_low else 264, _PIECE_KIB), [48, 96, 264]
     if product.groups:  # The sort has cut the rows up already.
         rule, rows = rule._replace(rows=_EXPERT_ROWS), [_EXPERT_ROWS]
     others = map(Tile._make, itertools.product(rows, (16, 24, 32)))
@@ -49,20 +51,35 @@ def _operand_dtype(product: Product, target: Target) -> str:
     return dtype if native else "f32"
 
 
-def _prepare(product: Product, dtype: str, constants: dict[str, Any]) -> Launch:
-    rows, length = product.x.rows, constants["padded"]
+def _prepare(product: Product, dtype: str, constants: dict[str, Any], when: Size) -> Launch:
+    rows, length, order, spare = product.x.rows, constants["padded"], None, 0
     if constants["integers"]:  # With room for cpu_terms.h.j2.
         length += ceil_div(length, constants["span"]) * (12 if constants["has_minimum"] else 8)
+    if constants["matrix_depth"]:  # It reads whole blocks of evenly spaced rows.
+        spare = _MATRIX_BLOCK - 1
+        if product.groups and product.groups.fanout:
+            rows, order = product.out.rows, product.groups.order
     # The extra columns keep rows out of each other's cache sets.
-    values = temporary(dtype, rows, round_up(length, 128) + 64)
+    values = temporary(dtype, (rows + spare) * when, round_up(length, 128) + 64)
     return Launch(
         "gemm/cpu_prepare.cc.j2",
         units=rows,
-        args={"x": product.x, "values": values, **product.quantizer_args()},
+        args={"x": product.x, "values": values, "order": order, **product.quantizer_args()},
         writes=("values",),
         constants=constants,
         work=product.k,
+        when=when,
     )
+
+
+def _decoder(product: Product, target: Target, on_matrices: bool = False) -> Decoder | None:
+    if not isinstance(product.weight, Packed):
+        return None
+    return Decoder(product.weight.type, target, product.act_quant == "int8", on_matrices)
+
+
+def _padded(product: Product, decoder: Decoder | None) -> int:
+    return int(round_up(product.k, math.gcd(decoder.span, BLOCK) if decoder else BLOCK))
 
 
 def _few_rows(decoder: Decoder | None, target: Target) -> int:
@@ -74,51 +91,97 @@ def _few_rows(decoder: Decoder | None, target: Target) -> int:
     return target.vector_registers // 4
 
 
+def _matrix_depth(product: Product, target: Target) -> int:
+    """The columns of K that the matrix unit takes at once, or 0 if it cannot serve."""
+    decoder = _decoder(product, target, on_matrices=True)
+    if product.n <= PANEL or (padded := _padded(product, decoder)) % BLOCK:
+        return 0
+    if decoder and decoder.integers:
+        depth = math.gcd(decoder.span, padded, 2 * BLOCK)
+        return depth if depth >= BLOCK and "i8" in target.matrix_products else 0
+    weight = product.weight  # Only a decoded one is rounded to bf16.
+    dtypes = {product.x.dtype, "bf16" if isinstance(weight, Packed) else weight.dtype}
+    serves = dtypes == {"bf16"} and not product.act_quant and "bf16" in target.matrix_products
+    return BLOCK if serves else 0
+
+
 def _launches(product: Product, target: Target) -> Iterator[Launch]:
-    weight, n, k = product.weight, product.n, product.k
-    dtype, integers = _operand_dtype(product, target), product.act_quant == "int8"
-    decoder = Decoder(weight.type, target, integers) if isinstance(weight, Packed) else None
-    span = decoder.span if decoder else BLOCK
+    if not (depth := _matrix_depth(product, target)):
+        yield from _multiply(product, target, _tile(product))
+        return
+    limit = max(_few_rows(_decoder(product, target), target), _LOWEST_TILE // 2)
+    if product.groups:  # Some experts get far more than their share.
+        limit = limit * product.weight.shape[0] // 2
+    few, tile = at_most(product.out.rows, limit), _tile(product, on_matrices=True)
+    yield from _multiply(product, target, tile, when=few, only_few=True)
+    yield from _multiply(product, target, tile, when=1 - few, matrix_depth=depth)
+
+
+def _multiply(
+    product: Product,
+    target: Target,
+    tile: Tile,
+    *,
+    when: Size = 1,
+    only_few: bool = False,
+    matrix_depth: int = 0,
+) -> Iterator[Launch]:
+    n, k, integers = product.n, product.k, product.act_quant == "int8"
+    dtype = "bf16" if matrix_depth and not integers else _operand_dtype(product, target)
+    decoder = _decoder(product, target, on_matrices=matrix_depth > 0)
     constants = {
-        **product.constants(span),
+        **product.constants(decoder.span if decoder else BLOCK),
         **(decoder.constants() if decoder else {}),
-        "padded": (padded := round_up(k, math.gcd(span, BLOCK))),
+        "padded": (padded := _padded(product, decoder)),
         "integers": integers,
+        "matrix_depth": matrix_depth,
     }
     x = product.x
-    if product.act_quant or dtype != product.x.dtype or k != padded:
-        yield (preparation := _prepare(product, dtype, constants))
+    if matrix_depth or product.act_quant or dtype != x.dtype or k != padded:
+        yield (preparation := _prepare(product, dtype, constants, when))
         x = preparation.args["values"]
 
     # A strip is as wide as four vectors with 32 registers, and two with 16.
     strip = min(max(target.lanes * target.vector_registers // 8, PANEL), round_up(n, PANEL))
-    tile, few_rows, columns, height = _tile(product), _few_rows(decoder, target), strip, None
-    if not decoder and not product.groups:  # Dot products along K can take a narrower strip.
+    form, block = "integer dot products" if integers else "GEMV for a few rows, else GEMM", 1
+    if only_few:
+        form = "vector dot products for a few rows"
+    if matrix_depth:
+        form, block = "matrix products for many rows", _MATRIX_BLOCK
+        strip = block * min(round_up(n, PANEL) // block, 2)
+    few_rows, columns, height = _few_rows(decoder, target), strip, None
+    if not decoder and not product.groups and not matrix_depth:
+        # Dot products along K can take a narrower strip.
         columns = strip - (strip - PANEL) * at_most(product.out.rows, few_rows)
     if not product.groups:
-        height = _height(product.out.rows, tile.rows, strips=ceil_div(n, strip))
+        height = round_up(_height(product.out.rows, tile.rows, strips=ceil_div(n, strip)), block)
     if decoder and integers:
         decoded, decoded_bytes = decoder.decoded_spans(strip, tile.kib << 10)
     else:
         decoded = (tile.kib << 10) // (4 * strip * BLOCK) * BLOCK
         decoded_bytes = 4 * strip * decoded
+    tile_rows = round_up(tile.rows, block)
     yield Launch(
         "gemm/cpu.cc.j2",
-        units=product.tiles(tile.rows if height is None else height) * ceil_div(n, columns),
+        units=product.tiles(tile_rows if height is None else height) * ceil_div(n, columns),
         args={"x": x, **product.args(), "columns": columns, "height": height},
         writes=("out",),
         constants={
             **constants,
-            "tile_rows": tile.rows,
+            "tile_rows": tile_rows,
             "few_rows": few_rows,
+            "only_few": only_few or (n <= PANEL and not decoder),
             "strip": strip,
             "piece": (tile.kib << 13) // (strip * product.bits),
-            "decoded_spans" if integers else "decoded_lanes": decoded,
+            "decoded": decoded,  # The spans of a piece, or for floats, its lines.
+            "is_gathered": matrix_depth > 0,
+            "x_stride": x.strides[0] if matrix_depth else 0,
             "is_corrected": product.is_corrected,
         },
         work=PANEL * k,
-        scratch=4 * strip * tile.rows + decoded_bytes,
-        form="integer dot products" if integers else "GEMV for a few rows, else GEMM",
+        scratch=4 * strip * tile_rows + decoded_bytes,
+        when=when,
+        form=form,
     )
 
 

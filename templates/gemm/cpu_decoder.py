@@ -23,6 +23,7 @@ class Decoder:
     weight: WeightType
     target: Target
     integers: bool  # The activations are int8.
+    on_matrices: bool = False  # The target's matrix unit multiplies.
 
     @property
     def width(self) -> int:
@@ -41,15 +42,16 @@ class Decoder:
     @property
     def unpacks_to_bytes(self) -> bool:
         """Whether many rows of integers share a decoded copy of each piece."""
-        return self.integers and self.width < 8
+        return self.integers and (self.width < 8 or self.on_matrices)
 
     @property
     def span(self) -> int:
         """The columns that are summed before a scale is applied. The last span may have fewer."""
-        weight, longest = self.weight, 256 if self.unpacks_to_bytes else 1024
+        weight, k = self.weight, self.weight.shape[-1]
+        longest = 512 if self.on_matrices else 256 if self.unpacks_to_bytes else 1024
         if weight.groups == 1:
-            k = weight.shape[-1]
-            return int(BLOCK * ceil_div(ceil_div(k, BLOCK), ceil_div(k, longest)))
+            block = 2 * BLOCK if self.on_matrices else BLOCK
+            return int(block * ceil_div(ceil_div(k, block), ceil_div(k, longest)))
         step = _SHORTEST_SPAN if weight.group_size % BLOCK else BLOCK
         return max(n for n in range(step, longest + 1, step) if weight.group_size % n == 0)
 
@@ -80,6 +82,8 @@ class Decoder:
             "width": self.width,
             "step": self.step,
             "zero": zero,
+            # For a dot product that has no unsigned operand, codes are made this much smaller.
+            "flipped": 128 * (weight.bits == 8 and "sdot" in self.target.instructions),
             "has_minimum": self.has_minimum,
             "biased": self._is_biased,
             # A vector can be the table of all elements.

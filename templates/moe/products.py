@@ -113,8 +113,9 @@ def _fused_experts(method: Method, call: Call, target: Target) -> Iterator[Launc
     x, (tokens, k), (_, hidden, inner) = call["x"], call["topk_ids"].shape, call["w2"].shape
     sort = _sort(method, call, "topk_ids", "w13")
     between = "f32" if target.device == "cpu" else x.dtype  # Tensor cores take 16-bit operands.
-    gate_up, activated = (temporary(between, tokens * k, n) for n in (2 * inner, inner))
-    down = temporary(between, tokens * k, hidden)
+    gate_up, down = (temporary(between, tokens * k, n) for n in (2 * inner, hidden))
+    on_matrices = x.dtype in target.matrix_products and not call["act_quant"]  # So do a CPU's.
+    activated = temporary(x.dtype if on_matrices else between, tokens * k, inner)
     mode, groups = call["act_quant"], partial(Groups, sort.order, sort.tiles, k)
     first = Product(x, call["w13"], call["w13_bias"], gate_up, mode, groups(first=True))
     second = Product(activated, call["w2"], call["w2_bias"], down, mode, groups(first=False))
