@@ -1,7 +1,7 @@
 """A GPU function made of microkernels alone, linked without IREE.
 
-`kernmill tune` measures with this, so that NVRTC is the only compiler that it needs. The result has
-a launch plan and no IREE module, and is never stored.
+`kernmill tune` measures with this, so that it needs only the microkernels' compiler. The result
+has a launch plan and no IREE module, and is never stored.
 """
 
 import dataclasses

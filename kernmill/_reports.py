@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import kernmill
 from kernmill import _cache
 from kernmill.errors import Error
-from kernmill.runtime import cuda, devices
+from kernmill.runtime import devices
 from kernmill.runtime.artifact import read_library
 from kernmill.runtime.manifest import FORMAT, Choice, ConstantParameter, Parameter
 from kernmill.targets import REFUSED, TARGETS, Target, host, toolchain
@@ -183,7 +183,7 @@ def _gpus() -> list[tuple[str, str]]:
     try:
         while True:
             name = f"cuda:{len(found)}"
-            found.append((name, cuda.device(name).arch))
+            found.append((name, devices.gpu(name).arch))
     except Error:
         return found
 

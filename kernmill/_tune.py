@@ -29,6 +29,7 @@ from kernmill.templates.kernel import Call
 from kernmill.templates.tuning import Knob
 
 _TUNED = ("paged_attention", "linear", "fused_experts")  # Those that `rotation` can feed.
+_TORCH_BUILDS = {"cuda": "CUDA", "hip": "ROCm"}
 _ROUNDS = 7
 _WORTH_KEEPING = 0.98  # Of the rule's time. A smaller gain may well be noise.
 _AGREEMENT = 0.02  # Choices differ only in rounding.
@@ -63,9 +64,14 @@ def tune(spec: Source, target: Target) -> dict[str, dict[str, Any]]:
 def _device_for(target: Target) -> str:
     if target.device == "cpu":
         toolchain.require(target)
-    elif not torch.cuda.is_available():
-        raise UnsupportedError(f"tuning for {target.name} needs a GPU, and torch built for CUDA")
+    elif target.device not in _TORCH_BUILDS:
+        raise UnsupportedError(f"{target.name} runs generated code, which has nothing to tune")
+    elif not torch.cuda.is_available() or devices.kind("cuda") != target.device:
+        build = _TORCH_BUILDS[target.device]
+        raise UnsupportedError(f"tuning for {target.name} needs a GPU, and torch built for {build}")
     device = devices.canonical(target.device)
+    if device != "cpu" and (own := devices.target_of(device)) != target:
+        raise UnsupportedError(f"this GPU is {own.name}, so it cannot tune for {target.name}")
     if not devices.features(device).issuperset(target.features):
         raise UnsupportedError(f"this machine cannot run {target.name}, so it cannot tune for it")
     return device

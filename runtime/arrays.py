@@ -10,7 +10,7 @@ import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
 import numpy as np
 
 from kernmill.errors import ArgumentError
-from kernmill.runtime import cuda, dlpack
+from kernmill.runtime import devices, dlpack
 from kernmill.runtime.dtypes import DTYPES, short_name
 
 ALIGNMENT = 64
@@ -62,16 +62,14 @@ class Family:
         """A function that makes dense, aligned, uninitialized arrays."""
         if device == "cpu":
             return partial(aligned_empty, shape, dtype)
-        from kernmill.runtime.iree_cuda import DeviceArray
+        from kernmill.runtime.iree_gpu import DeviceArray
 
-        return partial(DeviceArray, shape, dtype, cuda.ordinal(device))
+        return partial(DeviceArray, shape, dtype, devices.gpu(device))
 
     def dense(self, array: Any) -> Any:
         """A contiguous, aligned copy."""
         if self.facts(array).device != "cpu":
-            raise ArgumentError(
-                "a CUDA array that is not torch's cannot be copied to suit a kernel"
-            )
+            raise ArgumentError("a GPU array that is not torch's cannot be copied to suit a kernel")
         return NUMPY.from_numpy(self.to_numpy(array), "cpu")
 
     def to_numpy(self, array: Any) -> Any:
@@ -80,7 +78,7 @@ class Family:
         if facts.device == "cpu":
             return view_of(self.address(array), facts, owner=array)
         host = np.empty(extent(facts), np.uint8)
-        cuda.device(facts.device).copy(host.ctypes.data, self.address(array), host.nbytes)
+        devices.gpu(facts.device).copy(host.ctypes.data, self.address(array), host.nbytes)
         return view_of(host.ctypes.data, facts, owner=host)
 
     def from_numpy(self, host: Any, device: str) -> Any:
@@ -90,7 +88,7 @@ class Family:
         else:
             host = np.ascontiguousarray(host)
             address = (family_of(array) or self).address(array)  # NumPy has no arrays there.
-            cuda.device(device).copy(address, host.ctypes.data, host.nbytes)
+            devices.gpu(device).copy(address, host.ctypes.data, host.nbytes)
         return array
 
 

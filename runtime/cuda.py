@@ -1,19 +1,34 @@
 """The few calls of NVIDIA's driver that the runtime needs, through ctypes."""
 
 import ctypes
-import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from ctypes import byref, c_int, c_size_t, c_void_p
-from functools import cache
+from ctypes import byref, c_int, c_size_t, c_uint, c_void_p
+from functools import cache, partial
 from typing import Any
 
-from kernmill.errors import ArgumentError, Error, UnsupportedError
+from kernmill.errors import Error, UnsupportedError
+from kernmill.runtime.gpu import STATUS_BYTES, Gpu, Queue
+from kernmill.runtime.manifest import KernelLaunch
 
-STATUS_BYTES = 64
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
 _MAX_DYNAMIC_SHARED_BYTES = 8
 _CAPTURE_MODE_RELAXED = 2
+# CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, padding, and its value of 64 bytes.
+_START_EARLY = (c_uint * 18)(6, 0, 1)
+# Cubins run on later chips of their generation, except on Tegra and if built for an "a" chip.
+_OLDER_CHIPS = {"sm_86": ("sm_80",), "sm_89": ("sm_80", "sm_86"), "sm_103": ("sm_100",)}
+
+
+class _LaunchConfig(ctypes.Structure):
+    _fields_ = (
+        ("grid", c_uint * 3),
+        ("block", c_uint * 3),
+        ("shared_bytes", c_uint),
+        ("stream", c_void_p),
+        ("attributes", c_void_p),
+        ("attribute_count", c_uint),
+    )
 
 
 @cache
@@ -34,19 +49,11 @@ def check(code: int) -> None:
         raise Error(f"the CUDA driver reports {(name.value or b'an error').decode()} ({code})")
 
 
-def ordinal(name: str) -> int:
-    """The number of "cuda:1". Plain "cuda" is the thread's current device, or else the first."""
-    kind, colon, number = name.partition(":")
-    if kind != "cuda" or (colon and not number.isdigit()):
-        raise ArgumentError(f"device: expected 'cpu', 'cuda' or 'cuda:N', got {name!r}")
-    if colon:
-        return int(number)
-    current = c_int()
-    return 0 if driver().cuCtxGetDevice(byref(current)) else current.value
-
-
-class Device:
+class Device(Gpu):
     """A GPU's primary context, which torch shares, and its status word."""
+
+    kind, dlpack_type = "cuda", 2
+    check = staticmethod(check)
 
     def __init__(self, number: int) -> None:
         self.ordinal, self._handle, self.context = number, c_int(), c_void_p()
@@ -72,9 +79,16 @@ class Device:
             check(driver().cuStreamDestroy_v2(stream))
         return address.value or 0
 
+    def chips(self) -> frozenset[str]:
+        return frozenset([self.arch, *_OLDER_CHIPS.get(self.arch, ())])
+
+    @staticmethod
+    def current_ordinal() -> int:
+        current = c_int()
+        return 0 if driver().cuCtxGetDevice(byref(current)) else current.value
+
     @contextmanager
     def current(self) -> Iterator[None]:
-        """Make the context current, and allow set-up calls while a graph is being captured."""
         mode = c_int(_CAPTURE_MODE_RELAXED)
         check(driver().cuCtxPushCurrent_v2(self.context))
         driver().cuThreadExchangeStreamCaptureMode(byref(mode))
@@ -84,27 +98,22 @@ class Device:
             driver().cuThreadExchangeStreamCaptureMode(byref(mode))
             driver().cuCtxPopCurrent_v2(byref(c_void_p()))
 
+    def current_test(self) -> Callable[[], bool]:
+        context, own = c_void_p(), self.context.value
+        read = partial(driver().cuCtxGetCurrent, byref(context))
+        return lambda: not read() and context.value == own
+
     def synchronize(self) -> None:
         with self.current():
             check(driver().cuCtxSynchronize())
 
     def copy(self, destination: int, source: int, size: int) -> None:
-        """Copy to or from the host, after all queued work and before any more."""
         with self.current():
             check(driver().cuCtxSynchronize())
             check(driver().cuMemcpy(c_void_p(destination), c_void_p(source), c_size_t(size)))
             check(driver().cuCtxSynchronize())
 
-    def take_status(self) -> int:
-        """Wait for the device, then read and clear its status word."""
-        word, zero = ctypes.c_uint32(), ctypes.c_uint32()
-        self.copy(ctypes.addressof(word), self.status, 4)
-        if word.value:
-            self.copy(self.status, ctypes.addressof(zero), 4)
-        return word.value
-
     def load(self, image: bytes) -> c_void_p:
-        """Load a cubin or PTX for good: a captured graph may use it at any later time."""
         module = c_void_p()
         with self.current():
             check(driver().cuModuleLoadData(byref(module), image + b"\0"))
@@ -117,14 +126,28 @@ class Device:
             check(driver().cuFuncSetAttribute(function, _MAX_DYNAMIC_SHARED_BYTES, shared_bytes))
         return function
 
+    def launcher(
+        self, kernel: c_void_p, launch: KernelLaunch, grid: tuple[int, ...], arguments: Any
+    ) -> Queue:
+        config = _LaunchConfig(grid, launch.block, launch.shared_bytes)
+        if launch.overlaps:
+            config.attributes, config.attribute_count = ctypes.addressof(_START_EARLY), 1
+        issue = partial(driver().cuLaunchKernelEx, byref(config), kernel, arguments, None)
 
-DEVICES: dict[int, Device] = {}
-_LOCK = threading.Lock()
+        def queue(stream: int) -> int:
+            config.stream = stream
+            return issue()
+
+        return queue
+
+    def copier(self) -> Callable[..., int]:
+        return driver().cuMemcpyAsync
+
+    def filler(self, bits: int) -> Callable[..., int]:
+        return getattr(driver(), f"cuMemsetD{bits}Async")
 
 
-def device(name: str) -> Device:
-    number = ordinal(name)
-    with _LOCK:
-        if number not in DEVICES:
-            DEVICES[number] = Device(number)
-        return DEVICES[number]
+def device(name: str) -> Gpu:
+    from kernmill.runtime import devices
+
+    return devices.nvidia_gpu(name, "a view of pinned memory")

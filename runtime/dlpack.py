@@ -4,9 +4,11 @@ import ctypes
 from typing import Any, NamedTuple
 
 from kernmill.errors import ArgumentError
+from kernmill.runtime import devices
 from kernmill.runtime.dtypes import DTYPES
+from kernmill.runtime.gpu import Gpu
 
-CPU, CUDA = 1, 2
+CPU = 1
 _READ_ONLY = 1
 _LEGACY_NAME = b"dltensor"
 _DTYPE_NAMES = {(dtype.dlpack_code, 8 * dtype.size): name for name, dtype in DTYPES.items()}
@@ -69,21 +71,30 @@ def read(producer: Any) -> Export:
         _pointer_of(capsule, name)
     )
     t = managed.tensor
-    devices = {CPU: "cpu", CUDA: f"cuda:{t.device_id}"}
     return Export(
         address=t.data + t.byte_offset,
         dtype=_DTYPE_NAMES.get((t.code, t.bits * t.lanes), f"<DLPack type {t.code}/{t.bits}>"),
         shape=tuple(t.shape[: t.rank]),
         strides=tuple(t.strides[: t.rank]) if t.strides else None,
-        device=devices.get(t.device_type, f"<DLPack device {t.device_type}>"),
+        device=_device_of(t),
         writable=not getattr(managed, "flags", 0) & _READ_ONLY,
     )
 
 
-class CudaBytes:
+def _device_of(tensor: _Tensor) -> str:
+    if tensor.device_type == CPU:
+        return "cpu"
+    if tensor.device_type == devices.maker().dlpack_type:
+        return f"cuda:{tensor.device_id}"
+    return f"<DLPack device {tensor.device_type}>"
+
+
+class GpuBytes:
     """Borrowed device memory as a capsule. Keep this object for as long as any importer lives."""
 
-    def __init__(self, address: int, size: int, ordinal: int) -> None:
+    def __init__(self, address: int, size: int, gpu: Gpu) -> None:
         self._shape = (ctypes.c_int64 * 1)(size)
-        self._managed = _Legacy(_Tensor(address, CUDA, ordinal, 1, 1, 8, 1, self._shape))
+        self._managed = _Legacy(
+            _Tensor(address, gpu.dlpack_type, gpu.ordinal, 1, 1, 8, 1, self._shape)
+        )
         self.capsule = _new_capsule(ctypes.addressof(self._managed), _LEGACY_NAME, None)

@@ -96,7 +96,7 @@ def load(
 ) -> Library:
     """Load the best artifact of a library (a folder, or one .vmfb file) that `device` can run.
 
-    On CUDA, calls with torch tensors go to torch's current stream, and other calls go through
+    On a GPU, calls with torch tensors go to torch's current stream, and other calls go through
     IREE's driver. `driver="iree"` sends them all there.
     """
     if not isinstance(path, str | os.PathLike):
@@ -108,7 +108,7 @@ def load(
     place, reasons = devices.canonical(device), []
     for artifact in artifacts:
         if (reason := obstacle(artifact.manifest, place)) is None:
-            place = "cuda" if str(device) == "cuda" else place
+            place = "cuda" if str(device) in ("cuda", "hip") else place
             return Library(Program(artifact, place, iree_driver=driver == "iree"))
         reasons.append(reason)
     raise ArtifactError(f"device {place} can run no artifact in {path}: {'; '.join(reasons)}")

@@ -6,13 +6,13 @@ from functools import partial
 from typing import Any, Protocol
 
 from kernmill.errors import ArtifactError
-from kernmill.runtime import arrays, cuda, devices, status
+from kernmill.runtime import arrays, devices, status
 from kernmill.runtime.artifact import Artifact
 from kernmill.runtime.call import Call, Layout, Run
 from kernmill.runtime.dtypes import DTYPES
 from kernmill.runtime.iree_cpu import CpuExecutor
-from kernmill.runtime.iree_cuda import IreeCudaExecutor
-from kernmill.runtime.manifest import Manifest, Signature, TensorParameter
+from kernmill.runtime.iree_gpu import IreeGpuExecutor
+from kernmill.runtime.manifest import KernelLaunch, Manifest, Signature, TensorParameter
 from kernmill.runtime.memo import Caller
 from kernmill.runtime.stream import StreamExecutor
 
@@ -23,10 +23,15 @@ class Executor(Protocol):
 
 def obstacle(manifest: Manifest, device: str) -> str | None:
     """Why a device cannot run an artifact, if it cannot. IREE would find out by SIGILL."""
-    if manifest.device != device.partition(":")[0]:
+    if manifest.device != devices.kind(device):
         return f"{manifest.target} is for device {manifest.device!r}"
     if missing := sorted(set(manifest.features) - devices.features(device)):
         return f"{manifest.target} needs {', '.join(missing)}"
+    if manifest.device == "cuda" and devices.gpu(device).arch not in manifest.features:
+        steps = (step for e in manifest.entries.values() if e.plan for step in e.plan.steps)
+        needed = max((s.shared_bytes for s in steps if isinstance(s, KernelLaunch)), default=0)
+        if needed > (most := devices.target_of(device).shared_bytes):
+            return f"{manifest.target} needs {needed} bytes of shared memory, and it has {most}"
     return None
 
 
@@ -78,7 +83,7 @@ class Program:
             if device == "cpu":
                 executor = CpuExecutor(self.artifact)
             else:
-                kind = StreamExecutor if on_stream else IreeCudaExecutor
-                executor = kind(self.artifact, cuda.device(device))
+                kind = StreamExecutor if on_stream else IreeGpuExecutor
+                executor = kind(self.artifact, devices.gpu(device))
             self._executors[device, on_stream] = executor
         return executor

@@ -5,7 +5,7 @@ import sys
 import warnings
 
 from kernmill.errors import ArgumentError, SlowPathWarning, UnsupportedError
-from kernmill.runtime import cuda
+from kernmill.runtime import devices
 
 LARGE_BYTES = 1 << 20  # A smaller tensor may be copied or read slowly without a warning.
 FAULTS: dict[str, str] = {}  # The messages of all loaded artifacts, by status word.
@@ -21,7 +21,7 @@ def check_errors() -> None:
 
     The report stays on the device until this call clears it. A CPU call raises by itself.
     """
-    for device in list(cuda.DEVICES.values()):
+    for device in list(devices.GPUS.values()):
         if word := device.take_status():
             raise_fault(word)
 

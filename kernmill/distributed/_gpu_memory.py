@@ -2,12 +2,13 @@
 
 import ctypes
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from ctypes import byref, c_size_t, c_void_p
 
 from torch import Tensor
 
 from kernmill.distributed import _link
-from kernmill.runtime import cuda
+from kernmill.runtime import cuda, devices
 from kernmill.templates.collectives import GEOMETRY
 
 REGION_BYTES, HANDLE_BYTES = GEOMETRY["cuda"].region_bytes, 64
@@ -18,10 +19,15 @@ class _Handle(ctypes.Structure):
     _fields_ = (("opaque", ctypes.c_ubyte * HANDLE_BYTES),)
 
 
+def _current(device: str) -> AbstractContextManager[None]:
+    return devices.nvidia_gpu(device, "memory that ranks share").current()
+
+
 def allocate(device: str, size: int) -> tuple[int, bytes]:
     """Zeroed memory, and the handle by which another process opens it."""
-    address, handle, driver = c_void_p(), _Handle(), cuda.driver()
-    with cuda.device(device).current():
+    address, handle = c_void_p(), _Handle()
+    with _current(device):
+        driver = cuda.driver()
         cuda.check(driver.cuMemAlloc_v2(byref(address), c_size_t(size)))
         cuda.check(driver.cuMemsetD8_v2(address, 0, c_size_t(size)))
         cuda.check(driver.cuCtxSynchronize())
@@ -31,7 +37,7 @@ def allocate(device: str, size: int) -> tuple[int, bytes]:
 
 def open_handle(device: str, handle: bytes) -> int:
     address, given = c_void_p(), _Handle.from_buffer_copy(handle)
-    with cuda.device(device).current():
+    with _current(device):
         cuda.check(cuda.driver().cuIpcOpenMemHandle_v2(byref(address), given, _ENABLE_PEER_ACCESS))
     return address.value or 0
 
@@ -39,14 +45,14 @@ def open_handle(device: str, handle: bytes) -> int:
 def room(device: str, address: int) -> int:
     """The bytes from an address to the end of its allocation."""
     start, size = c_void_p(), c_size_t()
-    with cuda.device(device).current():
+    with _current(device):
         find = cuda.driver().cuMemGetAddressRange_v2
         cuda.check(find(byref(start), byref(size), c_void_p(address)))
     return (start.value or 0) + size.value - address
 
 
 def free(device: str, address: int) -> None:
-    with cuda.device(device).current():
+    with _current(device):
         cuda.check(cuda.driver().cuMemFree_v2(c_void_p(address)))
 
 

@@ -1,4 +1,4 @@
-"""Runs CUDA artifacts through IREE's own driver: the route without torch.
+"""Runs CUDA and HIP artifacts through IREE's own driver: the route without torch.
 
 That driver has a stream of its own, so a call waits for the device before and after it runs.
 """
@@ -11,10 +11,11 @@ from typing import Any
 import iree.runtime as rt
 
 from kernmill.errors import UnsupportedError
-from kernmill.runtime import cuda, devices, dlpack, vm
+from kernmill.runtime import devices, dlpack, hip, vm
 from kernmill.runtime.artifact import Artifact
 from kernmill.runtime.call import Layout, Run
 from kernmill.runtime.dtypes import DTYPES
+from kernmill.runtime.gpu import STATUS_BYTES, Gpu
 
 _ELEMENT_TYPES = {
     "f32": "FLOAT_32",
@@ -30,39 +31,41 @@ _ELEMENT_TYPES = {
 
 
 @cache
-def _device(ordinal: int) -> Any:
-    driver = rt.get_driver("cuda")
-    return driver.create_device(driver.query_available_devices()[ordinal])
+def _device(gpu: Gpu) -> Any:
+    if gpu.kind == "hip":  # By itself IREE looks for one name only, which torch's copy may lack.
+        rt.flags.parse_flags(f"--hip_dylib_path=file:{hip.driver()._name}")
+    driver = rt.get_driver(gpu.kind)
+    return driver.create_device(driver.query_available_devices()[gpu.ordinal])
 
 
-def _allocate(size: int, ordinal: int) -> Any:
-    with cuda.device(f"cuda:{ordinal}").current():
-        return _device(ordinal).allocator.allocate_buffer(vm.MEMORY, vm.USAGE, max(size, 1))
+def _allocate(size: int, gpu: Gpu) -> Any:
+    with gpu.current():
+        return _device(gpu).allocator.allocate_buffer(vm.MEMORY, vm.USAGE, max(size, 1))
 
 
 class DeviceArray:
     """A result on a GPU, which any library takes over with its `from_dlpack`."""
 
-    def __init__(self, shape: tuple[int, ...], dtype: str, ordinal: int) -> None:
-        self.shape, self.dtype, self._ordinal = shape, dtype, ordinal
-        buffer = _allocate(math.prod(shape) * DTYPES[dtype].size, ordinal)
+    def __init__(self, shape: tuple[int, ...], dtype: str, gpu: Gpu) -> None:
+        self.shape, self.dtype, self._gpu = shape, dtype, gpu
+        buffer = _allocate(math.prod(shape) * DTYPES[dtype].size, gpu)
         element = getattr(rt.HalElementType, _ELEMENT_TYPES[dtype])
         self._view = rt.HalBufferView(buffer, shape, element)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return dlpack.CUDA, self._ordinal
+        return self._gpu.dlpack_type, self._gpu.ordinal
 
     def __dlpack__(self, **options: object) -> Any:
         """The array is complete when its call returns, so the consumer's stream need not wait."""
-        return _device(self._ordinal).create_dlpack_capsule(self._view, *self.__dlpack_device__())
+        return _device(self._gpu).create_dlpack_capsule(self._view, *self.__dlpack_device__())
 
 
-class IreeCudaExecutor:
-    def __init__(self, artifact: Artifact, device: cuda.Device) -> None:
+class IreeGpuExecutor:
+    def __init__(self, artifact: Artifact, device: Gpu) -> None:
         self._artifact, self._gpu, self._lock = artifact, device, threading.Lock()
         with device.current():
-            self._module = vm.Module(artifact, _device(device.ordinal))
-        self._scratch = _allocate(1, device.ordinal)
+            self._module = vm.Module(artifact, _device(device))
+        self._scratch = _allocate(1, device)
 
     def prepare(self, entry: str, layout: Layout) -> Run:
         spans = vm.spans(self._artifact.manifest.entries[entry], layout)
@@ -70,21 +73,21 @@ class IreeCudaExecutor:
         def run(inputs: list[int]) -> None:
             if devices.is_capturing(layout.device):
                 raise UnsupportedError(
-                    f"{entry}: IREE's CUDA driver cannot be captured in a graph;"
-                    " pass torch tensors, and load the library without driver='iree'"
+                    f"{entry}: IREE's {self._gpu.kind.upper()} driver cannot be captured in a"
+                    " graph; pass torch tensors, and load the library without driver='iree'"
                 )
-            ranges = [(self._gpu.status, cuda.STATUS_BYTES), *((inputs[i], n) for i, n in spans)]
-            borrowed = [dlpack.CudaBytes(*span, self._gpu.ordinal) for span in ranges]
+            ranges = [(self._gpu.status, STATUS_BYTES), *((inputs[i], n) for i, n in spans)]
+            borrowed = [dlpack.GpuBytes(*span, self._gpu) for span in ranges]
             self._gpu.synchronize()
             with self._lock, self._gpu.current():
                 self._invoke(vm.function_name(entry), borrowed, [*inputs, *layout.fixed.values()])
 
         return run
 
-    def _invoke(self, function: str, borrowed: list[dlpack.CudaBytes], integers: list[int]) -> None:
-        device = _device(self._gpu.ordinal)
+    def _invoke(self, function: str, borrowed: list[dlpack.GpuBytes], integers: list[int]) -> None:
+        device = _device(self._gpu)
         status, *spans = (device.from_dlpack_capsule(b.capsule).get_buffer() for b in borrowed)
         needed = self._module.scratch_bytes(function, [status, self._scratch, *spans], integers)
         if needed > self._scratch.byte_length():
-            self._scratch = _allocate(needed, self._gpu.ordinal)
+            self._scratch = _allocate(needed, self._gpu)
         self._module.invoke(function, [status, self._scratch, *spans], integers)
