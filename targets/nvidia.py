@@ -1,16 +1,38 @@
-"""NVIDIA GPUs."""
+"""NVIDIA GPUs. Each has mma.sync for f16, bf16 and int8, dense and 2:4."""
 
 from kernmill.targets.target import Target
 
-TARGETS = (
-    Target(
-        "cuda-sm90",
+_ADA = ("fp8_conversions", "fp8_mma")
+_SINCE_HOPPER = ("fp8_conversions", "early_start", "bulk_prefetch")
+
+
+def _chip(arch: str, processors: int, shared_kib: int, *instructions: str) -> Target:
+    """Code for an `arch` that ends in "a" runs on no other chip."""
+    capability = arch.removesuffix("a")
+    return Target(
+        f"cuda-{capability.replace('_', '')}",
         "cuda",
-        arch="sm_90a",
+        arch=arch,
         isa="cuda",
         weight_layout="mma16.v1",
-        features=("sm_90",),
-        processors=132,
-        shared_bytes=227 * 1024,
-    ),
+        features=(capability,),
+        processors=processors,
+        shared_bytes=shared_kib * 1024,
+        instructions=instructions,
+    )
+
+
+# The newest first, since a card takes the first that it can run. The count of multiprocessors is
+# that of the card named; it only sizes grids.
+TARGETS = (
+    _chip("sm_121a", 48, 99, *_SINCE_HOPPER, "fp8_mma", "fp4_mma"),  # GB10
+    _chip("sm_120a", 170, 99, *_SINCE_HOPPER, "fp8_mma", "fp4_mma"),  # RTX 5090
+    _chip("sm_110", 20, 227, *_SINCE_HOPPER),  # Jetson Thor
+    _chip("sm_103", 148, 227, *_SINCE_HOPPER),  # B300
+    _chip("sm_100", 148, 227, *_SINCE_HOPPER),  # B200
+    _chip("sm_90a", 132, 227, *_SINCE_HOPPER, "fp8_mma", "wgmma"),  # H100 SXM
+    _chip("sm_89", 128, 99, *_ADA),  # RTX 4090
+    _chip("sm_87", 16, 163),  # Jetson AGX Orin
+    _chip("sm_86", 84, 99),  # A40
+    _chip("sm_80", 108, 163),  # A100
 )

@@ -82,11 +82,12 @@ def bad_index(op: str, name: str, expected: str) -> str:
 def vector_isa(target: Target) -> Iterator[str]:
     """What a tuned CPU kernel needs."""
     if target.isa == "generic":
-        yield f"needs AVX2, which {target.name} lacks"
+        wanted = "AVX2" if "x86_64" in target.features else "AVX2 or NEON"
+        yield f"needs {wanted}, which {target.name} lacks"
 
 
 def hopper(target: Target) -> Iterator[str]:
-    if target.arch != "sm_90a":
+    if "wgmma" not in target.instructions:
         yield f"needs Hopper's wgmma, which {target.name} lacks"
 
 

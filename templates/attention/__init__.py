@@ -1,6 +1,6 @@
 """Attention over a KV cache. The ops are layouts and options of the same skeletons."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 
 from kernmill.targets import Target
@@ -24,13 +24,9 @@ def _plain(shape: Shape, target: Target) -> Skeleton:
     return Skeleton("attention/plain.cc.j2", 1, wanted_units=64 + 16 * target.processors)
 
 
-def _for_layout(unmet: Callable[[Shape], Iterator[str]], call: Call) -> Iterator[str]:
-    if (shape := shape_of(call)).layout == "split":
-        yield from unmet(shape)
-
-
 def _for_simd(call: Call, target: Target) -> Iterator[str]:
-    return _for_layout(cpu.split_unmet, call)
+    if (shape := shape_of(call)).layout == "split":
+        yield from cpu.split_unmet(shape)
 
 
 def _for_vector(call: Call, target: Target) -> Iterator[str]:
@@ -40,11 +36,7 @@ def _for_vector(call: Call, target: Target) -> Iterator[str]:
 
 def _for_mma(call: Call, target: Target) -> Iterator[str]:
     yield from tensor_core_dtype(call["q"])
-    yield from _for_layout(mma.split_unmet, call)
-    if (shape := shape_of(call)).is_wide and mma.skeleton(
-        shape, target
-    ).scratch > target.shared_bytes:
-        yield f"needs more shared memory for such heads than {target.name} has"
+    yield from mma.unmet(shape_of(call), target)
 
 
 def _attention_kernels(op: str) -> Iterator[Kernel]:

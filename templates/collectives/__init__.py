@@ -40,7 +40,9 @@ GEOMETRY = {
 def _launches(call: Call, target: Target) -> Iterator[Launch]:
     x, geometry = call["x"], GEOMETRY[target.device]
     wanted = ceil_div(x.size * DTYPES[x.dtype].size, geometry.channel_bytes)
-    channels = most(1, least(wanted, geometry.channels))
+    channels = most(
+        1, least(wanted, min(geometry.channels, target.processors or geometry.channels))
+    )
     tensors = {name: value for name, value in call.args.items() if isinstance(value, View)}
     yield Launch(
         f"collectives/{call.op.lstrip('_')}.cc.j2",

@@ -4,7 +4,9 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from kernmill.templates.gemm.product import Product
-from kernmill.templates.symbolic import Size, at_most
+from kernmill.templates.kernel import Launch
+from kernmill.templates.operands import View
+from kernmill.templates.symbolic import Size, at_most, ceil_div
 
 
 class Range(NamedTuple):
@@ -62,3 +64,18 @@ class Form(NamedTuple):
 
 def forms(product: Product, ranges: Sequence[Range]) -> Iterator[Form]:
     return (form for each in ranges if (form := Form(product, each)).when != 0)
+
+
+def sum_parts(
+    product: Product, parts: View, when: Size, splits: int = 0, bias: View | None = None
+) -> Launch:
+    """Finish a product whose K was split. Without `splits`, their count is found at run time."""
+    return Launch(
+        "gemm/sum_parts.cc.j2",
+        units=product.out.rows * ceil_div(product.n, 8 * 128),
+        args={"parts": parts, "bias": bias, "out": product.out},
+        writes=("out",),
+        constants={"n": product.n, "splits": splits},
+        team=128,
+        when=when,
+    )

@@ -99,11 +99,13 @@ class Activations(NamedTuple):
     constants: dict[str, Any]
 
 
-def activations(product: Product) -> Activations:
+def activations(product: Product, target: Target) -> Activations:
     span = product.span(STEP, longest=STEP)
+    # Without tensor cores for fp8, both operands' codes go on as 16-bit numbers, which is exact.
+    widens = byte_mode(product) == "fp8" and "fp8_mma" not in target.instructions
     constants = product.constants(span) | {
         "element": float_view(product).dtype,
-        "act_quant": byte_mode(product),
+        "act_quant": None if widens else byte_mode(product),
         "is_gathered": bool(product.act_quant),
         "per_block": per_block(product),
         "per_group": per_group(product),
@@ -114,16 +116,17 @@ def activations(product: Product) -> Activations:
         constants["zero"] = 0  # The codes are made signed.
     if not product.act_quant:
         return Activations((), {"x": product.x}, constants)
-    launch, args = gather(product, when=1)
+    launch, args = gather(product, when=1, widens=widens)
     return Activations((launch,), args, constants)
 
 
-def gather(product: Product, when: Size) -> tuple[Launch, dict[str, Any]]:
+def gather(product: Product, when: Size, widens: bool = False) -> tuple[Launch, dict[str, Any]]:
     """Copy or quantize x to aligned rows, in the order of the tiles. Also gives the operands."""
     rows, padded, groups = product.out.rows, round_up(product.k, STEP), product.groups
     known = product.constants(STEP)
     constants = {name: known[name] for name in ("k", "fanout", "act_quant", "act_group")}
-    dtype = product.quantized_dtype if byte_mode(product) else float_view(product).dtype
+    in_bytes = byte_mode(product) and not widens
+    dtype = product.quantized_dtype if in_bytes else float_view(product).dtype
     values, scales = temporary(dtype, rows * when, padded), {}
     if has_blocks(product):
         scales["act_scales"] = temporary("f32", ceil_div(product.k, 2 * STEP), round_up(rows, 4))

@@ -1,6 +1,6 @@
 """What happens to activations before any method of multiplying sees them."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Mapping
 from dataclasses import replace
 
 from kernmill.runtime.dtypes import DTYPES
@@ -31,7 +31,8 @@ def arranged(method: Method) -> Method:
     """A method that also takes permuted weights, block floats and a weight's own scheme."""
 
     def launches(product: Product, target: Target) -> Iterator[Launch]:
-        if isinstance(weight := product.weight, Packed) and not product.x_scale:
+        is_ready = product.x_scale or method.arranges(product, target)
+        if isinstance(weight := product.weight, Packed) and not is_ready:
             if _needs_arranging(product, weight):
                 product = yield from _arrange(product, weight, target)
             if product.act_quant and weight.type.inputs and not product.x_scale:
@@ -55,39 +56,43 @@ def as_floats(dtype: str, rows: Size, k: int, target: Target) -> View:
 
 
 def _arrange(product: Product, weight: Packed, target: Target) -> _Step:
-    """Permute x, round it to block floats, and give each row its expert's static scale."""
     mode, groups, rows = product.act_quant, product.groups, product.out.rows
-    rounds = mode if mode in _BLOCKS else None
-    extras = {n: weight.parts[n] for n in weight.type.extras if mode or n == "permutation"}
     scale = zero = None
-    if rounds in ("nvfp4", "mxfp4") and target.device == "cpu":
+    if mode in ("nvfp4", "mxfp4") and target.device == "cpu":
         # Twice an e2m1 number is an integer, and a CPU multiplies those faster.
         mode, scale = "int8", temporary("f32", rows, weight.type.groups)
-    elif rounds:
+    elif mode in _BLOCKS:
         mode = None
-    elif "input_scale" in extras:
+    elif mode and weight.type.static_inputs:
         scale = temporary("f32", rows, 1)
-        zero = temporary("i32", rows) if "input_zero" in extras else None
+        zero = temporary("i32", rows) if "input_zero" in weight.type.extras else None
     values = as_floats(product.x.dtype, rows, product.k, target)
-    written = {"values": values, "x_scale": scale, "x_zero": zero}
+    yield arranging(product, {"values": values, "x_scale": scale, "x_zero": zero})
+    groups = groups and groups._replace(gathered=True)
+    return replace(product, x=values, act_quant=mode, groups=groups, x_scale=scale, x_zero=zero)
+
+
+def arranging(product: Product, written: Mapping[str, View | None]) -> Launch:
+    """Permute x, round it to block floats, and give each row its expert's static scale."""
+    weight, mode, groups = product.weight, product.act_quant, product.groups
+    assert isinstance(weight, Packed)
+    extras = {n: weight.parts[n] for n in weight.type.extras if mode or n == "permutation"}
     sort = {"order": groups.order, "tiles": groups.tiles} if groups else {}
-    yield Launch(
+    return Launch(
         "gemm/arrange.cc.j2",
         units=product.tiles(1) * (_SHARES if groups else 1),
         args={"x": product.x, **extras, **sort, **written},
         writes=tuple(written),
         constants={
             "k": product.k,
-            "rounds": rounds,
-            "block": _BLOCKS.get(rounds or "", 8),
+            "rounds": mode if mode in _BLOCKS else None,
+            "block": _BLOCKS.get(mode or "", 8),
             "fanout": groups.fanout if groups else 0,
             "shares": _SHARES,
         },
         work=4 * product.k,
         team=team_for(product.k),
     )
-    groups = groups and groups._replace(gathered=True)
-    return replace(product, x=values, act_quant=mode, groups=groups, x_scale=scale, x_zero=zero)
 
 
 def _with_static_scales(product: Product, weight: Packed) -> Product:

@@ -7,18 +7,19 @@ from typing import NamedTuple
 
 from kernmill.targets import Target
 from kernmill.templates import tuning
-from kernmill.templates.gemm import gpu, gpu_operands
+from kernmill.templates.gemm import fp4, gpu, gpu_operands
 from kernmill.templates.gemm.gpu import Form, Range
 from kernmill.templates.gemm.gpu_operands import STEP, Activations
 from kernmill.templates.gemm.product import Method, Product
 from kernmill.templates.kernel import Launch
-from kernmill.templates.operands import Packed
-from kernmill.templates.symbolic import ceil_div, round_up
+from kernmill.templates.operands import Packed, temporary
+from kernmill.templates.symbolic import Size, at_most, ceil_div, div, least, most, round_up
 
 _FEW_ROWS = (Range(0, 8, 8), Range(8, 32, 16))
 FEW_ROWS_AN_EXPERT = (Range(0, 4, 8), Range(4, 16, 16))
 _MORE_ROWS, _MORE_ROWS_AN_EXPERT = Range(32, None, 64), Range(16, None, 64)
 _TILE_COLUMNS, _STAGES = 128, 3
+_MOST_SPLITS, _SHORTEST_SPLIT = 8, 512  # Of K.
 
 
 class Gemv(NamedTuple):
@@ -40,6 +41,8 @@ def _words(product: Product) -> int:
     """About how many of a lane's registers the codes of a step take."""
     if not isinstance(product.weight, Packed):
         return product.bits
+    if product.act_quant in fp4.MODES:
+        return 18  # Two blocks, with their scales.
     return 8 if product.weight.type.sparse else product.weight.type.low_bits
 
 
@@ -69,6 +72,10 @@ def _gemv_rule(form: Form, target: Target) -> Gemv:
     return rule._replace(warps=min(rule.warps, ceil_div(product.k, STEP * rule.depth)))
 
 
+def _gemv_scratch(form: Form, shape: Gemv) -> int:
+    return 4 * shape.warps * form.range.tile_rows * (16 * shape.panels + 4)
+
+
 def gemv(form: Form, x: Activations, target: Target) -> Launch:
     product, tile_rows = form.product, form.range.tile_rows
     others = (
@@ -76,11 +83,13 @@ def gemv(form: Form, x: Activations, target: Target) -> Launch:
         for panels, warps, depth in itertools.product((1, 2, 4), (2, 4, 8, 16), (1, 2))
         if panels * depth * product.bits <= 64
         if _room(form, Gemv(panels, warps, depth))
+        if _gemv_scratch(form, Gemv(panels, warps, depth)) <= target.shared_bytes
     )
     rule = _gemv_rule(form, target)
     shape = tuning.choose(form.problem("GEMV"), rule, others, tokens=form.tokens)
     columns, blocks = 16 * shape.panels, _blocks_a_processor(form, target, shape.panels)
     prefetches = product.bits < 16 and not product.groups and blocks * shape.warps <= 16
+    prefetches &= "bulk_prefetch" in target.instructions and not fp4.applies(product, target)
     constants = {
         "tile_rows": tile_rows,
         "resident": max(1, min(blocks, _room(form, shape))),
@@ -94,38 +103,63 @@ def gemv(form: Form, x: Activations, target: Target) -> Launch:
         writes=("out",),
         constants=x.constants | constants | shape._asdict(),
         team=32 * shape.warps,
-        scratch=4 * shape.warps * tile_rows * (columns + 4),
+        scratch=_gemv_scratch(form, shape),
         when=form.when,
         form=f"GEMV for {form.sizes}",
     )
 
 
-def _gemm(form: Form, x: Activations) -> Launch:
+def _splits(product: Product, tiles: Size, target: Target) -> Size:
+    """Of K, to give each multiprocessor two blocks. Beside wgmma, this GEMM has only odd cases."""
+    possible = min(_MOST_SPLITS, product.k // _SHORTEST_SPLIT)
+    if product.groups or "wgmma" in target.instructions or possible < 2:
+        return 1
+    if ceil_div(product.n, _TILE_COLUMNS) > target.processors:
+        return 1
+    return most(1, least(div(2 * target.processors, most(tiles, 1)), possible))
+
+
+def _gemm(form: Form, x: Activations, target: Target) -> Iterator[Launch]:
     product, tile_rows = form.product, form.range.tile_rows
-    return Launch(
+    tiles = product.tiles(tile_rows) * ceil_div(product.n, _TILE_COLUMNS)
+    splits = _splits(product, tiles, target)
+    is_split = at_most(2, splits) * form.when
+    shape = product.out.rows * is_split, splits, round_up(product.n, 8)
+    parts = None if is_split == 0 else temporary("f32", *shape)
+    yield Launch(
         "gemm/mma_gemm.cc.j2",
-        units=product.tiles(tile_rows) * ceil_div(product.n, _TILE_COLUMNS),
-        args=x.args | product.args(),
-        writes=("out",),
+        units=tiles * splits,
+        args=x.args | product.args() | {"parts": parts},
+        writes=("out", "parts"),
         constants=x.constants | {"tile_rows": tile_rows, "stages": _STAGES},
         team=_TILE_COLUMNS,
         scratch=tile_rows * max(_STAGES * 2 * (STEP + 32), 4 * (_TILE_COLUMNS + 4)),
         when=form.when,
         form=f"GEMM for {form.sizes}",
     )
+    if parts:
+        yield gpu.sum_parts(product, parts, is_split, bias=product.bias)
+
+
+def _unmet(product: Product, target: Target) -> Iterator[str]:
+    if not fp4.applies(product, target):
+        yield from gpu_operands.unmet(product, target)
 
 
 def _launches(product: Product, target: Target) -> Iterator[Launch]:
-    x = gpu_operands.activations(product)
+    in_fp4 = fp4.applies(product, target)
+    x = fp4.activations(product) if in_fp4 else gpu_operands.activations(product, target)
     yield from x.preparation
     few = FEW_ROWS_AN_EXPERT if product.groups else _FEW_ROWS
     yield from (gemv(form, x, target) for form in gpu.forms(product, few))
     more = _MORE_ROWS_AN_EXPERT if product.groups else _MORE_ROWS
-    yield from (_gemm(form, x) for form in gpu.forms(product, [more]))
+    for form in gpu.forms(product, [more]):
+        yield from _gemm(form, x, target)
 
 
 METHOD = Method(
     _launches,
     partial(gpu.tile_rows, (*FEW_ROWS_AN_EXPERT, _MORE_ROWS_AN_EXPERT)),
-    gpu_operands.unmet,
+    _unmet,
+    arranges=fp4.applies,
 )

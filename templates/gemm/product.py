@@ -174,3 +174,5 @@ class Method(NamedTuple):
     launches: Callable[[Product, Target], Iterable[Launch]]
     tile_rows: Callable[[Size, int], Size]  # For a grouped product of so many rows and experts.
     unmet: Callable[[Product, Target], Iterable[str]] = first_encodings_only
+    # Whether it arranges x itself: see inputs.py.
+    arranges: Callable[[Product, Target], bool] = lambda product, target: False

@@ -16,7 +16,7 @@ from kernmill.templates.gemm.product import Method, Product
 from kernmill.templates.gemm.wgmma_tiles import Tile
 from kernmill.templates.kernel import Launch, hopper
 from kernmill.templates.operands import View, temporary
-from kernmill.templates.symbolic import Size, at_most, ceil_div, least, mod, round_up
+from kernmill.templates.symbolic import Size, at_most, least, mod, round_up
 
 _FEW_ROWS = (Range(0, 8, 8), Range(8, 16, 16))
 _ENDS = (16, 64, 128, 192, 256, 384, 512, 768, 1024, 2048)
@@ -94,15 +94,7 @@ def _gemm(form: Form, tile: Tile, x: Activations, target: Target) -> Iterator[La
         form=f"wgmma, {tile.rows} x {tile.columns}{split}, for {form.sizes}",
     )
     if split:
-        yield Launch(
-            "gemm/sum_parts.cc.j2",
-            units=rows * ceil_div(product.n, 8 * 128),
-            args={"parts": parts, "out": product.out},
-            writes=("out",),
-            constants={"n": product.n, "splits": tile.splits},
-            team=128,
-            when=form.when,
-        )
+        yield gpu.sum_parts(product, parts, form.when, tile.splits)
 
 
 def _as_matrix(product: Product, x: Activations, when: Size) -> Activations:
@@ -130,7 +122,7 @@ def _ranges(product: Product) -> tuple[Sequence[Range], Sequence[Range]]:
 
 
 def _launches(product: Product, target: Target) -> Iterator[Launch]:
-    x = gpu_operands.activations(product)
+    x = gpu_operands.activations(product, target)
     yield from x.preparation
     few, more = _ranges(product)
     yield from (mma.gemv(form, x, target) for form in gpu.forms(product, few))

@@ -63,7 +63,8 @@ def _in_chunks(call: Call, target: Target) -> Iterator[Launch]:
     }
     columns = 16 * _WARPS
     stage = keys + terms + 2 * _CHUNK * (columns + 8)
-    launch = _launch("recurrent/delta_mma.cc.j2", call, columns, _STAGES * stage, stages=_STAGES)
+    stages = min(_STAGES, target.shared_bytes // stage)  # At least three, for the longest keys.
+    launch = _launch("recurrent/delta_mma.cc.j2", call, columns, stages * stage, stages=stages)
     args = {**launch.args, **records}
     yield replace(
         launch,
@@ -85,5 +86,5 @@ def _tensor_cores(call: Call, target: Target) -> Iterator[str]:
 KERNELS = (
     Kernel("gated_delta_rule", "vector", "tuned", _on_cpu, "cpu"),
     Kernel("gated_delta_rule", "mma", "tuned", _in_chunks, "cuda", _tensor_cores),
-    Kernel("gated_delta_rule", "steps", "tuned", _in_steps, "cuda"),
+    Kernel("gated_delta_rule", "steps", "tuned", _in_steps, "gpu"),
 )
