@@ -22,8 +22,8 @@ struct Fiber {
   void* stack_pointer;
   State state;
   Instruction instruction;
-  Company company;
-  u64 path;
+  void* operands;
+  u64 path, needs;
   u32 commits, queued, landed;  // Counts of its groups of copies, and of the copies.
 };
 
@@ -35,7 +35,6 @@ struct Copy {
 
 Launch launch;
 Fiber fibers[MOST_THREADS];
-void* operands[MOST_THREADS];
 Copy copies[MOST_COPIES][MOST_THREADS];
 void* scheduler;
 int current;
@@ -61,31 +60,37 @@ u64 path() {
   return digest;
 }
 
-// Runs the instruction that some lanes wait at, if it is the same one and they are enough for it.
-bool execute(int first, int count) {
-  const Fiber* const lanes = fibers + first;
-  for (int i = 0; i < count; ++i) {
-    if (lanes[i].state != AT_INSTRUCTION || lanes[i].instruction != lanes->instruction || lanes[i].path != lanes->path) return false;
-    if (count < launch.lanes && lanes[i].company != OWN_32_LANES) return false;
+// Runs an instruction at which all the lanes that it needs are waiting, if there is one.
+bool execute(Fiber* warp, int count, u64 waiting) {
+  while (waiting) {
+    const Fiber& first = warp[__builtin_ctzll(waiting)];
+    void* operands[64] = {};
+    u64 here = 0, needed = 0;
+    for (int i = 0; i < count; ++i)
+      if (waiting >> i & 1 && warp[i].instruction == first.instruction && warp[i].path == first.path)
+        here |= 1ull << i, needed |= warp[i].needs, operands[i] = warp[i].operands;
+    waiting &= ~here;
+    if (needed & ~here) continue;
+    first.instruction(operands);
+    for (int i = 0; i < count; ++i)
+      if (operands[i]) warp[i].state = READY;
+    return true;
   }
-  lanes->instruction(operands + first, count);
-  for (int i = 0; i < count; ++i) fibers[first + i].state = READY;
-  return true;
+  return false;
 }
 
 // Runs a warp until each lane is done or at a block barrier. No other warp moves meanwhile, which
 // is the schedule most likely to show a missing barrier.
 void run_warp(int first, bool backwards) {
   const int count = first + launch.lanes <= launch.threads ? launch.lanes : 32;
-  for (bool waiting = true; waiting;) {
-    waiting = false;
+  for (u64 waiting = 1; waiting;) {
+    waiting = 0;
     for (int i = 0; i < count; ++i) {
       current = first + (backwards ? count - 1 - i : i);
       if (fibers[current].state == READY) switch_fiber(&scheduler, fibers[current].stack_pointer);
-      waiting |= fibers[current].state == AT_INSTRUCTION;
+      waiting |= u64(fibers[current].state == AT_INSTRUCTION) << (current - first);
     }
-    if (waiting && !execute(first, count) && !(count > 32 && (execute(first, 32) || execute(first + 32, 32))))
-      fail("only some lanes reach a warp-wide instruction");
+    if (waiting && !execute(fibers + first, count, waiting)) fail("only some lanes reach a warp-wide instruction");
   }
 }
 
@@ -156,11 +161,10 @@ bool claim_shared(void* variable, u64 bytes) {
   return true;
 }
 
-void meet(Instruction instruction, void* own, Company company) {
-  fibers[current].company = company;
-  fibers[current].instruction = instruction;
-  fibers[current].path = company == WARP_BY_ANY_PATH ? 0 : path();
-  operands[current] = own;
+void meet(Instruction instruction, void* operands, u64 lanes, bool by_any_path) {
+  Fiber& fiber = fibers[current];
+  fiber.instruction = instruction, fiber.operands = operands;
+  fiber.needs = lanes & ~0ull >> (64 - launch.lanes), fiber.path = by_any_path ? 0 : path();
   pause(AT_INSTRUCTION);
 }
 

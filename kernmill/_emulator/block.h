@@ -13,12 +13,10 @@ struct Launch {
 void run(const Launch& launch);
 int warp_size();
 
-// Who must meet at an instruction. Unless it says otherwise, they must come through the same calls.
-enum Company { WARP, WARP_BY_ANY_PATH, OWN_32_LANES };
-
-// Waits for that company. `instruction` then runs once, on the operands of all who have come.
-using Instruction = void (*)(void* const* operands, int count);
-void meet(Instruction instruction, void* operands, Company company = WARP);
+// Waits until the lanes of the mask have come here too, through the same calls unless `by_any_path`.
+// `instruction` then runs once, on the operands of each lane that has come. The others' are null.
+using Instruction = void (*)(void* const* operands);
+void meet(Instruction instruction, void* operands, u64 lanes = ~0ull, bool by_any_path = false);
 
 // memmove is AddressSanitizer's, so it checks both ranges.
 inline void checked_copy(void* to, const void* from, u64 bytes) {

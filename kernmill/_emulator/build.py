@@ -27,6 +27,7 @@ _KERNEL_FLAGS = (
     *("-shared", "-fPIC", "-fvisibility=hidden", "-nostdlib"),
 )
 _MACHINE_FLAGS = ("-O2", "-fno-builtin-memmove", "-rdynamic", "-Wl,--no-as-needed")
+_MACROS = re.compile(r"(?m)^#define (INLINE|OUTLINED|UNROLL|SHARED|KERNEL)\b.*\n")
 _STATIC_SHARED = re.compile(r"(?m)^ *SHARED [^;,]*?(\w+)(\[[^;,]*\])?;")
 
 
@@ -58,7 +59,7 @@ def machine() -> Path:
         sources = sorted(HERE.glob("*.cc"))
         execute(*_GXX, *_MACHINE_FLAGS, "-lasan", "-lubsan", *sources, "-o", program)
 
-    return _made("machine", _texts("*.h", "*.cc"), make)
+    return _made("machine", _texts(HERE, "*.h", "*.cc"), make)
 
 
 def kernel(name: str, source: str) -> Path:
@@ -71,23 +72,33 @@ def kernel(name: str, source: str) -> Path:
         execute(*_GXX, *_KERNEL_FLAGS, text, "-o", library)
 
     anonymous = re.sub(r"\A(.*\n)//.*", r"\1", source).replace(name, "")  # Targets may then share.
-    return _made(name.rpartition("_")[0], _texts("*.h") + anonymous, make)
+    return _made(name.rpartition("_")[0], _texts(HERE, "*.h") + anonymous, make)
 
 
 def for_host(source: str, target: Target) -> str:
-    """A kernel's source, with the machine in the place of the GPU."""
-    real, emulated = _primitives(target)
-    if real not in source:
+    """A kernel's source, with the machine in the place of the GPU.
+
+    NVIDIA's primitives are assembly, and are replaced. AMD's stay, and get their builtins.
+    """
+    if target.device == "hip":
+        source = _MACROS.sub("", source).replace("\n", f"\n{_stand_in(target)}", 1)
+    elif (real := _primitives(target)) in source:
+        source = source.replace(real, _stand_in(target))
+    else:
         raise Failure("the kernel was made from other primitives than this release has")
     claim = r"\g<0> const bool \1_claimed = machine::claim_shared(&\1, sizeof(\1));"
-    return _STATIC_SHARED.sub(claim, source.replace(real, emulated))
+    return _STATIC_SHARED.sub(claim, source)
 
 
 @cache
-def _primitives(target: Target) -> tuple[str, str]:
-    real = environment().get_template(f"isa/{target.isa}.h.j2").render(target=target)
-    stand_in = environment().from_string((HERE / f"{target.device}.h.j2").read_text())
-    return real, stand_in.render(target=target)
+def _primitives(target: Target) -> str:
+    return environment().get_template(f"isa/{target.isa}.h.j2").render(target=target)
+
+
+@cache
+def _stand_in(target: Target) -> str:
+    text = (HERE / f"{target.device}.h.j2").read_text()
+    return environment().from_string(text).render(target=target)
 
 
 @cache
@@ -97,8 +108,8 @@ def _compiler() -> tuple[str, Path]:
 
 
 @cache
-def _texts(*patterns: str) -> str:
-    paths = sorted(path for pattern in ("build.py", *patterns) for path in HERE.glob(pattern))
+def _texts(folder: Path, *patterns: str) -> str:
+    paths = sorted(path for pattern in ("build.py", *patterns) for path in folder.glob(pattern))
     return _compiler()[0] + "".join(path.read_text() for path in paths)
 
 

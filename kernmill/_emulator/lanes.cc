@@ -10,24 +10,22 @@ struct Move {
   u64 taken;
 };
 
-void move(void* const* lanes, int count) {
-  for (int lane = 0; lane < count; ++lane) {
-    Move& own = *(Move*)lanes[lane];
-    own.taken = ((Move*)lanes[own.from & (count - 1)])->given;
-  }
+void move(void* const* lanes) {
+  for (int lane = 0; lane < warp_size(); ++lane)
+    if (Move* own = (Move*)lanes[lane]) own->taken = ((Move*)lanes[own->from])->given;
 }
 
-void count_votes(void* const* lanes, int count) {
+void count_votes(void* const* lanes) {
   u64 votes = 0;
-  for (int lane = 0; lane < count; ++lane) votes |= *(u64*)lanes[lane] << lane;
-  for (int lane = 0; lane < count; ++lane) *(u64*)lanes[lane] = votes;
+  for (int lane = 0; lane < warp_size(); ++lane) votes |= *(u64*)lanes[lane] << lane;
+  for (int lane = 0; lane < warp_size(); ++lane) *(u64*)lanes[lane] = votes;
 }
 
 struct Rows {
   u16 given[8], taken[8];
 };
 
-template <bool TRANSPOSED> void spread_rows(void* const* lanes, int) {
+template <bool TRANSPOSED> void spread_rows(void* const* lanes) {
   for (int lane = 0; lane < 32; ++lane)
     for (int i = 0; i < 8; ++i) {
       const int major = lane / 4, minor = lane % 4 * 2 + i % 2;
@@ -38,14 +36,14 @@ template <bool TRANSPOSED> void spread_rows(void* const* lanes, int) {
 }  // namespace
 
 u64 shuffle(u64 x, int lane) {
-  Move own = {x, lane};
-  meet(move, &own, WARP_BY_ANY_PATH);
+  Move own = {x, lane & 31};
+  meet(move, &own, ~0ull, true);
   return own.taken;
 }
 
 u32 permute(u32 x, int lane) {
-  Move own = {x, lane};
-  meet(move, &own, (lane ^ thread()) & 32 ? WARP : OWN_32_LANES);
+  Move own = {x, lane & (warp_size() - 1)};
+  meet(move, &own, 1ull << own.from);
   return own.taken;
 }
 
@@ -54,8 +52,6 @@ u64 ballot(bool vote) {
   meet(count_votes, &votes);
   return votes;
 }
-
-void warp_barrier() { permute(0, thread()); }
 
 void load_matrices(u32* m, const void* row, bool transposed) {
   if (u64(row) % 16) fail("a misaligned row of a matrix");

@@ -29,9 +29,8 @@ float widen(Element element, u32 bits);
 u16 narrow(Element element, float x);  // To nearest even. FP8 and FNUZ saturate.
 
 u64 shuffle(u64 x, int lane);  // NVIDIA's, which lanes may reach by different paths.
-u32 permute(u32 x, int lane);  // AMD's.
+u32 permute(u32 x, int lane);  // AMD's, which needs only the lane that it reads.
 u64 ballot(bool vote);
-void warp_barrier();
 void load_matrices(u32* m, const void* row, bool transposed);
 
 // c += a * b, for a of 16 rows and `depth` columns. Each lane gives its own fragments.
@@ -60,5 +59,10 @@ template <u64... I, class... Parameter> void call(void (*kernel)(Parameter...), 
 
 }  // namespace machine
 
+#define INLINE inline
+#define OUTLINED static
+#define UNROLL
+#define SHARED static
+#define KERNEL(...) extern "C" void
 #define ENTRY(kernel) \
   extern "C" __attribute__((visibility("default"))) void entry(const machine::u64* arguments) { machine::call(kernel, arguments); }

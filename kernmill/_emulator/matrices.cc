@@ -68,14 +68,14 @@ template <class Term> void accumulate(void* const* lanes, int depth, Term term) 
 
 Matrix a, b;
 
-void dense(void* const* lanes, int) {
+void dense(void* const* lanes) {
   const int depth = of(lanes, 0).depth;
   gather(a, lanes, false, depth), gather(b, lanes, true, depth);
   accumulate(lanes, depth, [](int row, int column, int k) { return a[row][k] * b[column][k]; });
 }
 
 // A has two of every four elements along K, and a nibble says which.
-void sparse(void* const* lanes, int) {
+void sparse(void* const* lanes) {
   const Operands& first = of(lanes, 0);
   const bool bytes = bits_of(first.of_a) == 8;
   gather(a, lanes, false, first.depth / 2), gather(b, lanes, true, first.depth);
@@ -89,7 +89,7 @@ void sparse(void* const* lanes, int) {
 
 // Each byte of a lane's scales serves a block along K. Of every four lanes, the first two give the
 // scales of two rows of A, and the first those of a column of B.
-void scaled(void* const* lanes, int) {
+void scaled(void* const* lanes) {
   const Operands& first = of(lanes, 0);
   const int block = first.of_scales == E8M0 ? 32 : 16;
   const auto scale = [&](u32 scales, int k) {

@@ -55,7 +55,7 @@ def _source(artifact: Artifact, kernel: str) -> str | None:
         return None
 
 
-def _regions(signature: Signature, layout: Layout, inputs: list[int]) -> list[range]:
+def regions(signature: Signature, layout: Layout, inputs: list[int]) -> list[range]:
     """The host's memory that the call uses, in disjoint ranges."""
     extents = dict(layout.extents)
     for weight in (p for p in signature.parameters if isinstance(p, WeightParameter)):
@@ -82,7 +82,7 @@ def _replay(
     bound, memory = plan.bind(signature, layout.fixed), Memory()
     moved = {
         region: memory.place(ctypes.string_at(region.start, len(region)), like=region.start)
-        for region in _regions(signature, layout, inputs)
+        for region in regions(signature, layout, inputs)
     }
 
     def relocate(address: int) -> int:
@@ -95,7 +95,8 @@ def _replay(
     launches = []
     for step, grid, places in bound.steps:
         assert isinstance(step, KernelLaunch)
-        sizes = grid[0], step.block[0], step.shared_bytes
+        dynamic = step.shared_bytes if target.device == "cuda" else 0  # HIP kernels declare theirs.
+        sizes = grid[0], step.block[0], dynamic
         launches.append(Launch(library(step.kernel), *sizes, [slots[place] for place in places]))
 
     memory.run(target, launches)
