@@ -1,0 +1,97 @@
+"""What sets NVIDIA's other chips apart from sm_90: their limits, and the instructions they lack."""
+
+from dataclasses import replace
+from functools import partial
+
+import backends
+import pytest
+import torch
+
+from kernmill import _emulator as emulator
+from kernmill import formats
+from kernmill._conformance import prepare
+from kernmill._conformance.cases import BF16, CASES, E4M3, F16, FP8, INT8, case
+from kernmill._conformance.cases.attention import paged_attention
+from kernmill._conformance.cases.attention_layouts import _attention, _split_attention
+from kernmill._conformance.cases.common import Named
+from kernmill._conformance.cases.gemm import _scaled_linear, linear
+from kernmill._conformance.cases.moe import fused_experts
+from kernmill._conformance.runners import native
+from kernmill.targets import TARGETS
+
+DECODE, MIXED = Named("decode", [[300, 0, 17]]), Named("mixed", [[(1, 140), (35, 36)]])
+RUNS = [
+    # fp8 without its instructions.
+    ("cuda-sm80", case(linear, BF16, 24, 200, FP8, act_quant="fp8", rows=(3, 40))),
+    ("cuda-sm80", case(linear, F16, 24, 200, "sparse_fp8", act_quant="fp8", rows=(3, 40))),
+    ("cuda-sm80", case(_scaled_linear, BF16, 24, 330, "block_fp8", rows=(13, 40))),
+    ("cuda-sm80", case(paged_attention, BF16, 4, 1, 64, 16, DECODE, k_scale=0.7, v_scale=3.0)),
+    # K in parts of unequal length, and bytes on the tensor cores.
+    ("cuda-sm80", case(linear, F16, 140, 1570, bias=True, rows=(70, 0), strided=True)),
+    ("cuda-sm89", case(linear, BF16, 20, 1600, INT8, act_quant="int8", bias=True, rows=(40,))),
+    ("cuda-sm89", case(fused_experts, BF16, 128, 64, FP8, act_quant="fp8", tokens=(3, 50))),
+    # 99 KiB of shared memory.
+    ("cuda-sm89", case(paged_attention, BF16, 4, 1, 128, 16, MIXED)),
+    ("cuda-sm89", case(paged_attention, F16, 5, 1, 256, 16, DECODE, return_lse=True)),
+    ("cuda-sm89", case(_split_attention, BF16, 2, 1, 256, 16)),
+    ("cuda-sm120", case(_attention, BF16, "paged", 40, 1, 576, 16, DECODE, latent=512)),
+    ("cuda-sm120", case(paged_attention, F16, 2, 1, 512, 16, MIXED)),
+]
+
+
+def emulated(target, op, args):
+    artifact, values = backends.artifact_for(op, args, target)
+    return emulator.run(artifact, op, values)
+
+
+@pytest.mark.targets
+@pytest.mark.parametrize(("target", "case"), RUNS, ids=str)
+def test_mma_kernels_match_the_reference(target, case):
+    for trial in prepare.trials(case, TARGETS[target]):
+        assert trial.artifact.manifest.entries[case.op].choices[0].kernel == "mma"
+        trial.attempt(emulator.run)
+
+
+@pytest.mark.targets
+@pytest.mark.parametrize("dtype", [F16, BF16], ids=str)
+def test_software_widens_every_fp8_number_exactly(dtype):
+    """Each row of the weight has one code, and each of a word's four places gets its turn."""
+    codes = torch.arange(256, dtype=torch.uint8).repeat_interleave(4)
+    matrix = torch.zeros(1024, 4, dtype=torch.uint8)
+    matrix[torch.arange(1024), torch.arange(1024) % 4] = codes
+    weight = formats.from_fp8(matrix.view(E4M3), torch.ones(1))
+    result = emulated("cuda-sm80", "linear", {"x": torch.ones(1, 4, dtype=dtype), "weight": weight})
+    expected = codes.view(E4M3).to(dtype)
+    torch.testing.assert_close(result[0], expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.targets
+def test_software_rounds_to_fp8_as_torch_does_but_saturates():
+    """Every bf16 number, which includes all ties, and the f32 numbers on each side of it."""
+    bits = (torch.arange(1 << 16, dtype=torch.int32) << 16) + torch.tensor([[-1], [0], [1]]).int()
+    k, v = bits.view(torch.float32).view(2, -1, 1, 1024)
+    caches = torch.zeros(2, 1, len(k), 1, 1024, dtype=E4M3)
+    args = {"k": k, "v": v, "k_cache": caches[0], "v_cache": caches[1]}
+    emulated("cuda-sm80", "write_kv", args | {"slots": torch.arange(len(k))})
+    actual, expected = caches.flatten(), torch.cat([k, v]).flatten().clamp(-448, 448).to(E4M3)
+    is_number = ~expected.isnan()
+    assert torch.equal(actual.isnan(), ~is_number)
+    assert torch.equal(actual.view(torch.uint8)[is_number], expected.view(torch.uint8)[is_number])
+
+
+@pytest.fixture
+def sm80_on_h100(monkeypatch):
+    """An sm_80 cubin does not load there, so the same source and launches are built for it."""
+    twin = replace(TARGETS["cuda-sm80"], name="cuda-sm80-h100", arch="sm_90", features=("sm_90",))
+    monkeypatch.setitem(TARGETS, twin.name, twin)
+    return twin
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore::kernmill.SlowPathWarning")
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_sm80_kernels_on_an_h100(case, sm80_on_h100, gpu):
+    trials = prepare.trials(case, sm80_on_h100)
+    gpu.compiled()
+    for trial in trials:
+        trial.attempt(partial(native.on_device, "cuda:0"))
