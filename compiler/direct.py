@@ -35,7 +35,7 @@ def link(selection: Selection, target: Target) -> Artifact:
 
     written = entry.EntryPoint([], (), dict.fromkeys(signature.fixed_inputs(graph), ""))
     described = signature.describe(graph, placement, steps, written, selection.choices)
-    plan = Plan((), to_expr(scratch_bytes), tuple(_launch(site, offsets) for site in sites))
+    plan = Plan((), to_expr(scratch_bytes), tuple(_launch(site, offsets, target) for site in sites))
     faults = fault_messages(sites)
     entries = {graph.name: dataclasses.replace(described, plan=plan)}
     manifest = Manifest(target.name, target.device, target.features, {}, faults, entries)
@@ -43,9 +43,10 @@ def link(selection: Selection, target: Target) -> Artifact:
     return Artifact.assemble(b"", manifest, images)
 
 
-def _launch(site: Site, offsets: dict[Storage, Size]) -> KernelLaunch:
+def _launch(site: Site, offsets: dict[Storage, Size], target: Target) -> KernelLaunch:
     words: list[Expr] = [("shr", to_expr(word.value), 32 * word.high) for word in site.words]
     buffers = (("add", "scratch", to_expr(offsets[storage])) for storage in site.temporaries)
     grid, block = (words[0], 1, 1), (site.launch.team, 1, 1)
     arguments = ("status", *buffers, *words)
-    return KernelLaunch(site.name, site.name, grid, block, site.launch.scratch, arguments, True)
+    overlaps = "early_start" in target.instructions
+    return KernelLaunch(site.name, site.name, grid, block, site.launch.scratch, arguments, overlaps)

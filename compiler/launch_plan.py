@@ -10,6 +10,7 @@ from kernmill.errors import CompileError, UnsupportedError
 from kernmill.runtime.expr import Expr
 from kernmill.runtime.manifest import Copy, Fill, KernelLaunch, Plan, Signature
 from kernmill.runtime.vm import function_name
+from kernmill.targets import Target
 
 # Host ops that mean nothing once every launch goes to one stream, in order.
 _NO_EFFECT = re.compile(
@@ -78,6 +79,7 @@ def read_plans(
     signatures: Mapping[str, Signature],
     exports: Mapping[str, Export],
     members: Mapping[str, str],
+    target: Target,
 ) -> dict[str, Plan]:
     """`members` says where the artifact keeps the machine code of each of IREE's executables."""
     with ir.Context():
@@ -89,7 +91,7 @@ def read_plans(
         }
         plans = {}
         for entry, signature in signatures.items():
-            reader, name = _Reader(signature, exports, members), function_name(entry)
+            reader, name = _Reader(signature, exports, members, target), function_name(entry)
             reader.read(functions[name])
             sizer = functions.get(f"{name}_transients_size")
             scratch = reader.read(sizer)[0] if sizer else 0
@@ -99,11 +101,16 @@ def read_plans(
 
 class _Reader:
     def __init__(
-        self, signature: Signature, exports: Mapping[str, Export], members: Mapping[str, str]
+        self,
+        signature: Signature,
+        exports: Mapping[str, Export],
+        members: Mapping[str, str],
+        target: Target,
     ) -> None:
         spans = [f"{name}.address" for name in signature.spans]
         self._arguments = ["status", "scratch", *spans, *signature.moving, *signature.fixed]
         self._exports, self._members = exports, members
+        self._starts_early = "early_start" in target.instructions
         self.values: dict[str, Expr] = {}
         self.steps: list[KernelLaunch | Copy | Fill] = []
 
@@ -166,9 +173,10 @@ class _Reader:
         if ours := executable == f"{kernel}_executable":
             grid = [words[0], 1, 1]  # Our kernels' count of units, which may be zero.
         arguments = (*map(_at, buffers, offsets), *words)
-        symbol = re.sub(r"\W", "_", kernel)  # As IREE spells it in PTX.
+        symbol = re.sub(r"\W", "_", kernel)  # As IREE spells it in machine code.
         image, export = self._members[executable], self._exports[kernel]
-        return KernelLaunch(image, symbol, tuple(grid), *export, arguments, overlaps=ours)
+        overlaps = ours and self._starts_early
+        return KernelLaunch(image, symbol, tuple(grid), *export, arguments, overlaps)
 
 
 def _at(buffer: Expr | None, offset: Expr) -> Expr:

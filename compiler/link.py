@@ -84,4 +84,5 @@ def _link_with_plans(
             generated[file := f"{executable}.{suffix}"] = image.read_bytes()
         members[executable] = f"kernmill/{file}"
     exports = launch_plan.read_exports(translated.read_text())
-    return launch_plan.read_plans(hal.read_text(), signatures, exports, members), generated
+    plans = launch_plan.read_plans(hal.read_text(), signatures, exports, members, target)
+    return plans, generated

@@ -58,8 +58,8 @@ def kernel(
     name = getattr(op, "__name__", "")
     if getattr(op, "__module__", "") != "kernmill.ops" or name not in public_ops():
         raise SpecError(f"op: expected a function of kernmill.ops or of extend.op, got {op!r}")
-    if device not in (None, "cpu", "cuda"):
-        raise SpecError(_unknown("device", device, ("cpu", "cuda")))
+    if device not in (None, "cpu", "cuda", "hip"):
+        raise SpecError(_unknown("device", device, ("cpu", "cuda", "hip")))
 
     def register(function: _Launcher) -> _Launcher:
         origin = _plugins.origin_of(function)
