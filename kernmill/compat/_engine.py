@@ -20,6 +20,7 @@ class Adapter(NamedTuple):
     fake: Callable[..., Any] | None
     schema: str | None
     view: Callable[..., torch.Tensor] | None
+    composite: bool
 
 
 class Engine:
@@ -38,6 +39,7 @@ class Engine:
         fake: Callable[..., Any] | None = None,
         schema: str | None = None,
         view: Callable[..., torch.Tensor] | None = None,
+        composite: bool = False,
     ) -> Callable[[_Function], _Function]:
         """Make a function an adapter. Its annotations are its schema, unless `schema` is given.
 
@@ -45,12 +47,13 @@ class Engine:
         changes, separated by spaces. `note` tells users where it differs from upstream or chooses
         for it. `fake` gives its results' shapes, if the function itself cannot be traced. If its
         last result is a view of another, `view` makes that from the other results and the
-        arguments, and `fake` leaves it out.
+        arguments, and `fake` leaves it out. torch traces into a `composite` one, which may
+        therefore return its arguments.
         """
 
         def add(function: _Function) -> _Function:
             home, written = namespace or self._namespace, tuple(writes.split())
-            adapter = Adapter(function, home, uses, written, note, fake, schema, view)
+            adapter = Adapter(function, home, uses, written, note, fake, schema, view, composite)
             self.adapters[function.__name__] = adapter
             return function
 
@@ -85,6 +88,9 @@ def _schema(adapter: Adapter) -> str:
 def _define(library: torch.library.Library, name: str, adapter: Adapter) -> None:
     schema = _schema(adapter)
     library.define(name + schema)
+    if adapter.composite:
+        library.impl(name, adapter.function, "CompositeImplicitAutograd")
+        return
     library.impl(name, adapter.function, "CompositeExplicitAutograd")
     returns_nothing = schema.endswith("-> ()")
     fake = adapter.fake or (_nothing if returns_nothing else adapter.function)
@@ -104,8 +110,7 @@ def _define_with_view(library: torch.library.Library, name: str, adapter: Adapte
         results = op(*args)
         return *results, view(results, args)
 
-    library.define(name + schema)
-    library.impl(name, with_view, "CompositeImplicitAutograd")
+    _define(library, name, adapter._replace(function=with_view, schema=schema, composite=True))
 
 
 def _nothing(*args: Any, **kwargs: Any) -> None:

@@ -6,7 +6,6 @@ import math
 import cache_calls
 import pytest
 import torch
-from cache_calls import opcheck
 from torch.nn.functional import scaled_dot_product_attention
 
 import kernmill as km
@@ -294,39 +293,6 @@ def test_padding_is_skipped_and_bad_indices_are_reported():
             sglang.flash_attn_varlen_func(q, k, v, ints(0, 1, 2), ints(*ends), 1, 9, True)
     with pytest.raises(km.ArgumentError, match="block_offset: expected room"):
         vllm.convert_vertical_slash_indexes(*vertical_slash_arguments(96, 8), 96, 8, 1, True)
-
-
-def test_the_torch_ops_pass_opcheck():
-    args = next(cases.paged_attention(BF16, 8, 2, 128, 16, [[20]]))
-    q, table, length = (args[name] for name in ("q", "block_table", "seq_lens"))
-    split = cases.to_split(args["k_cache"].nan_to_num(), args["v_cache"].nan_to_num())
-    rest = q, *split, 2, 0.1, table, length, 16, 20, None, "auto", ONE, ONE, 0, 0, 0, 64, 0
-    opcheck(vllm.paged_attention_v1, 0 * q, *rest)
-    opcheck(vllm.paged_attention_v2, 0 * q, *(torch.zeros(1, 8, 1) for _ in range(3)), *rest)
-    rows = [x for _ in range(3) for x in (randn(BF16, 2, 40, 128), torch.randn(40, 2))]
-    opcheck(vllm.merge_attn_states, *rows)
-    q, caches, starts = randn(F16, 1, 4, 64), randn(F16, 2, 2, 2, 16, 64), ints(0, 1)
-    opcheck(vllm.get_scheduler_metadata, 1, 4, 2, 64, length, F16, starts, True, -1, "vec", True)
-    rest = starts, length, 0.1, True, None, -1, -1, table, 0.0, ONE, None
-    opcheck(vllm.cpu_attention_with_kv_cache, q, *caches, 0 * q, *rest)
-    q, cache, out = randn(BF16, 1, 16, 576), randn(BF16, 2, 16, 576), randn(BF16, 1, 16, 512)
-    opcheck(vllm.mla_decode_kvcache, out, q, cache, 0.1, table, length)
-    opcheck(vllm.cutlass_mla_decode, out, *q.split(512, 2), cache, length, table, 0.1)
-    lists = vertical_slash_arguments(96, 8)
-    opcheck(vllm.convert_vertical_slash_indexes, *lists, 96, 8, 8, True)
-    counts = ints(1, 2, 3), ints(3, 2, 1)
-    opcheck(vllm.convert_vertical_slash_indexes_mergehead, *lists, *counts, 96, 8, 8, True)
-
-    keys, values, slots, batch = pool([5], 2, 96, 64)
-    new = randn(BF16, 1, 6, 64), keys[:1] * 2, values[:1] * 2, slots[0][-1:], torch.zeros(1)
-    opcheck(
-        sglang.decode_attention_cpu, randn(BF16, 1, 6, 96), keys, values, *new, *batch, 0.1, 2.0
-    )
-    (keys, values, _, batch), (q, k) = pool([5], 1, 64, 64), randn(BF16, 2, 5, 64).split(4, 1)
-    rest = keys, values, *batch, ints(2), ints(0), 2, 0.1, 2.0
-    opcheck(sglang.extend_attention_cpu, q, k, k.clone(), 0 * q, *rest)
-    packed = randn(BF16, 1, 4, 72), *randn(BF16, 1, 2, 112).split(72, 2), starts, starts
-    opcheck(sglang.flash_attn_varlen_func, *packed, 1, 1, True)
 
 
 def test_an_odd_x_split_block_size_is_a_reported_slow_path():

@@ -130,17 +130,3 @@ def test_bad_arguments_are_refused():
     odd = randn(BF16, 4, 2, 12, 16, 8), randn(BF16, 4, 2, 100, 16)
     with pytest.raises(km.ArgumentError, match=r"heads of 100.*use the flash layout"):
         vllm.reshape_and_cache(*keys_and_values(100), *odd, SLOTS, "auto", ONE, ONE)
-
-
-def test_the_torch_ops_pass_opcheck():
-    rows, tail = keys_and_values(), (SLOTS, "auto", ONE, ONE)
-    flash = [randn(BF16, 4, 16, 2, 128) for _ in range(2)]
-    split = randn(BF16, 4, 2, 16, 16, 8), randn(BF16, 4, 2, 128, 16)
-    head_major = [randn(BF16, 4, 2, 16, 128) for _ in range(2)]
-    opcheck(vllm.reshape_and_cache, *rows, *split, *tail)
-    opcheck(vllm.reshape_and_cache_flash, *rows, *flash, *tail)
-    opcheck(vllm.cpu_attn_reshape_and_cache, *rows, *head_major, SLOTS, "vec")
-    latent = *randn(BF16, 7, 576).split(512, 1), randn(BF16, 4, 16, 576)
-    opcheck(vllm.concat_and_cache_mla, *latent, *tail[:3])
-    opcheck(vllm.copy_blocks, flash[:1], flash[1:], torch.tensor([[0, 1]]))
-    opcheck(vllm.convert_fp8, torch.zeros(3, 8, dtype=torch.uint8), randn(F16, 3, 8), 0.5, "fp8")

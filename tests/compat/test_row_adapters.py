@@ -195,14 +195,17 @@ def test_rotary_embedding_follows_each_tensor_s_own_strides(call):
         call(vllm.rotary_embedding, positions, buffer, k, 3, cache, True)
 
 
-def test_sglang_rotary_embedding_is_in_place_but_for_three_axes():
+@pytest.mark.parametrize("compiled", [False, True])
+def test_sglang_rotary_embedding_is_in_place_but_for_three_axes(compiled):
     cache, positions = angles(BF16, 32), torch.randint(40, (6,))
+    sglang.register()
+    rotate = torch.ops.sgl_kernel.rotary_embedding_cpu
+    if compiled:
+        rotate = torch.compile(rotate, backend="aot_eager", fullgraph=True, dynamic=False)
     for shape in ((6, -1), (6, -1, 48), (2, 3, -1, 48)):
         q, k = randn(BF16, 6, 4, 48), randn(BF16, 6, 2, 48)
         before = q.clone(), k.clone()
-        results = sglang.rotary_embedding_cpu(
-            positions, q.view(shape), k.view(shape), 48, cache, True
-        )
+        results = rotate(positions, q.view(shape), k.view(shape), 48, cache, True)
         for own, old, result in zip((q, k), before, results, strict=True):
             expected = rotated(positions, old.float(), cache, True).to(BF16)
             close(result, expected.view(shape), SGLANG[BF16])

@@ -75,6 +75,7 @@ def fused_add_layernorm_cpu(input: Tensor, residual: Tensor, weight: Tensor, eps
     "rotary_embedding",
     writes="query key",
     note="Inputs of three axes are copied first; others are returned themselves",
+    composite=True,
 )
 def rotary_embedding_cpu(
     positions: Tensor,
