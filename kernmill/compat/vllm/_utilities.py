@@ -9,7 +9,7 @@ from kernmill import ops
 from kernmill.compat import _pinning
 from kernmill.compat._engine import vllm
 from kernmill.errors import ArgumentError
-from kernmill.runtime import cuda
+from kernmill.runtime import cuda, devices
 
 
 def _borrowed(address: int, like: Tensor, device: torch.device) -> Tensor:
@@ -35,7 +35,7 @@ def weak_ref_tensor(input: Tensor) -> Tensor:
 def get_cuda_view_from_cpu_tensor(cpu_tensor: Tensor) -> Tensor:
     if not cpu_tensor.is_cpu or (cpu_tensor.numel() and not cpu_tensor.is_pinned()):
         raise ArgumentError("get_cuda_view_from_cpu_tensor: cpu_tensor: expected pinned memory")
-    address, device = ctypes.c_void_p(), cuda.device("cuda")
+    address, device = ctypes.c_void_p(), devices.nvidia_gpu("cuda", "a view of pinned memory")
     if cpu_tensor.numel():
         host = ctypes.c_void_p(cpu_tensor.data_ptr())
         with device.current():
