@@ -16,6 +16,7 @@ class Target:
     vector_registers: int = 0  # CPUs: how many such vectors fit in registers.
     dot_products: tuple[str, ...] = ()  # CPUs: the dtypes that a lane can sum products of.
     matrix_products: tuple[str, ...] = ()  # CPUs: the dtypes that a matrix unit multiplies.
+    paired_registers: bool = False  # CPUs: a vector is two registers, so fewer are in flight.
     processors: int = 0  # GPUs: the multiprocessors that a grid should fill.
     shared_bytes: int = 0  # GPUs: the most shared memory that one block can have.
     warp: int = 32  # GPUs: the lanes that run in step.
