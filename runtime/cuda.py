@@ -145,9 +145,3 @@ class Device(Gpu):
 
     def filler(self, bits: int) -> Callable[..., int]:
         return getattr(driver(), f"cuMemsetD{bits}Async")
-
-
-def device(name: str) -> Gpu:
-    from kernmill.runtime import devices
-
-    return devices.nvidia_gpu(name, "a view of pinned memory")
