@@ -109,8 +109,7 @@ class _Reader:
     ) -> None:
         spans = [f"{name}.address" for name in signature.spans]
         self._arguments = ["status", "scratch", *spans, *signature.moving, *signature.fixed]
-        self._exports, self._members = exports, members
-        self._starts_early = "early_start" in target.instructions
+        self._exports, self._members, self._target = exports, members, target
         self.values: dict[str, Expr] = {}
         self.steps: list[KernelLaunch | Copy | Fill] = []
 
@@ -173,9 +172,10 @@ class _Reader:
         if ours := executable == f"{kernel}_executable":
             grid = [words[0], 1, 1]  # Our kernels' count of units, which may be zero.
         arguments = (*map(_at, buffers, offsets), *words)
-        symbol = re.sub(r"\W", "_", kernel)  # As IREE spells it in machine code.
+        # PTX has no dots in its names. AMD's code objects keep them.
+        symbol = re.sub(r"\W", "_", kernel) if self._target.device == "cuda" else kernel
         image, export = self._members[executable], self._exports[kernel]
-        overlaps = ours and self._starts_early
+        overlaps = ours and "early_start" in self._target.instructions
         return KernelLaunch(image, symbol, tuple(grid), *export, arguments, overlaps)
 
 
