@@ -5,7 +5,6 @@ artifact's own executable, generated code included, in a process of qemu-user.
 """
 
 import ctypes
-import math
 import shutil
 import subprocess
 import sys
@@ -16,11 +15,10 @@ from typing import Any
 from kernmill._conformance.runner import Runner
 from kernmill._conformance.runners.qemu import executable
 from kernmill._conformance.runners.qemu.guest import Guest
-from kernmill.runtime import iree_cpu, layouts, status, threads, vm
+from kernmill._emulator.replay import regions
+from kernmill.runtime import iree_cpu, status, threads, vm
 from kernmill.runtime.artifact import Artifact
 from kernmill.runtime.call import Call, Layout
-from kernmill.runtime.dtypes import DTYPES
-from kernmill.runtime.manifest import Signature, WeightParameter
 from kernmill.targets import Target, toolchain
 
 # Each lacks the instructions of the tiers above its own.
@@ -88,20 +86,3 @@ def _invoke(
             ctypes.memmove(span.start, address, len(span))
     if word := ctypes.c_uint32.from_address(block).value:
         status.raise_fault(word)
-
-
-def regions(signature: Signature, layout: Layout, inputs: list[int]) -> list[range]:
-    """The host's memory that the call uses, in disjoint ranges."""
-    extents = dict(layout.extents)
-    for weight in (p for p in signature.parameters if isinstance(p, WeightParameter)):
-        for part, kind in layouts.buffer_types(weight.type, weight.layout).items():
-            elements = math.prod(map(int, kind.shape))
-            extents[f"{weight.name}.{part}"] = elements * DTYPES[kind.dtype].size
-    addresses = dict(zip(signature.moving, inputs, strict=True))
-    regions: list[range] = []
-    for start, size in sorted((addresses[f"{n}.address"], size) for n, size in extents.items()):
-        if regions and start in regions[-1]:
-            regions[-1] = range(regions[-1].start, max(regions[-1].stop, start + size))
-        elif size:
-            regions.append(range(start, start + size))
-    return regions

@@ -1,0 +1,115 @@
+"""Arm and RISC-V artifacts, with their machine code under QEMU."""
+
+import ctypes
+import time
+
+import backends
+import conformance.test_cpu as limits
+import conformance.test_cpu_formats as formats
+import pytest
+import torch
+
+import kernmill as km
+from kernmill._conformance import cases, prepare
+from kernmill._conformance.runner import Mismatch
+from kernmill._conformance.runners import qemu
+from kernmill._conformance.runners.qemu import executable
+from kernmill._conformance.runners.qemu.guest import Guest, linked
+from kernmill._conformance.slice import SLICE
+from kernmill.targets import TARGETS
+from kernmill.templates.render import environment
+
+pytestmark = pytest.mark.targets
+ARM = ("arm-neon", "arm-i8mm")
+MACHINES = ("arm-neon", "riscv64")
+
+
+def run_on(target):
+    runner = qemu.runner(TARGETS[target])
+    assert not isinstance(runner, str), runner
+    return runner.run
+
+
+def backend(target, model=None):
+    def run(op, args):
+        artifact, values = backends.artifact_for(op, args, target)
+        return run_on(model or target)(artifact, op, values)
+
+    return run
+
+
+@pytest.mark.parametrize("target", [*ARM, "riscv64"])
+@pytest.mark.parametrize("label", SLICE)
+def test_matches_reference(label, target):
+    for trial in prepare.trials(cases.BY_NAME[SLICE[label]], TARGETS[target]):
+        trial.attempt(run_on(target))
+
+
+@pytest.mark.parametrize("target", MACHINES)
+def test_generated_code(target):
+    for trial in prepare.trials(cases.BY_NAME[SLICE["norm"]], TARGETS[target], "generated"):
+        trial.attempt(run_on(target))
+
+
+@pytest.mark.parametrize("target", ARM)
+def test_integer_sums_are_exact_at_the_limits(target):
+    limits.test_integer_sums_are_exact_at_the_limits(backend(target), bits=8)
+
+
+@pytest.mark.parametrize(
+    ("target", "encoding", "act_quant", "k"),
+    [
+        ("arm-neon", "mxfp4", "int8", 1100),
+        ("arm-neon", "sparse_f16", None, 1100),
+        ("arm-i8mm", "q6_k", "int8", 1024),
+    ],
+)
+def test_decoder(target, encoding, act_quant, k):
+    formats.test_decoder(backend(target), encoding, act_quant, k)
+
+
+def test_every_f16_number_is_converted():
+    limits.test_fp8_codes_are_read_and_written_as_torch_does(backend("arm-neon"))
+
+
+def test_a_bad_index_is_reported():
+    k, (k_cache, v_cache) = torch.ones(1, 1, 8), torch.zeros(2, 1, 1, 1, 8)
+    args = {"k": k, "v": k, "k_cache": k_cache, "v_cache": v_cache, "slots": torch.tensor([1])}
+    with pytest.raises(km.ArgumentError, match="write_kv: slots: expected"):
+        backend("arm-neon")("write_kv", args)
+
+
+def test_the_lower_tiers_model_lacks_the_higher_ones_instructions():
+    (trial, *_) = prepare.trials(cases.BY_NAME[SLICE["w8a8"]], TARGETS["arm-i8mm"])
+    with pytest.raises(Mismatch, match="SIGILL"):
+        trial.attempt(run_on("arm-neon"))
+
+
+WAITING = """
+{% include "isa/cpu.h.j2" %}
+{% include "isa/peers_cpu.h.j2" %}
+}
+extern "C" __attribute__((visibility("default")))
+i64 {{ name }}(i64 waited, i64 process, i64* now) {
+  relax();
+  const bool alive = rest(waited, process);
+  *now = nanoseconds();
+  return alive;
+}
+"""
+
+
+@pytest.mark.parametrize("name", MACHINES)
+def test_collectives_can_wait_for_a_peer(name):
+    """A live peer is a file that cannot be read yet, like the guest's output."""
+    target = TARGETS[name]
+    source = environment().from_string(WAITING).render(target=target, name=executable._QUERY)
+    with Guest(target, (f"qemu-{target.features[0]}",)) as guest:
+        wait, now = (
+            executable._load(linked(source, target, "-shared"), guest),
+            guest.place(bytes(8)),
+        )
+        before = time.monotonic_ns()
+        assert guest.call(wait, 0, 1, now) and guest.call(wait, 10**9, 1, now)
+        assert before + 5_000_000 < ctypes.c_int64.from_address(now).value < time.monotonic_ns()
+        assert not guest.call(wait, 10**9, guest._file, now)
