@@ -17,8 +17,11 @@ _CLANG_FLAGS = (
 # By machine, which is a target's first feature.
 _MACHINE_FLAGS = {
     "x86_64": ("-mprefer-vector-width=512",),  # Or clang would split vectors of 16 floats in two.
-    # macOS and Windows overwrite x18 at any time.
-    "aarch64": ("-ffixed-x18", "-mno-outline-atomics", "-mtune=neoverse-n1"),
+    "aarch64": (
+        *("-mno-outline-atomics", "-mtune=neoverse-n1"),
+        "-ffixed-x18",  # macOS and Windows overwrite it at any time.
+        *("-mllvm", "-enable-misched=false"),  # It moves loads up until full tiles of sums spill.
+    ),
     "riscv64": ("-mabi=lp64d", "-mno-relax"),
 }
 
