@@ -4,7 +4,6 @@ from kernmill.targets.target import Target
 
 _DOTPROD = ("aarch64", "asimd", "atomics", "asimddp")
 
-# A vector of eight floats is a pair of the 32 registers.
 TARGETS = (
     Target(
         "arm-i8mm",
@@ -15,6 +14,7 @@ TARGETS = (
         features=(*_DOTPROD, "i8mm", "bf16"),
         lanes=8,
         vector_registers=16,
+        paired_registers=True,
         dot_products=("i8", "bf16"),
         matrix_products=("i8", "bf16"),
         instructions=("usdot", "usmmla", "bfdot", "bfmmla"),
@@ -28,6 +28,7 @@ TARGETS = (
         features=_DOTPROD,
         lanes=8,
         vector_registers=16,
+        paired_registers=True,
         dot_products=("i8",),
         instructions=("sdot",),
     ),
