@@ -15,7 +15,7 @@ _CLANG_FLAGS = (
     *("-fno-asynchronous-unwind-tables", "-nostdinc"),
 )
 # By machine, which is a target's first feature.
-_MACHINE_FLAGS = {
+_MACHINE_FLAGS: dict[str, tuple[str, ...]] = {
     "x86_64": ("-mprefer-vector-width=512",),  # Or clang would split vectors of 16 floats in two.
     "aarch64": (
         *("-mno-outline-atomics", "-mtune=neoverse-n1"),
@@ -32,7 +32,7 @@ def compile_kernel(source: str, target: Target) -> bytes:
         text, binary = Path(folder, "kernel.cc"), Path(folder, "kernel.o")
         text.write_text(source)
         headers = programs.zig_home() / "lib" / "include"
-        flags = (*_CLANG_FLAGS, *_MACHINE_FLAGS[machine], "-isystem", headers)
+        flags = *_CLANG_FLAGS, *_MACHINE_FLAGS[machine], "-isystem", str(headers)
         processor = f"--target={machine}-unknown-none-elf", f"-march={target.arch}"
         programs.zig("clang", *processor, *flags, "-c", text, "-o", binary)
         return binary.read_bytes()
