@@ -124,7 +124,7 @@ def test_a_damaged_cell_fails_alone(kit, damaged, tmp_path, capsys):
     assert main(["conform", "--replay", str(tmp_path / "kit"), "--jobs=1"]) == 1
     *rows, _, header, totals = capsys.readouterr().out.splitlines()
     assert [row.split()[2] for row in rows] == ["failed", "ran"] and "cannot read" in rows[0]
-    counts = dict(zip(header.split(), map(int, totals.split()[1:]), strict=True))
+    counts = dict(zip(header.split(), map(int, totals.split()[1:6]), strict=True))
     assert counts == {"ran": 1, "emulated": 0, "built": 0, "unsupported": 0, "failed": 1}
 
 

@@ -41,7 +41,7 @@ def conform(options: Options) -> Report:
         (folder / _INDEX).write_text(json.dumps(report.as_json(cells), indent=1))
     else:
         cells = _run(cell.prove, _planned(options), options)
-    lines = [*_table(list(report.rows(cells))), "", *_table(report.totals(cells))]
+    lines = [*_table(list(report.rows(cells))), "", *_table(list(report.totals(cells)))]
     return Report(report.as_json(cells), lines, all(c.status != "failed" for c in cells))
 
 

@@ -55,10 +55,13 @@ def counts(cells: Sequence[Cell]) -> list[str]:
 
 def rows(cells: Iterable[Cell]) -> Iterator[tuple[str, ...]]:
     for cell in cells:
-        notes = [", ".join(cell.kernels), " ".join(cell.instructions), cell.by or cell.reason]
-        notes += [f"code not checked: {cell.unchecked}"] * bool(cell.unchecked)
+        notes = [", ".join(cell.kernels), " ".join(cell.instructions), cell.reason]
         yield cell.target, cell.case, cell.status, "; ".join(filter(None, notes))
 
 
-def totals(cells: Iterable[Cell]) -> list[tuple[str, ...]]:
-    return [("", *STATUSES), *((name, *counts(own)) for name, own in by_target(cells).items())]
+def totals(cells: Iterable[Cell]) -> Iterator[tuple[str, ...]]:
+    yield "", *STATUSES, ""
+    for target, own in by_target(cells).items():
+        notes = [f"on {cell.by}" for cell in own if cell.by]
+        notes += [f"code not checked: {cell.unchecked}" for cell in own if cell.unchecked]
+        yield target, *counts(own), "; ".join(dict.fromkeys(notes))
