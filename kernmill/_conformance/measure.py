@@ -24,9 +24,10 @@ def exact(value: Any) -> Any:
         value = value.dequantize()
     if not (family := arrays.family_of(value)):
         return value
-    host = value if family is arrays.NUMPY else family.to_numpy(value.detach().cpu())
+    if family is not arrays.NUMPY:
+        value = (value.double() if _is_float(value) else value).detach().cpu().numpy()
     with np.errstate(invalid="ignore"):  # Signalling NaNs.
-        return host.astype(np.float64 if _is_float(host) else np.int64, order="C")
+        return value.astype(np.float64 if _is_float(value) else np.int64, order="C")
 
 
 def error(actual: Any, expected: Any) -> float:

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from kernmill._conformance.runner import Runner
+from kernmill._conformance.runner import CannotRun, Runner
 from kernmill.runtime import arrays, devices, status
 from kernmill.runtime.artifact import Artifact
 from kernmill.runtime.dtypes import viewed
-from kernmill.runtime.program import Program
+from kernmill.runtime.program import Program, obstacle
 from kernmill.runtime.weight import Weight, restore
 from kernmill.targets import Target, host
 
@@ -49,6 +49,8 @@ def on_device(device: str, artifact: Artifact, entry: str, values: Sequence[Any]
     """The whole memory under each NumPy array goes there and back, so that stray writes show."""
     import torch
 
+    if reason := obstacle(artifact.manifest, device):
+        raise CannotRun(reason)
     copies: dict[int, tuple[Any, Any]] = {}
 
     def move(value: Any) -> Any:
