@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from kernmill.targets import Target
-from kernmill.templates.attention import cpu, mma, wgmma
+from kernmill.templates.attention import cpu, mma, waves, wgmma
 from kernmill.templates.attention.launches import attention, shape_of
 from kernmill.templates.attention.skeleton import Shape, Skeleton
 from kernmill.templates.kernel import (
@@ -39,10 +39,16 @@ def _for_mma(call: Call, target: Target) -> Iterator[str]:
     yield from mma.unmet(shape_of(call), target)
 
 
+def _for_waves(call: Call, target: Target) -> Iterator[str]:
+    yield from tensor_core_dtype(call["q"])
+    yield from waves.unmet(shape_of(call), target)
+
+
 def _attention_kernels(op: str) -> Iterator[Kernel]:
     yield Kernel(op, "vector", "tuned", partial(attention, cpu.skeleton), "cpu", _for_vector)
     yield Kernel(op, "wgmma", "tuned", partial(attention, wgmma.skeleton), "cuda", wgmma.unmet)
     yield Kernel(op, "mma", "tuned", partial(attention, mma.skeleton), "cuda", _for_mma)
+    yield Kernel(op, "mma", "tuned", partial(attention, waves.skeleton), "hip", _for_waves)
     yield Kernel(op, "simd", "portable", partial(attention, cpu.skeleton), "cpu", _for_simd)
     yield Kernel(op, "plain", "portable", partial(attention, _plain))
 

@@ -19,12 +19,16 @@ class Ring(NamedTuple):
     stages: int
 
 
-def unmet(shape: Shape, target: Target) -> Iterator[str]:
+def layout_unmet(shape: Shape) -> Iterator[str]:
     if shape.layout == "split":
         if shape.block_size % (piece := 16 // _element(shape)):
             yield f"needs {shape.cache_dtype} blocks of a multiple of {piece} keys"
         if shape.is_wide:
             yield "needs heads of at most 256"
+
+
+def unmet(shape: Shape, target: Target) -> Iterator[str]:
+    yield from layout_unmet(shape)
     if not any(cut.fits(target) for cut in _cuts(shape, target)):
         yield f"needs more shared memory for such heads than {target.name} has"
 

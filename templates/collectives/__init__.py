@@ -31,9 +31,11 @@ class Geometry(NamedTuple):
         return 4096 + self.channels * (4096 + 2 * self.slot_bytes)
 
 
+_OF_A_GPU = Geometry(32, slot_bytes=128 << 10, channel_bytes=8 << 10, one_shot_bytes=1 << 20)
 GEOMETRY = {
     "cpu": Geometry(16, slot_bytes=64 << 10, channel_bytes=256 << 10, one_shot_bytes=64 << 10),
-    "cuda": Geometry(32, slot_bytes=128 << 10, channel_bytes=8 << 10, one_shot_bytes=1 << 20),
+    "cuda": _OF_A_GPU,
+    "hip": _OF_A_GPU,
 }
 
 

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Literal
 
 from kernmill.targets import Target
-from kernmill.templates.gemm import cpu, inputs, mma, plain, wgmma
+from kernmill.templates.gemm import cpu, inputs, mma, plain, waves, wgmma
 from kernmill.templates.gemm.product import Method, Product
 from kernmill.templates.kernel import Call, Kernel, Launch, vector_isa
 
@@ -43,7 +43,9 @@ def kernels(
     return (
         kernel("vector", "tuned", cpu.METHOD, "cpu", _for_vector),
         kernel("wgmma", "tuned", wgmma.METHOD, "cuda"),
+        kernel("mma", "tuned", waves.METHOD, "hip"),
         kernel("mma", "tuned", mma.METHOD, "cuda"),
+        kernel("mma", "tuned", waves.METHOD, "hip"),
         kernel("simd", "portable", cpu.METHOD, "cpu"),
         kernel("plain", "portable", plain.METHOD, None),
     )

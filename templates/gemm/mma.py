@@ -1,9 +1,9 @@
 """Launches the GPU's mma.sync kernels."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kernmill.targets import Target
 from kernmill.templates import tuning
@@ -18,7 +18,6 @@ from kernmill.templates.symbolic import Size, at_most, ceil_div, div, least, mos
 _FEW_ROWS = (Range(0, 8, 8), Range(8, 32, 16))
 FEW_ROWS_AN_EXPERT = (Range(0, 4, 8), Range(4, 16, 16))
 _MORE_ROWS, _MORE_ROWS_AN_EXPERT = Range(32, None, 64), Range(16, None, 64)
-_TILE_COLUMNS, _STAGES = 128, 3
 _MOST_SPLITS, _SHORTEST_SPLIT = 8, 512  # Of K.
 
 
@@ -26,6 +25,16 @@ class Gemv(NamedTuple):
     panels: int  # Of 16 columns. More of them share each load of x, but leave fewer blocks.
     warps: int
     depth: int
+
+
+class Gemm(NamedTuple):
+    team: int  # And the columns of a tile.
+    stages: int
+    stored_rows: int  # At a time.
+    padding: int  # The most 16-bit columns by which the rows of a stage are padded.
+
+
+_GEMM = Gemm(128, 3, 64, 32)
 
 
 def _blocks_a_processor(form: Form, target: Target, panels: int) -> int:
@@ -77,7 +86,7 @@ def _gemv_scratch(form: Form, shape: Gemv) -> int:
 
 
 def gemv(form: Form, x: Activations, target: Target) -> Launch:
-    product, tile_rows = form.product, form.range.tile_rows
+    product = form.product
     others = (
         Gemv(panels, warps, depth)
         for panels, warps, depth in itertools.product((1, 2, 4), (2, 4, 8, 16), (1, 2))
@@ -87,21 +96,27 @@ def gemv(form: Form, x: Activations, target: Target) -> Launch:
     )
     rule = _gemv_rule(form, target)
     shape = tuning.choose(form.problem("GEMV"), rule, others, tokens=form.tokens)
-    columns, blocks = 16 * shape.panels, _blocks_a_processor(form, target, shape.panels)
+    blocks = _blocks_a_processor(form, target, shape.panels)
     prefetches = product.bits < 16 and not product.groups and blocks * shape.warps <= 16
     prefetches &= "bulk_prefetch" in target.instructions and not fp4.applies(product, target)
     constants = {
-        "tile_rows": tile_rows,
         "resident": max(1, min(blocks, _room(form, shape))),
         "looks_ahead": prefetches,
         "is_narrow": _is_narrow(form, shape),
     }
+    return gemv_launch(form, x, shape, constants)
+
+
+def gemv_launch(
+    form: Form, x: Activations, shape: Gemv, constants: Mapping[str, Any], twins: int = 1
+) -> Launch:
+    product, tile_rows = form.product, form.range.tile_rows
     return Launch(
         "gemm/mma_gemv.cc.j2",
-        units=product.tiles(tile_rows) * ceil_div(product.n, columns),
+        units=product.tiles(tile_rows) * ceil_div(product.n, 16 * shape.panels * twins),
         args=x.args | product.args(),
         writes=("out",),
-        constants=x.constants | constants | shape._asdict(),
+        constants={**x.constants, **constants, **shape._asdict(), "tile_rows": tile_rows},
         team=32 * shape.warps,
         scratch=_gemv_scratch(form, shape),
         when=form.when,
@@ -109,31 +124,32 @@ def gemv(form: Form, x: Activations, target: Target) -> Launch:
     )
 
 
-def _splits(product: Product, tiles: Size, target: Target) -> Size:
+def _splits(product: Product, tiles: Size, columns: int, target: Target) -> Size:
     """Of K, to give each multiprocessor two blocks. Beside wgmma, this GEMM has only odd cases."""
     possible = min(_MOST_SPLITS, product.k // _SHORTEST_SPLIT)
     if product.groups or "wgmma" in target.instructions or possible < 2:
         return 1
-    if ceil_div(product.n, _TILE_COLUMNS) > target.processors:
+    if ceil_div(product.n, columns) > target.processors:
         return 1
     return most(1, least(div(2 * target.processors, most(tiles, 1)), possible))
 
 
-def _gemm(form: Form, x: Activations, target: Target) -> Iterator[Launch]:
+def gemm(form: Form, x: Activations, shape: Gemm, target: Target) -> Iterator[Launch]:
     product, tile_rows = form.product, form.range.tile_rows
-    tiles = product.tiles(tile_rows) * ceil_div(product.n, _TILE_COLUMNS)
-    splits = _splits(product, tiles, target)
+    tiles = product.tiles(tile_rows) * ceil_div(product.n, shape.team)
+    splits = _splits(product, tiles, shape.team, target)
     is_split = at_most(2, splits) * form.when
-    shape = product.out.rows * is_split, splits, round_up(product.n, 8)
-    parts = None if is_split == 0 else temporary("f32", *shape)
+    sizes = product.out.rows * is_split, splits, round_up(product.n, 8)
+    parts = None if is_split == 0 else temporary("f32", *sizes)
+    staged = shape.stages * tile_rows * 2 * (STEP + shape.padding)
     yield Launch(
         "gemm/mma_gemm.cc.j2",
         units=tiles * splits,
         args=x.args | product.args() | {"parts": parts},
         writes=("out", "parts"),
-        constants=x.constants | {"tile_rows": tile_rows, "stages": _STAGES},
-        team=_TILE_COLUMNS,
-        scratch=tile_rows * max(_STAGES * 2 * (STEP + 32), 4 * (_TILE_COLUMNS + 4)),
+        constants=x.constants | {"tile_rows": tile_rows} | shape._asdict(),
+        team=shape.team,
+        scratch=max(staged, 4 * shape.stored_rows * (shape.team + 4)),
         when=form.when,
         form=f"GEMM for {form.sizes}",
     )
@@ -154,7 +170,7 @@ def _launches(product: Product, target: Target) -> Iterator[Launch]:
     yield from (gemv(form, x, target) for form in gpu.forms(product, few))
     more = _MORE_ROWS_AN_EXPERT if product.groups else _MORE_ROWS
     for form in gpu.forms(product, [more]):
-        yield from _gemm(form, x, target)
+        yield from gemm(form, x, _GEMM, target)
 
 
 METHOD = Method(

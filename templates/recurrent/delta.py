@@ -65,6 +65,7 @@ def _in_chunks(call: Call, target: Target) -> Iterator[Launch]:
     stage = keys + terms + 2 * _CHUNK * (columns + 8)
     stages = min(_STAGES, target.shared_bytes // stage)  # At least three, for the longest keys.
     launch = _launch("recurrent/delta_mma.cc.j2", call, columns, stages * stage, stages=stages)
+    launch = replace(launch, constants={**launch.constants, "uses_fragments": True})
     args = {**launch.args, **records}
     yield replace(
         launch,
@@ -72,7 +73,7 @@ def _in_chunks(call: Call, target: Target) -> Iterator[Launch]:
         units=chunks * key_heads,
         args=args | {"v": None, "out": None},
         writes=tuple(records),
-        team=32,
+        team=target.warp,
         scratch=keys + 4 * _CHUNK * (_CHUNK + 2),
     )
     args |= dict.fromkeys(("q", "k", "g", "beta"))
@@ -85,6 +86,6 @@ def _tensor_cores(call: Call, target: Target) -> Iterator[str]:
 
 KERNELS = (
     Kernel("gated_delta_rule", "vector", "tuned", _on_cpu, "cpu"),
-    Kernel("gated_delta_rule", "mma", "tuned", _in_chunks, "cuda", _tensor_cores),
+    Kernel("gated_delta_rule", "mma", "tuned", _in_chunks, "gpu", _tensor_cores),
     Kernel("gated_delta_rule", "steps", "tuned", _in_steps, "gpu"),
 )

@@ -1,0 +1,74 @@
+"""Sizes the mma skeleton for AMD's waves.
+
+Keys reach shared memory through registers, so a ring of stages would hide no latency. A block has
+one small stage instead, and other blocks work while it waits.
+"""
+
+from collections.abc import Iterator
+
+from kernmill.runtime.dtypes import DTYPES
+from kernmill.targets import Target
+from kernmill.templates.attention import mma
+from kernmill.templates.attention.skeleton import Shape, Skeleton
+from kernmill.templates.symbolic import round_up
+
+_STATIC_BYTES = 1024  # Of shared memory, beside the scratch.
+_MOST_RESIDENT = 4
+
+
+def unmet(shape: Shape, target: Target) -> Iterator[str]:
+    yield from mma.layout_unmet(shape)
+    if not any(_fitting(shape, target)):
+        yield f"needs more shared memory for such heads than {target.name} has"
+
+
+def skeleton(shape: Shape, target: Target) -> Skeleton:
+    return next(_fitting(shape, target))
+
+
+def _fitting(shape: Shape, target: Target) -> Iterator[Skeleton]:
+    is_small = DTYPES[shape.cache_dtype].size == 1 and not (shape.mixed or shape.is_wide)
+    for keys in (64, 32, 16) if is_small else (32, 16):
+        if (found := _skeleton(shape, target, keys)).scratch + _STATIC_BYTES <= target.shared_bytes:
+            yield found
+
+
+def _warps(shape: Shape, target: Target, keys: int) -> tuple[int, int, int]:
+    """Those that share out rows, keys and columns. Twins differ in their rows."""
+    twins, has_many_rows = target.warp // 32, shape.mixed or shape.group > 16
+    if shape.is_wide:
+        return 2 if has_many_rows else twins, 1, 4
+    if twins == 1 and max(shape.head_size, shape.value_size) > 128:  # A lane has 256 registers.
+        return 4 if shape.mixed else 1, 1, 2
+    return (4 * twins, 1, 1) if shape.mixed else (twins, min(2, keys // 16), 1)
+
+
+def _skeleton(shape: Shape, target: Target, keys: int) -> Skeleton:
+    row_warps, key_warps, column_warps = _warps(shape, target, keys)
+    warps, element = row_warps * key_warps * column_warps, DTYPES[shape.cache_dtype].size
+    span = 32 // element * column_warps
+    padded = [round_up(size, span) for size in (shape.head_size, shape.value_size)]
+    held = padded[:1] if shape.layout == "latent" else padded
+    stage = keys * sum(round_up(element * size, 128) for size in held) + 1024
+    products = 64 * warps * keys * (column_warps > 1)
+    scratch = max(stage + products, 64 * key_warps * (padded[1] + 12))
+    constants = {
+        "uses_fragments": True,
+        "keys": keys,
+        "stages": 1,
+        "row_warps": row_warps,
+        "column_warps": column_warps,
+        "copied_keys": max(keys // warps, 16 if shape.layout == "split" else 8),
+        "merged_rows": 16,
+    }
+    resident = max(1, min(target.shared_bytes // (scratch + _STATIC_BYTES), _MOST_RESIDENT))
+    return Skeleton(
+        "attention/mma.cc.j2",
+        tile_rows=16 * row_warps,
+        wanted_units=resident * target.processors,
+        shortest_split=128,
+        balanced=not shape.mixed,
+        team=32 * warps,
+        scratch=scratch,
+        constants=tuple(constants.items()),
+    )
