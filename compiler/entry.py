@@ -64,64 +64,41 @@ def write_entry(
             writer.dispatch(site, {s for s in site.temporaries if last_write.get(s, -1) >= done})
             done += 1
     writer.finish(placement.generated_results)
-    body = writer.body
-    used = {name: value for name, value in body.inputs.items() if name in body.used}
-    return EntryPoint(body.lines, tuple(writer.spans), used)
+    return writer.entry_point(writer.spans)
 
 
-class _Writer:
-    def __init__(self, body: Body, target: Target) -> None:
-        self.body, self._target = body, target
+class RegionWriter:
+    """Calls generated code, and knows the tensor that each storage holds."""
+
+    def __init__(self, body: Body) -> None:
+        self.body = body
         self.spans: list[str] = []
         self._values: dict[Storage, Value] = {}  # The latest version of each.
-        imported = body.emit(f"hal.tensor.import consume %status : !hal.buffer -> {_STATUS.type}")
-        self._status = _STATUS._replace(name=imported)
 
-    def dispatch(self, site: Site, still_written: set[Storage]) -> None:
-        """A temporary is tied until its last write, or IREE would copy it to keep an old value."""
-        body, status = self.body, self._status
-        for storage in site.temporaries:
-            if storage not in self._values:
-                self._values[storage] = self._allocate(storage)
-        bound = [self._values[storage] for storage in site.temporaries]
-        tied = [storage for storage in site.temporaries if storage in still_written]
-        words = [body.word(word.value, word.high) for word in site.words]
-        if self._target.device == "cpu":
-            count = least(symbol("cpu.workgroups"), site.workers)
-        else:
-            count = most(site.words[0].value, site.launch.cluster)  # IREE refuses an empty grid.
-        operands = ", ".join([status.name, *(value.name for value in bound), *words])
-        types = ", ".join([status.type, *(value.sized for value in bound), *["i32"] * len(words)])
-        kept = [status, *(self._values[storage] for storage in tied)]
-        results = ", ".join(value.name + value.dim_list for value in kept)
-        callee = f"@{site.name}_executable::@{self._export(site)}[{body.index(count)}]"
-        dispatch = f"flow.dispatch {callee}({operands}) : ({types}) -> ({results})"
-        name = body.emit(dispatch, len(kept))
-        self._status = status._replace(name=f"{name}#0")
-        for number, storage in enumerate(tied, 1):
-            self._values[storage] = self._values[storage]._replace(name=f"{name}#{number}")
-
-    def _export(self, site: Site) -> str:
-        return f"{site.name}_shim" if self._target.device == "cpu" else site.name
+    def entry_point(self, spans: list[str]) -> EntryPoint:
+        used = {name: value for name, value in self.body.inputs.items() if name in self.body.used}
+        return EntryPoint(self.body.lines, tuple(spans), used)
 
     def _allocate(self, storage: Storage) -> Value:
         value = self.body.tensor("", storage.dtype, [most(View.whole(storage).size, 1)])
         return value._replace(name=self.body.emit(f"flow.tensor.alloca : {value.sized}"))
 
     def call(self, region: Region, function: "Lowered") -> None:
-        body = self.body
+        for output, result in zip(
+            region.outputs, self._invoke(function, region.inputs), strict=True
+        ):
+            value = self.body.tensor("", output.storage.dtype, output.storage.shape)
+            self._values[output.storage] = value._replace(name=self._cast(result, value.type).name)
+
+    def _invoke(self, function: "Lowered", inputs: list[Any]) -> list[Value]:
         operands = (
             self._cast(self._operand(operand), kind).name
-            for operand, kind in zip(region.inputs, function.argument_types, strict=True)
+            for operand, kind in zip(inputs, function.argument_types, strict=True)
         )
         takes, gives = ", ".join(function.argument_types), ", ".join(function.result_types)
         call = f"func.call @{function.name}({', '.join(operands)}) : ({takes}) -> ({gives})"
-        name = body.emit(call, len(region.outputs))
-        outputs = zip(region.outputs, function.result_types, strict=True)
-        for number, (output, kind) in enumerate(outputs):
-            value = body.tensor("", output.storage.dtype, output.storage.shape)
-            result = self._cast(Value(f"{name}#{number}", kind), value.type)
-            self._values[output.storage] = value._replace(name=result.name)
+        name = self.body.emit(call, len(function.result_types))
+        return [Value(f"{name}#{n}", kind) for n, kind in enumerate(function.result_types)]
 
     def _cast(self, value: Value, kind: str) -> Value:
         if value.type == kind:
@@ -160,11 +137,10 @@ class _Writer:
         self.spans.append(name)
         return f"%span{len(self.spans) - 1}"
 
-    def finish(self, generated_results: dict[Storage, str]) -> None:
-        """Store results in the caller's buffers, and take all temporaries from its scratch."""
+    def _store(self, stored: list[tuple[Value, str]]) -> None:
+        """Put values in the caller's buffers, and take all temporaries from its scratch."""
         body, kept = self.body, []
-        stored = [(self._values[s], self._new_span(name)) for s, name in generated_results.items()]
-        for value, buffer in [(self._status, "%status"), *stored]:
+        for value, buffer in stored:
             # IREE copies a result unless it sees that its sizes are those of the buffer.
             value = body.with_own_dims(value)
             kind = value.sized
@@ -173,3 +149,41 @@ class _Writer:
             kept.append(value._replace(name=name))
         names, types = ", ".join(v.name for v in kept), ", ".join(v.type for v in kept)
         body.emit(f"util.optimization_barrier {names} : {types}", len(kept))
+
+
+class _Writer(RegionWriter):
+    def __init__(self, body: Body, target: Target) -> None:
+        super().__init__(body)
+        imported = body.emit(f"hal.tensor.import consume %status : !hal.buffer -> {_STATUS.type}")
+        self._status, self._target = _STATUS._replace(name=imported), target
+
+    def dispatch(self, site: Site, still_written: set[Storage]) -> None:
+        """A temporary is tied until its last write, or IREE would copy it to keep an old value."""
+        body, status = self.body, self._status
+        for storage in site.temporaries:
+            if storage not in self._values:
+                self._values[storage] = self._allocate(storage)
+        bound = [self._values[storage] for storage in site.temporaries]
+        tied = [storage for storage in site.temporaries if storage in still_written]
+        words = [body.word(word.value, word.high) for word in site.words]
+        if self._target.device == "cpu":
+            count = least(symbol("cpu.workgroups"), site.workers)
+        else:
+            count = most(site.words[0].value, site.launch.cluster)  # IREE refuses an empty grid.
+        operands = ", ".join([status.name, *(value.name for value in bound), *words])
+        types = ", ".join([status.type, *(value.sized for value in bound), *["i32"] * len(words)])
+        kept = [status, *(self._values[storage] for storage in tied)]
+        results = ", ".join(value.name + value.dim_list for value in kept)
+        callee = f"@{site.name}_executable::@{self._export(site)}[{body.index(count)}]"
+        dispatch = f"flow.dispatch {callee}({operands}) : ({types}) -> ({results})"
+        name = body.emit(dispatch, len(kept))
+        self._status = status._replace(name=f"{name}#0")
+        for number, storage in enumerate(tied, 1):
+            self._values[storage] = self._values[storage]._replace(name=f"{name}#{number}")
+
+    def _export(self, site: Site) -> str:
+        return f"{site.name}_shim" if self._target.device == "cpu" else site.name
+
+    def finish(self, generated_results: dict[Storage, str]) -> None:
+        stored = [(self._values[s], self._new_span(name)) for s, name in generated_results.items()]
+        self._store([(self._status, "%status"), *stored])

@@ -1,8 +1,9 @@
 """Stage 5: torch-mlir lowers each region to a linalg function."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import sympy
@@ -26,6 +27,8 @@ from kernmill.templates.operands import Real, View
 from kernmill.templates.symbolic import to_expr
 
 aten = torch.ops.aten
+Body = Callable[..., Sequence[torch.Tensor]]
+Forms = dict[Any, Callable[..., Any]]  # Decompositions of torch's ops, before torch-mlir's own.
 _PIPELINE = (
     "builtin.module(torchdynamo-export-to-torch-backend-pipeline,"
     "torch-backend-to-linalg-on-tensors-backend-pipeline)"
@@ -50,15 +53,32 @@ class Lowered:
 
 
 def lower(region: Region, name: str) -> Lowered:
+    return lower_function(partial(run, region), region.inputs, name, region.body())
+
+
+def lower_function(
+    body: Body,
+    inputs: Sequence[Any],
+    name: str,
+    shown: str,
+    forms: Forms | None = None,
+    finish: Callable[[Any], None] = lambda module: None,
+) -> Lowered:
+    """`inputs` are as a region's. `shown` stands for the function in an error."""
+
+    def imported() -> Any:
+        return fx.stateless_fx_import(_decomposed(body, inputs, forms or {}), model_name=name)
+
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)  # torch-mlir's, about torch's pytrees.
-            module = isolated(lambda: fx.stateless_fx_import(_decomposed(region), model_name=name))
+            module = isolated(imported)
         with module.context, ir.Location.unknown():
             attributes = module.body.operations[0].attributes
             attributes["torch.assume_strict_symbolic_shapes"] = ir.UnitAttr.get()
             torch_dialect = str(module)
             PassManager.parse(_PIPELINE).run(module.operation)
+            finish(module)
             function = next(o for o in module.body.operations if o.operation.name == "func.func")
             function.attributes["sym_visibility"] = ir.StringAttr.get("private")
             signature = ir.FunctionType(ir.TypeAttr(function.attributes["function_type"]).value)
@@ -67,32 +87,40 @@ def lower(region: Region, name: str) -> Lowered:
             types = (tuple(map(str, kinds)) for kinds in (signature.inputs, signature.results))
             return Lowered(name, torch_dialect, linalg, *types)
     except Exception as why:
-        raise CompileError(f"torch-mlir cannot lower {region.body()}\n{str(why)[:2000]}") from why
+        raise CompileError(f"torch-mlir cannot lower {shown}\n{str(why)[:2000]}") from why
 
 
-def _decomposed(region: Region) -> torch.fx.GraphModule:
-    """The region as a graph of the ops that torch-mlir knows, with none in place."""
+def run(region: Region, *inputs: Any) -> tuple[torch.Tensor, ...]:
+    values = {Ref("in", number): value for number, value in enumerate(inputs)}
 
-    def body(*inputs: Any) -> tuple[torch.Tensor, ...]:
-        values = {Ref("in", number): value for number, value in enumerate(inputs)}
+    def resolve(argument: Any) -> Any:
+        if isinstance(argument, Ref):
+            return values[argument]
+        return list(map(resolve, argument)) if isinstance(argument, list | tuple) else argument
 
-        def resolve(argument: Any) -> Any:
-            if isinstance(argument, Ref):
-                return values[argument]
-            return list(map(resolve, argument)) if isinstance(argument, list | tuple) else argument
+    for number, (function, args, kwargs) in enumerate(region.instructions):
+        keywords = {key: resolve(value) for key, value in kwargs.items()}
+        values[Ref("value", number)] = _apply(function, resolve(args), keywords)
+    return tuple(values[output.value].permute(output.order) for output in region.outputs)
 
-        for number, (function, args, kwargs) in enumerate(region.instructions):
-            keywords = {key: resolve(value) for key, value in kwargs.items()}
-            values[Ref("value", number)] = _apply(function, resolve(args), keywords)
-        return tuple(values[output.value].permute(output.order) for output in region.outputs)
+
+def evaluate(expr: Expr, symbol: Callable[[str], Any]) -> Any:
+    """A size as torch traces it."""
+    if isinstance(expr, tuple):
+        return _OPERATORS[expr[0]](*(evaluate(operand, symbol) for operand in expr[1:]))
+    return symbol(expr) if isinstance(expr, str) else expr
+
+
+def _decomposed(body: Body, inputs: Sequence[Any], forms: Forms) -> torch.fx.GraphModule:
+    """The function as a graph of the ops that torch-mlir knows, with none in place."""
 
     def decompose(function: Callable[..., Any]) -> torch.fx.GraphModule:
         pure = torch.func.functionalize(function)
-        return make_fx(pure, decomposition_table=get_decomposition_table())(*examples)
+        return make_fx(pure, decomposition_table={**get_decomposition_table(), **forms})(*examples)
 
     shapes = ShapeEnv()
     with FakeTensorMode(shape_env=shapes), enable_python_dispatcher(), torch.no_grad():
-        examples = _examples(region, shapes)
+        examples = _examples(inputs, shapes)
         module = decompose(body)
         if any(map(_is_in_place, module.graph.nodes)):  # A decomposition brought one in.
             module = decompose(module)
@@ -127,25 +155,23 @@ def _apply(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return tree_map(lambda value, like: value.to(like.dtype), wide, narrow)
 
 
-def _examples(region: Region, shapes: Any) -> list[Any]:
+def _examples(inputs: Sequence[Any], shapes: Any) -> list[Any]:
     symbols: dict[str, Any] = {}
 
-    def size(expr: Expr) -> Any:
-        if isinstance(expr, tuple):
-            return _OPERATORS[expr[0]](*map(size, expr[1:]))
-        if isinstance(expr, str) and expr not in symbols:
-            hint = (EXAMPLE_SIZES.get() or {}).get(expr, 1009 + 2 * len(symbols))
+    def symbol(name: str) -> Any:
+        if name not in symbols:
+            hint = (EXAMPLE_SIZES.get() or {}).get(name, 1009 + 2 * len(symbols))
             source = ConstantSource(f"size{len(symbols)}")
             created = shapes.create_symbol(hint, source, DimDynamic.DYNAMIC)
-            symbols[expr] = shapes.create_symintnode(created, hint=hint)
-        return symbols.get(expr, expr)  # type: ignore[arg-type]
+            symbols[name] = shapes.create_symintnode(created, hint=hint)
+        return symbols[name]
 
     def example(operand: Any) -> Any:
         if isinstance(operand, View):
-            shape = [size(to_expr(n)) for n in operand.shape]
+            shape = [evaluate(to_expr(n), symbol) for n in operand.shape]
             return torch.empty(shape, dtype=torch_dtype(operand.dtype))
         if isinstance(operand, Real):
             return torch.empty((), dtype=torch.float32)
-        return size(to_expr(sympy.sympify(operand)))
+        return evaluate(to_expr(sympy.sympify(operand)), symbol)
 
-    return [example(operand) for operand in region.inputs]
+    return [example(operand) for operand in inputs]

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from kernmill.compiler import entry, signature
@@ -11,6 +12,7 @@ from kernmill.compiler.graph import Region
 from kernmill.compiler.link import link, object_path
 from kernmill.compiler.lower import Lowered, lower
 from kernmill.compiler.place import place
+from kernmill.compiler.portable import entry as portable_entry
 from kernmill.compiler.read import read
 from kernmill.compiler.select import Selection, select
 from kernmill.compiler.trace import trace
@@ -19,8 +21,8 @@ from kernmill.runtime import manifest
 from kernmill.runtime.artifact import Artifact
 from kernmill.runtime.manifest import Manifest, Signature
 from kernmill.runtime.vm import function_name
-from kernmill.targets import Target, toolchain
-from kernmill.templates.render import Site, environment, fault_messages
+from kernmill.targets import Target, portable, toolchain
+from kernmill.templates.render import Site, environment, fault_code, fault_messages
 
 Emit = Callable[[str, str], None]  # Takes a file name and a stage's text.
 
@@ -55,7 +57,7 @@ def back_end(selections: Sequence[Selection], target: Target, emit: Emit = _disc
     for name, source in sources.items():
         emit(f"kernels/{name}.{'cu' if target.device == 'cuda' else 'cc'}", source)
     vmfb, signatures, members = link(text, sources, module.signatures, target, emit)
-    faults = fault_messages(module.sites.values())
+    faults = fault_messages(module.sites.values()) | module.faults
     described = Manifest(target.name, target.device, target.features, tools, faults, signatures)
     emit("manifest.json", json.dumps(json.loads(manifest.dumps(described)), indent=1))
     return Artifact.assemble(vmfb, described, members)
@@ -70,9 +72,21 @@ class _Module:
     sites: dict[str, Site] = field(default_factory=dict)
     regions: dict[str, Lowered] = field(default_factory=dict)
     signatures: dict[str, Signature] = field(default_factory=dict)
+    faults: dict[str, str] = field(default_factory=dict)  # Those of generated code.
     functions: list[dict[str, object]] = field(default_factory=list)
 
     def add(self, selection: Selection) -> None:
+        is_portable = self.target.device in portable.DEVICES
+        written, described = (self._generated if is_portable else self._with_kernels)(selection)
+        self.signatures[selection.graph.name] = described
+        last = signature.CPU_INPUTS if self.target.device == "cpu" else ()
+        inputs = [*described.moving, *signature.fixed_inputs(selection.graph), *last]
+        taken = {*described.moving, *described.fixed, *last}
+        integers = [(f"%input{n}", name) for n, name in enumerate(inputs) if name in taken]
+        name = function_name(selection.graph.name)
+        self.functions.append({"name": name, "entry": written, "integers": integers})
+
+    def _with_kernels(self, selection: Selection) -> tuple[entry.EntryPoint, Signature]:
         graph = selection.graph
         placement = place(graph)
         steps = list(entry.instantiate(graph, placement, self.target))
@@ -80,21 +94,23 @@ class _Module:
             if not isinstance(step, Region):
                 self.sites |= {site.name: site for site in step[1]}
 
-        moving = signature.moving_inputs(graph, placement)
         last = signature.CPU_INPUTS if self.target.device == "cpu" else ()
-        inputs = [*moving, *signature.fixed_inputs(graph), *last]
+        inputs = [*signature.moving_inputs(graph, placement), *signature.fixed_inputs(graph), *last]
         written = entry.write_entry(steps, placement, inputs, self._lower, self.target)
-        described = signature.describe(graph, placement, steps, written, selection.choices)
-        self.signatures[graph.name] = described
-        taken = {*moving, *described.fixed, *last}
-        integers = [(f"%input{n}", name) for n, name in enumerate(inputs) if name in taken]
-        name = function_name(graph.name)
-        self.functions.append({"name": name, "entry": written, "integers": integers})
+        return written, signature.describe(graph, placement, steps, written, selection.choices)
+
+    def _generated(self, selection: Selection) -> tuple[entry.EntryPoint, Signature]:
+        written, described, faults = portable_entry.write_entry(selection, self._define)
+        self.faults |= {str(fault_code(message)): message for message in faults}
+        return written, described
 
     def _lower(self, region: Region) -> Lowered:
+        return self._define(region.body(), partial(lower, region))
+
+    def _define(self, body: str, make: Callable[[str], Lowered]) -> Lowered:
         """Equal regions, such as those of a model's layers, are lowered once."""
-        if (body := region.body()) not in self.regions:
-            lowered = self.regions[body] = lower(region, f"region{len(self.regions)}")
+        if body not in self.regions:
+            lowered = self.regions[body] = make(f"region{len(self.regions)}")
             self.emit(f"regions/{lowered.name}.torch.mlir", lowered.torch_dialect)
             self.emit(f"regions/{lowered.name}.linalg.mlir", lowered.linalg)
         return self.regions[body]

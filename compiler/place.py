@@ -40,7 +40,7 @@ def place(graph: Graph) -> Placement:
             continue
         index_of[view], name = len(tensors) + len(results), f"result.{len(results)}"
         storage, result = view.storage, Storage(view.dtype, view.shape, name)
-        free = storage.name is None and storage not in generated_results and _covers(view)
+        free = storage.name is None and storage not in generated_results and covers(view)
         if free and storage in generated - written:
             generated_results[storage] = name
         elif free and storage not in generated | read_by_regions:
@@ -64,7 +64,7 @@ def _readable(graph: Graph, view: View, written: set[Storage], steps: list[Call 
     """The view in a form that generated code can read. A copy is appended to `steps`."""
     storage = view.storage
     whole = view == graph.arguments.get(storage.name or "")
-    if storage.name is None and _covers(view):
+    if storage.name is None and covers(view):
         return view
     if whole and storage not in written:
         graph.flag(storage, dense=True)
@@ -80,7 +80,7 @@ def _readable(graph: Graph, view: View, written: set[Storage], steps: list[Call 
     return dense
 
 
-def _covers(view: View) -> bool:
+def covers(view: View) -> bool:
     """Whether the view is its whole storage, in order."""
     return view.is_dense and view.offset == 0 and view.size == View.whole(view.storage).size
 

@@ -8,10 +8,11 @@ import torch
 from kernmill.compiler.graph import Graph, Output, Region
 from kernmill.compiler.indexing import copy
 from kernmill.compiler.opaque import torch_dtype
+from kernmill.compiler.portable import support
 from kernmill.compiler.specs import OPS
 from kernmill.errors import SpecError, UnsupportedError, _unknown
 from kernmill.runtime.manifest import Choice
-from kernmill.targets import Target
+from kernmill.targets import Target, portable
 from kernmill.templates import KERNELS
 from kernmill.templates.kernel import Call, Kernel
 from kernmill.templates.operands import Packed, Real, View, temporary
@@ -25,11 +26,14 @@ _HEAVY |= {"scaled_dot_product_attention"}
 
 @dataclass(frozen=True)
 class Selection:
-    graph: Graph  # Calls that generated code serves have become regions.
+    graph: Graph  # Calls that generated code serves have become regions, but on Vulkan and Metal.
     choices: tuple[Choice, ...]
 
 
 def select(graph: Graph, target: Target) -> Selection:
+    if target.device in portable.DEVICES:
+        found = (_portable_choice(step, graph, target) for step in graph.steps)
+        return Selection(graph, tuple(dict.fromkeys(filter(None, found))))
     steps: list[Call | Region] = []
     choices: list[Choice] = []
     for step in graph.steps:
@@ -73,6 +77,25 @@ def _too_large(kernel: Kernel, call: Call, target: Target) -> Iterator[str]:
         if (needed := max((launch.scratch for launch in live), default=0)) > target.shared_bytes:
             has = target.shared_bytes // 1024
             yield f"needs {-(-needed // 1024)} KiB of shared memory, and {target.name} has {has}"
+
+
+def _portable_choice(step: Call | Region, graph: Graph, target: Target) -> Choice | None:
+    """On Vulkan and Metal all code is generated. As elsewhere, copies are not listed."""
+    if isinstance(step, Region):
+        _refuse_fp8(step)
+        choice = _region_choice(step)
+    elif step.op not in OPS:
+        choice = None
+    elif graph.kernel not in (None, GENERATED):
+        raise UnsupportedError(f"{target.name} has only generated code, no kernel {graph.kernel!r}")
+    else:
+        choice = Choice(_describe(step), GENERATED, GENERATED, slow=OPS[step.op].heavy)
+    if reason := next(support.unmet(step, graph), None):
+        call = choice.call if choice else "a copy"
+        raise UnsupportedError(f"no code is generated for {call} on {target.name}: {reason}")
+    return choice and replace(
+        choice, passed_over=(("microkernels", f"do not run on {target.name}"),)
+    )
 
 
 def _describe(call: Call) -> str:

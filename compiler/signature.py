@@ -23,7 +23,7 @@ def fixed_inputs(graph: Graph) -> list[str]:
     """All that an entry may use."""
     tensors = [p for p in graph.parameters if isinstance(p, TensorParameter)]
     strides = [f"{p.name}.stride{axis}" for p in tensors for axis in range(len(p.type.shape) - 1)]
-    return [*_dynamic_sizes(graph), *strides]
+    return [*dynamic_sizes(graph), *strides]
 
 
 def describe(
@@ -33,7 +33,7 @@ def describe(
     entry: EntryPoint,
     choices: tuple[Choice, ...],
 ) -> Signature:
-    sizes = _dynamic_sizes(graph)
+    sizes = dynamic_sizes(graph)
     idle = [size for size in sizes if all(_is_idle(step, size) for step in steps)]
     generated = [view.size for step in steps if isinstance(step, Region) for view in _views(step)]
     return Signature(
@@ -61,7 +61,7 @@ def _tape_bytes(steps: list[Step]) -> int:
     return sum(8 + 8 * len(s.temporaries) + 4 * len(s.words) + 4 for s in sites) + 8
 
 
-def _dynamic_sizes(graph: Graph) -> list[str]:
+def dynamic_sizes(graph: Graph) -> list[str]:
     shapes = (p.type.shape for p in graph.parameters if isinstance(p, TensorParameter))
     return list(dict.fromkeys(s for shape in shapes for s in shape if isinstance(s, str)))
 

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from kernmill._jit import jit
     from kernmill.runtime.library import Library, load
     from kernmill.runtime.quantize import quantize
+    from kernmill.runtime.resident import ResidentArray, upload
     from kernmill.runtime.status import check_errors
     from kernmill.runtime.threads import get_num_threads, set_num_threads
     from kernmill.runtime.weight import Weight
@@ -35,6 +36,7 @@ __all__ = [
     "CompileError",
     "Error",
     "Library",
+    "ResidentArray",
     "SlowPathWarning",
     "SpecError",
     "UnsupportedError",
@@ -51,10 +53,12 @@ __all__ = [
     "precompile",
     "quantize",
     "set_num_threads",
+    "upload",
 ]
 
 _HOMES = {
     "Library": "runtime.library",
+    "ResidentArray": "runtime.resident",
     "Weight": "runtime.weight",
     "check_errors": "runtime.status",
     "compile": "_build",
@@ -64,6 +68,7 @@ _HOMES = {
     "precompile": "_cache",
     "quantize": "runtime.quantize",
     "set_num_threads": "runtime.threads",
+    "upload": "runtime.resident",
 }
 
 

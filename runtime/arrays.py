@@ -74,6 +74,9 @@ class Family:
 
     def to_numpy(self, array: Any) -> Any:
         """The array on the host: the same memory, if it is there already."""
+        if is_wrapper(type(array)):
+            kind = type(array).__name__
+            raise ArgumentError(f"expected a tensor with memory of its own, got {kind}")
         facts = self.facts(array)
         if facts.device == "cpu":
             return view_of(self.address(array), facts, owner=array)
@@ -153,7 +156,7 @@ def family_of_type(kind: type) -> Family | None:
         return torch_family()
     if issubclass(kind, np.ndarray):
         return NUMPY
-    return DLPACK if hasattr(kind, "__dlpack__") else None
+    return DLPACK if hasattr(kind, "__dlpack__") else getattr(kind, "_array_family", None)
 
 
 def is_wrapper(kind: type) -> bool:

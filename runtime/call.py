@@ -37,6 +37,7 @@ class Layout(NamedTuple):
     extents: Mapping[str, int]  # The bytes that each tensor reaches over.
     device: str
     family: Family
+    facts: Mapping[str, Facts]
 
 
 class Call:
@@ -178,11 +179,15 @@ class Call:
             read = _buffer_reader(value._family, number)
             self._readers[f"{parameter.name}.{part}.address"] = index, read
 
+    def _home(self) -> tuple[Family, str]:
+        """The kind of array that results are, and their device."""
+        return self._family, self._device
+
     def _plan_allocation(self, index: int, name: str, tensor: TensorType) -> None:
-        family = self._family
+        family, device = self._home()
         shape = tuple(evaluate(size, self._sizes) for size in tensor.shape)
-        self._facts[name] = Facts(tensor.dtype, shape, arrays.dense_strides(shape), self._device)
-        self._allocations.append((index, family.allocator(shape, tensor.dtype, self._device)))
+        self._facts[name] = Facts(tensor.dtype, shape, arrays.dense_strides(shape), device)
+        self._allocations.append((index, family.allocator(shape, tensor.dtype, device)))
         read = _any_address if family is arrays.DLPACK else family.address
         self._readers[f"{name}.address"] = index, read
 
@@ -200,6 +205,7 @@ class Call:
             extents={name: arrays.extent(facts) for name, facts in self._facts.items()},
             device=self._device,
             family=self._family,
+            facts=self._facts,
         )
 
 

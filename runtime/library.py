@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from kernmill.errors import ArgumentError, ArtifactError, _unknown
-from kernmill.runtime import devices, memo
+from kernmill.runtime import devices, memo, resident
 from kernmill.runtime.artifact import read_library
 from kernmill.runtime.manifest import ConstantParameter, WeightParameter
 from kernmill.runtime.program import Program, obstacle
@@ -97,7 +97,8 @@ def load(
     """Load the best artifact of a library (a folder, or one .vmfb file) that `device` can run.
 
     On a GPU, calls with torch tensors go to torch's current stream, and other calls go through
-    IREE's driver. `driver="iree"` sends them all there.
+    IREE's driver. `driver="iree"` sends them all there. "vulkan" and "metal" take arrays on
+    the host, which are copied at every call, and those that `upload` has placed.
     """
     if not isinstance(path, str | os.PathLike):
         raise ArgumentError(f"path: expected a folder or a .vmfb file, got {path!r}")
@@ -105,7 +106,7 @@ def load(
         raise ArgumentError(f"driver: expected None or 'iree', got {driver!r}")
     rank = {name: number for number, name in enumerate(TARGETS)}
     artifacts = sorted(read_library(Path(path)), key=lambda a: rank.get(a.manifest.target, -1))
-    place, reasons = devices.canonical(device), []
+    place, reasons = resident.canonical(device) or devices.canonical(device), []
     for artifact in artifacts:
         if (reason := obstacle(artifact.manifest, place)) is None:
             place = "cuda" if str(device) in ("cuda", "hip") else place

@@ -12,9 +12,11 @@ from kernmill.runtime.call import Call, Layout, Run
 from kernmill.runtime.dtypes import DTYPES
 from kernmill.runtime.iree_cpu import CpuExecutor
 from kernmill.runtime.iree_gpu import IreeGpuExecutor
+from kernmill.runtime.iree_portable import PortableCall, PortableExecutor
 from kernmill.runtime.manifest import KernelLaunch, Manifest, Signature, TensorParameter
 from kernmill.runtime.memo import Caller
 from kernmill.runtime.stream import StreamExecutor
+from kernmill.targets import portable
 
 
 class Executor(Protocol):
@@ -25,6 +27,8 @@ def obstacle(manifest: Manifest, device: str) -> str | None:
     """Why a device cannot run an artifact, if it cannot. IREE would find out by SIGILL."""
     if manifest.device != devices.kind(device):
         return f"{manifest.target} is for device {manifest.device!r}"
+    if manifest.device in portable.DEVICES:
+        return None
     if missing := sorted(set(manifest.features) - devices.features(device)):
         return f"{manifest.target} needs {', '.join(missing)}"
     if manifest.device == "cuda" and devices.gpu(device).arch not in manifest.features:
@@ -51,14 +55,15 @@ def _note_odd_rows(entry: str, signature: Signature, values: Sequence[Any]) -> N
 
 
 class Program:
-    """`device` is "cpu", "cuda:N", or "cuda" for whichever GPU a call's tensors are on."""
+    """`device` is "cpu", one such as "cuda:0", or "cuda" for wherever a call's tensors are."""
 
     def __init__(self, artifact: Artifact, device: str, *, iree_driver: bool = False) -> None:
         self.artifact, self.device, self._iree_driver = artifact, device, iree_driver
         self._executors: dict[tuple[str, bool], Executor] = {}
         status.FAULTS.update(artifact.manifest.faults)
-        if device == "cpu":
-            self._executor("cpu", on_stream=False)
+        self._is_portable = artifact.manifest.device in portable.DEVICES
+        if device == "cpu" or self._is_portable:
+            self._executor(device, on_stream=False)
 
     def check(self, entry: str, values: Sequence[Any]) -> Caller:
         signature = self.artifact.manifest.entries[entry]
@@ -66,14 +71,15 @@ class Program:
             if choice.slow:
                 reasons = "; ".join(f"{name} {reason}" for name, reason in choice.passed_over)
                 status.slow_path(f"{choice.call} runs on {choice.tier} code: {reasons}")
-        call = Call(entry, signature, values, self.device, partial(self._prepare, entry))
-        if self.device != "cpu":
+        kind = PortableCall if self._is_portable else Call
+        call = kind(entry, signature, values, self.device, partial(self._prepare, entry))
+        if self.device.startswith("cuda"):
             _note_odd_rows(entry, signature, values)
         return call.repeat
 
     def _prepare(self, entry: str, layout: Layout) -> Run:
         torch_tensors = layout.family not in (arrays.NUMPY, arrays.DLPACK)
-        on_stream = layout.device != "cpu" and torch_tensors and not self._iree_driver
+        on_stream = layout.device.startswith("cuda") and torch_tensors and not self._iree_driver
         return self._executor(layout.device, on_stream).prepare(entry, layout)
 
     def _executor(self, device: str, on_stream: bool) -> Executor:
@@ -82,6 +88,8 @@ class Program:
                 raise ArtifactError(f"device {device} cannot run this artifact: {reason}")
             if device == "cpu":
                 executor = CpuExecutor(self.artifact)
+            elif self._is_portable:
+                executor = PortableExecutor(self.artifact, device)
             else:
                 kind = StreamExecutor if on_stream else IreeGpuExecutor
                 executor = kind(self.artifact, devices.gpu(device))

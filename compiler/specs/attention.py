@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from kernmill.compiler.specs import kv_cache
+from kernmill.compiler.specs.indices import checked, expect, positions
 from kernmill.compiler.specs.spec import Inference, Scalar, op
 from kernmill.errors import ArgumentError, UnsupportedError
 
@@ -177,49 +178,76 @@ def _attention(
     - A causal query also sees `lookahead` later keys.
     """
     (tokens, heads, head_size), (blocks, block_size, kv_heads, _) = q.shape, k_cache.shape
-    if v_cache is None:
-        v_cache, v_new = (k if k is None else k[..., :value_size] for k in (k_cache, k_new))
-    assert v_cache is not None
-    out = q.new_zeros(tokens, heads, v_cache.shape[3])
-    lse = torch.full((tokens, heads), -math.inf, device=q.device)
-    if sinks is not None:
-        lse[:] = sinks
-    starts = list(range(tokens + 1)) if query_start is None else query_start.tolist()
-    for seq, length in enumerate(seq_lens.tolist()):
-        count = starts[seq + 1] - starts[seq] if query_counts is None else int(query_counts[seq])
-        rows, row = slice(starts[seq], starts[seq] + count), _entry(table_rows, seq, seq)
-        if row < 0:
-            continue
-        table = torch.arange(blocks, device=q.device) if block_table is None else block_table[row]
-        first, cached = _entry(first_key, seq, 0), length - count * (k_new is not None)
-        keys = torch.arange(first, length, device=q.device)
-        old, new = keys[keys < cached], keys[keys >= cached]
-        old = old[table[old // block_size] >= 0]
-        k, v = (c[table[old // block_size], old % block_size].float() for c in (k_cache, v_cache))
-        if k_new is not None and v_new is not None:
-            k, v = (torch.cat([x, y[rows][new - cached]]) for x, y in ((k, k_new), (v, v_new)))
+    pages = blocks if block_table is None else block_table.shape[1]
+    room = pages * block_size
+    seq, rank, count = _owners(tokens, seq_lens, query_start, query_counts)
+    row = seq
+    if table_rows is not None and block_table is not None:
+        row = table_rows[seq].where(seq >= 0, -1)
+        row = checked(row, block_table.shape[0], "table_rows", "a row of block_table")
+    length = seq_lens[seq].where(row >= 0, 0)
+    cached = length if k_new is None else length - count
+    fits = expect((length >= 0) & (cached <= room), "seq_lens", "0 to pages * block_size")
+    length, cached, first = length.where(fits, 0), cached.where(fits, 0), torch.zeros_like(length)
+    if first_key is not None:
+        first = first_key[seq].where(length > 0, 0)
+        expect((first >= 0) & (first <= length), "first_key", "0 to the sequence's length")
+
+    # From here on, each query has a row of all the keys that there is room for.
+    keys = positions(room if k_new is None else room + tokens, q)
+    ahead = keys - (rank + (first if top_left else length - count))
+    seen = (keys >= first) & (keys < length)
+    if causal:
+        seen = seen & (ahead <= (0 if lookahead is None else lookahead))
+    if window is not None:
+        seen = seen & (ahead > -window)
+    page, is_new = keys.clamp(max=room - 1) // block_size, keys >= cached
+    block = page if block_table is None else block_table.flatten()[row * pages + page]
+    block = checked(block.where(seen & ~is_new, -1), blocks, "block_table", "a block of the cache")
+    seen, slots = seen & (is_new | (block >= 0)), block * block_size + keys % block_size
+    k, v = k_cache.flatten(0, 1), (k_cache if v_cache is None else v_cache).flatten(0, 1)
+    k, v = k[slots].float(), v[..., :value_size][slots].float()
+    if k_new is not None:
+        v_new = k_new[..., :value_size] if v_new is None else v_new
+        own = (positions(tokens, q)[:, None] - rank + keys - cached).clamp(0, tokens - 1)
+        k, v = (
+            y[own].float().where(is_new[..., None, None], x) for x, y in ((k, k_new), (v, v_new))
+        )
+    if k_cache.dtype != q.dtype:
         k, v = k * kv_cache.scale_of(k_scale, k_scales), v * kv_cache.scale_of(v_scale, v_scales)
-        k, v = (x.repeat_interleave(heads // kv_heads, 1) for x in (k, v))
-        logits = torch.einsum("qhd,khd->qhk", q[rows].float(), k)
-        logits *= head_size**-0.5 if scale is None else scale
-        if softcap is not None:
-            logits = softcap * torch.tanh(logits / softcap)
-        positions = torch.arange(count, device=q.device) + (first if top_left else length - count)
-        ahead = torch.cat([old, new]) - positions[:, None, None]
-        if alibi_slopes is not None:
-            logits += alibi_slopes.float()[:, None] * ahead
-        if causal:
-            logits.masked_fill_(ahead > (lookahead or 0), -math.inf)
-        if window is not None:
-            logits.masked_fill_(ahead <= -window, -math.inf)
-        lse[rows] = torch.logaddexp(lse[rows], logits.logsumexp(-1))
-        shares = torch.exp(logits - lse[rows, :, None]).masked_fill(logits == -math.inf, 0)
-        out[rows] = torch.einsum("qhk,khd->qhd", shares, v)
-    return (out, lse) if return_lse else out
+
+    groups = kv_heads, heads // kv_heads
+    logits = torch.einsum("tgrd,tkgd->tgrk", q.float().unflatten(1, groups), k)
+    logits = logits * (head_size**-0.5 if scale is None else scale)
+    if softcap is not None:
+        logits = softcap * torch.tanh(logits / softcap)
+    if alibi_slopes is not None:
+        logits = logits + alibi_slopes.float().view(*groups, 1) * ahead[:, None, None]
+    logits = logits.where(seen[:, None, None], -math.inf)
+    lse = logits.logsumexp(-1)
+    if sinks is not None:
+        lse = torch.logaddexp(lse, sinks.float().view(groups))
+    shares = torch.exp(logits - lse[..., None]).where(logits != -math.inf, 0)
+    out = torch.einsum("tgrk,tkgd->tgrd", shares, v.where(seen[..., None, None], 0))
+    out = out.flatten(1, 2).to(q.dtype)
+    return (out, lse.flatten(1)) if return_lse else out
 
 
-def _entry(indices: Tensor | None, seq: int, default: int) -> int:
-    return default if indices is None else int(indices[seq])
+def _owners(
+    tokens: int, seq_lens: Tensor, query_start: Tensor | None, query_counts: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Columns with each query's sequence or -1, its rank among its queries, and their count."""
+    token = positions(tokens, seq_lens)[:, None]
+    if query_start is None:
+        return token, torch.zeros_like(token), torch.ones_like(token)
+    seqs = positions(seq_lens.shape[0], seq_lens)
+    starts = query_start[seqs]
+    ends = query_start[seqs + 1] if query_counts is None else starts + query_counts
+    begins = starts == 0 if query_counts is None else starts >= 0
+    rises = torch.where(seqs == 0, begins, starts >= ends[seqs - 1]) & (starts <= ends)
+    expect(rises & (ends <= tokens), "query_start", "a rise from 0 to at most tokens")
+    seq = seqs.where((starts <= token) & (token < ends), -1).amax(1, keepdim=True)
+    return seq, token - starts[seq], (ends - starts)[seq]
 
 
 def _split_rules(call: Inference) -> None:

@@ -1,10 +1,10 @@
 """Products with a stack of weights."""
 
-import torch
 from torch import Tensor
 
 from kernmill.compiler.specs.gemm import check_act_quant
-from kernmill.compiler.specs.moe import check_expert_count
+from kernmill.compiler.specs.indices import checked
+from kernmill.compiler.specs.moe import by_experts, check_expert_count
 from kernmill.compiler.specs.spec import Inference, op
 
 
@@ -53,9 +53,5 @@ def grouped_linear(
     act_quant: str | None = None,
 ) -> Tensor:
     """`linear` of each token with each of the experts that `ids` names. An id of -1 gives zeros."""
-    out = x.new_zeros(*ids.shape, weight.shape[1])
-    for expert in range(len(weight)):
-        tokens, choices = torch.where(ids == expert)
-        product = x[tokens].float() @ weight[expert].float().T
-        out[tokens, choices] = (product if bias is None else product + bias[expert]).to(x.dtype)
-    return out
+    ids = checked(ids, len(weight), "ids", "the id of an expert")
+    return by_experts(x[:, None], weight, ids, bias).where(ids[..., None] >= 0, 0).to(x.dtype)

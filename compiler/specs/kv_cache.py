@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kernmill.compiler.specs.indices import put
 from kernmill.compiler.specs.spec import Inference, Scalar, op
 from kernmill.errors import ArgumentError
 from kernmill.runtime.dtypes import DTYPES, FP8_MAX
@@ -53,7 +54,7 @@ def split_rules(call: Inference) -> None:
 
 def scale_of(scale: float | None, scales: Tensor | None) -> Tensor | float:
     """What multiplies [..., kv_heads, size]."""
-    return (scale or 1) if scales is None else scales[:, None]
+    return scales[:, None] if scales is not None else 1 if scale is None else scale
 
 
 def unsplit(k_cache: Tensor, v_cache: Tensor, head_size: int, piece: int) -> tuple[Tensor, Tensor]:
@@ -67,12 +68,6 @@ def _stored(x: Tensor, dtype: torch.dtype, scale: Tensor | float) -> Tensor:
         return x
     limit = torch.finfo(dtype).max
     return (x.float() / scale).clamp(-limit, limit).to(dtype)
-
-
-def _put(cache: Tensor, slots: Tensor, rows: Tensor) -> None:
-    real, block_size = slots >= 0, cache.shape[1]
-    rows = rows.view(len(rows), *cache.shape[2:])
-    cache[slots[real] // block_size, slots[real] % block_size] = rows[real]
 
 
 _WRITING: dict[str, Any] = {
@@ -107,8 +102,8 @@ def write_kv(
     An fp8 cache holds each value divided by its scale (1 unless given), and saturates. `k_scales`
     and `v_scales` give the scales as tensors: one, or one for each head.
     """
-    _put(k_cache, slots, _stored(k, k_cache.dtype, scale_of(k_scale, k_scales)))
-    _put(v_cache, slots, _stored(v, v_cache.dtype, scale_of(v_scale, v_scales)))
+    put(k_cache, slots, _stored(k, k_cache.dtype, scale_of(k_scale, k_scales)))
+    put(v_cache, slots, _stored(v, v_cache.dtype, scale_of(v_scale, v_scales)))
 
 
 @op(types=_WRITTEN, rules=cache_rules, **_WRITING)
@@ -123,6 +118,7 @@ def _write_rows(
     v_scales: Tensor | None = None,
 ) -> None:
     """`write_kv` for vLLM, in which any negative slot is padding. So it is in the next two."""
+    slots = slots.clamp(min=-1)
     write_kv.definition(k, v, k_cache, v_cache, slots, k_scales=k_scales, v_scales=v_scales)
 
 
@@ -140,8 +136,9 @@ def _write_split(
 ) -> None:
     """`_write_rows` for the x-split layout."""
     keys, values = unsplit(k_cache, v_cache, k.shape[2], piece)
-    _put(keys, slots, _stored(k, keys.dtype, scale_of(None, k_scales)))
-    _put(values, slots, _stored(v, values.dtype, scale_of(None, v_scales)))
+    slots = slots.clamp(min=-1)
+    put(keys, slots, _stored(k, keys.dtype, scale_of(None, k_scales)))
+    put(values, slots, _stored(v, values.dtype, scale_of(None, v_scales)))
 
 
 def _scaled_latent_rules(call: Inference) -> None:
@@ -166,7 +163,8 @@ def _write_scaled_latent(latent: Tensor, rotary: Tensor, cache: Tensor, slots: T
     runs = latent.float().unflatten(1, (-1, _SCALED_TOGETHER))
     scales = (runs.abs().amax(2, keepdim=True) / FP8_MAX).clamp(min=torch.finfo(runs.dtype).tiny)
     parts = _stored(runs, torch.float8_e4m3fn, scales), scales, rotary.clone()
-    _put(cache, slots, torch.cat([part.flatten(1).view(torch.uint8) for part in parts], 1))
+    entries = torch.cat([part.flatten(1).view(torch.uint8) for part in parts], 1)
+    put(cache, slots.clamp(min=-1), entries)
 
 
 def _conversion_rules(call: Inference) -> None:

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from kernmill.compiler.specs.gemm import check_act_quant
+from kernmill.compiler.specs.indices import checked
 from kernmill.compiler.specs.rows import gated_activation
 from kernmill.compiler.specs.spec import Inference, op
 from kernmill.errors import ArgumentError
@@ -14,6 +15,12 @@ MAX_EXPERTS = 4096
 def check_expert_count(call: Inference, name: str) -> None:
     if (experts := call.sizes["experts"]) > MAX_EXPERTS:
         raise ArgumentError(f"{name}: expected at most {MAX_EXPERTS} experts, got {experts}")
+
+
+def by_experts(x: Tensor, weight: Tensor, ids: Tensor, bias: Tensor | None) -> Tensor:
+    """Each of x's rows, [tokens, choices, k], through the linear layer of its expert."""
+    product = torch.einsum("tck,tcnk->tcn", x.float(), weight[ids].float())
+    return product if bias is None else product + bias[ids]
 
 
 def _experts_rules(call: Inference) -> None:
@@ -62,16 +69,15 @@ def fused_experts(
     `expert_map` turns an id into an index of w13 and w2. An id or index of -1 adds nothing.
     `activation` and `gate`, which may give w13's rows another order, are `gated_activation`'s.
     """
-    local = topk_ids if expert_map is None else expert_map[topk_ids].masked_fill(topk_ids < 0, -1)
-    out = torch.zeros_like(x, dtype=torch.float32)
-    for expert in range(len(w13)):
-        tokens, ranks = torch.where(local == expert)
-        first = x[tokens].float() @ w13[expert].float().T
-        first = first if w13_bias is None else first + w13_bias[expert]
-        second = gated_activation.definition(first, activation, gate=gate) @ w2[expert].float().T
-        second = second if w2_bias is None else second + w2_bias[expert]
-        out.index_add_(0, tokens, second * topk_weights[tokens, ranks, None])
-    return out.to(x.dtype)
+    experts = len(w13 if expert_map is None else expert_map)
+    ids = checked(topk_ids, experts, "topk_ids", "the id of an expert")
+    if expert_map is not None:
+        ids = checked(
+            expert_map[ids].where(ids >= 0, -1), len(w13), "expert_map", "an index of w13"
+        )
+    first = by_experts(x[:, None], w13, ids, w13_bias)
+    second = by_experts(gated_activation.definition(first, activation, gate=gate), w2, ids, w2_bias)
+    return (second * topk_weights[..., None]).where(ids[..., None] >= 0, 0).sum(1).to(x.dtype)
 
 
 @op(

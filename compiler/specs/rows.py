@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from kernmill.compiler.specs.indices import checked
 from kernmill.compiler.specs.spec import Inference, Scalar, op
 from kernmill.errors import ArgumentError, _unknown
 
@@ -89,8 +90,9 @@ def layer_norm(
 
     With `residual`, x is first added to that in place, and the sum is normalized.
     """
-    weight, bias = (t if t is None else t.float() for t in (weight, bias))
-    return functional.layer_norm(_added(x, residual), x.shape[-1:], weight, bias, eps).to(x.dtype)
+    y = _added(x, residual)
+    y = rms_norm.definition(y - y.mean(-1, keepdim=True), weight, eps=eps)
+    return (y if bias is None else y + bias).to(x.dtype)
 
 
 def _gelu_new(x: Tensor) -> Tensor:
@@ -156,7 +158,7 @@ def gated_activation(
         gates, up = gates.float().clamp(max=limit), up.float().clamp(-limit, limit) + 1
         gates = gates * torch.sigmoid(alpha * gates)
     elif activation == "relu":
-        gates = functional.threshold(gates.float(), threshold, 0.0)
+        gates = gates.float().masked_fill(gates.float() <= threshold, 0)
     else:
         gates = ACTIVATIONS[activation](gates).float()
     return (_rounding(x.dtype, stepwise)(gates) * up).to(x.dtype)
@@ -213,6 +215,7 @@ def rotary_embedding(
     `neox`, else (2i, 2i + 1). With `q_weight` and `k_weight`, each head goes through `rms_norm`
     first. `stepwise` rounds each product to q's dtype. A token at position -1 is left as it is.
     """
+    positions = checked(positions, cos_sin_cache.shape[0], "positions", "a row of cos_sin_cache")
     cos, sin = cos_sin_cache[positions, None].float().chunk(2, -1)
     pairs, real = cos.shape[-1], (positions >= 0)[:, None, None]
     first = slice(0, pairs) if neox else slice(0, 2 * pairs, 2)

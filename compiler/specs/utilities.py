@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from kernmill.compiler.specs.indices import checked
 from kernmill.compiler.specs.spec import Inference, op
 from kernmill.errors import ArgumentError
 
@@ -32,6 +33,7 @@ def hadamard_transform(x: Tensor) -> Tensor:
 )
 def _select_columns(x: Tensor, order: Tensor) -> Tensor:
     """x[..., order], with zeros for -1."""
+    order = checked(order, x.shape[-1], "order", "a column of x")
     return torch.where(order >= 0, x[..., order], 0)
 
 

@@ -11,9 +11,10 @@ from types import ModuleType
 
 from kernmill.errors import CompileError
 from kernmill.targets import Target
-from kernmill.targets.toolchain import cpu, cuda, hip, programs
+from kernmill.targets.toolchain import cpu, cuda, hip, programs, spirv
 
 _DEVICES: dict[str, ModuleType] = {"cpu": cpu, "cuda": cuda, "hip": hip}
+_DEVICES |= {"vulkan": spirv, "metal": spirv}
 PACKAGES = {
     device: ("torch", "torch-mlir", "iree-base-compiler", *module.PACKAGES)
     for device, module in _DEVICES.items()

@@ -1,0 +1,76 @@
+"""Forms of torch's ops from which IREE makes working SPIR-V: maps, gathers and reductions."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from kernmill.compiler.lower import Body, Lowered, lower_function
+from kernmill.compiler.portable import dispatches
+
+aten = torch.ops.aten
+
+
+def lower(body: Body, inputs: Sequence[Any], name: str, shown: str) -> Lowered:
+    def with_forms(*values: Any) -> Sequence[Tensor]:
+        with _Forms():
+            return body(*values)
+
+    return lower_function(with_forms, inputs, name, shown, _DECOMPOSITIONS, dispatches.form)
+
+
+class _Forms(TorchFunctionMode):
+    """torch takes an einsum apart before a table of decompositions can see it."""
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        return (_einsum if function is torch.einsum else function)(*args, **(kwargs or {}))
+
+
+def _einsum(equation: str, *operands: Tensor) -> Tensor:
+    """For one summed axis. Unlike a batched product, it fuses with a gather of its operands."""
+    given, kept = equation.split("->")
+    (summed,) = set(given) - set(kept + ",")
+    order = kept + summed
+
+    def aligned(labels: str, x: Tensor) -> Tensor:
+        x = x.permute([labels.index(label) for label in order if label in labels])
+        return x[tuple(slice(None) if label in labels else None for label in order)]
+
+    left, right = map(aligned, given.split(","), operands)
+    return (left * right).sum(-1)
+
+
+def _first_in_order(x: Tensor, count: int, dim: int, descending: bool) -> tuple[Tensor, Tensor]:
+    """A stable sort, in which each element counts those before it. NaN is the largest."""
+    x = x.movedim(dim, -1)
+    index = torch.arange(x.shape[-1], dtype=torch.int32)
+    own, other = x[..., None], x[..., None, :]
+    high, low = (other, own) if descending else (own, other)
+    beats, ties = (
+        (high > low) | (high.isnan() & ~low.isnan()),
+        (own == other) | (own.isnan() & other.isnan()),
+    )
+    ranks = (beats | (ties & (index < index[:, None]))).sum(-1, dtype=torch.int32)
+    found = ranks[..., None, :] == torch.arange(count, dtype=torch.int32)[:, None]
+    order = index.where(found, 0).amax(-1).long()
+    return x.gather(-1, order).movedim(-1, dim), order.movedim(-1, dim)
+
+
+def _sort(x: Tensor, dim: int = -1, descending: bool = False, stable: bool = True) -> Any:
+    return _first_in_order(x, x.shape[dim], dim, descending)
+
+
+def _topk(x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
+    return _first_in_order(x, k, dim, largest)
+
+
+_DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
+    aten.__rshift__.Tensor: torch.bitwise_right_shift,
+    aten.sort.default: _sort,
+    aten.sort.stable: _sort,
+    aten.topk.default: _topk,
+}
