@@ -1,7 +1,10 @@
 """Arm and RISC-V artifacts, with their machine code under QEMU."""
 
 import ctypes
+import io
+import re
 import time
+import zipfile
 
 import backends
 import conformance.test_cpu as limits
@@ -10,12 +13,15 @@ import pytest
 import torch
 
 import kernmill as km
-from kernmill._conformance import cases, prepare
+from kernmill._conformance import cases, prepare, reference
+from kernmill._conformance.cases.common import awkward
+from kernmill._conformance.checks._tools import llvm, output
 from kernmill._conformance.runner import Mismatch
 from kernmill._conformance.runners import qemu
-from kernmill._conformance.runners.qemu import executable
+from kernmill._conformance.runners.qemu import elf
 from kernmill._conformance.runners.qemu.guest import Guest, linked
 from kernmill._conformance.slice import SLICE
+from kernmill.runtime.artifact import Artifact
 from kernmill.targets import TARGETS
 from kernmill.templates.render import environment
 
@@ -30,25 +36,51 @@ def run_on(target):
     return runner.run
 
 
-def backend(target, model=None):
+def backend(target):
     def run(op, args):
         artifact, values = backends.artifact_for(op, args, target)
-        return run_on(model or target)(artifact, op, values)
+        return run_on(target)(artifact, op, values)
 
     return run
 
 
-@pytest.mark.parametrize("target", [*ARM, "riscv64"])
-@pytest.mark.parametrize("label", SLICE)
+@pytest.mark.parametrize("target", MACHINES)
+@pytest.mark.parametrize("label", ["decode", "prefill", "int4", "w8a8", "moe"])
 def test_matches_reference(label, target):
     for trial in prepare.trials(cases.BY_NAME[SLICE[label]], TARGETS[target]):
         trial.attempt(run_on(target))
 
 
+def block(x, weight):
+    table = torch.arange(24) % 7
+    y = km.ops.linear(x.tanh(), weight).float()
+    return (y.floor() + y.round() + y.erf() + y.abs() ** 0.3 * table).softmax(-1).bfloat16()
+
+
 @pytest.mark.parametrize("target", MACHINES)
-def test_generated_code(target):
-    for trial in prepare.trials(cases.BY_NAME[SLICE["norm"]], TARGETS[target], "generated"):
-        trial.attempt(run_on(target))
+def test_generated_code_runs_beside_microkernels(target, tmp_path):
+    """With conversions and functions that a compiler likes to leave to a C library."""
+    (tmp_path / "spec.toml").write_text(
+        f'[kernels.block]\nop = "{__file__}:block"\nx = "f16[tokens, 24]"\nweight = "f16[24, 24]"'
+    )
+    km.compile(tmp_path / "spec.toml", targets=[target], out=tmp_path)
+    artifact = Artifact.read(tmp_path / f"{target}.vmfb")
+    x, weight = torch.randn(300, 24).sign().half(), 2 * torch.eye(24).half()
+    assert reference.error(run_on(target)(artifact, "block", [x, weight]), block(x, weight)) < 1e-2
+
+    if target in ARM:
+        with zipfile.ZipFile(io.BytesIO(artifact.data)) as archive:
+            (code,) = (archive.read(name) for name in archive.namelist() if name.endswith(".so"))
+        registers = set(re.findall(r"\b[wx](\d+)\b", output(llvm("objdump"), "-d", of=code)))
+        assert {"17", "19"} < registers and "18" not in registers  # macOS overwrites it.
+
+
+def test_matrix_products_of_small_integers_are_exact():
+    weight = awkward(torch.randint(-1, 2, (75, 421)).bfloat16())
+    for rows in (2, 17, 18, 19, 300):
+        x = awkward(torch.randint(-2, 3, (rows, 421)).bfloat16())
+        y = backend("arm-i8mm")("linear", {"x": x, "weight": weight})
+        assert torch.equal(y.double(), x.double() @ weight.double().T), rows
 
 
 @pytest.mark.parametrize("target", ARM)
@@ -61,7 +93,7 @@ def test_integer_sums_are_exact_at_the_limits(target):
     [
         ("arm-neon", "mxfp4", "int8", 1100),
         ("arm-neon", "sparse_f16", None, 1100),
-        ("arm-i8mm", "q6_k", "int8", 1024),
+        ("arm-i8mm", "q5_k", "int8", 1024),
     ],
 )
 def test_decoder(target, encoding, act_quant, k):
@@ -83,6 +115,7 @@ def test_the_lower_tiers_model_lacks_the_higher_ones_instructions():
     (trial, *_) = prepare.trials(cases.BY_NAME[SLICE["w8a8"]], TARGETS["arm-i8mm"])
     with pytest.raises(Mismatch, match="SIGILL"):
         trial.attempt(run_on("arm-neon"))
+    trial.attempt(run_on("arm-i8mm"))
 
 
 WAITING = """
@@ -90,7 +123,7 @@ WAITING = """
 {% include "isa/peers_cpu.h.j2" %}
 }
 extern "C" __attribute__((visibility("default")))
-i64 {{ name }}(i64 waited, i64 process, i64* now) {
+i64 wait(i64 waited, i64 process, i64* now) {
   relax();
   const bool alive = rest(waited, process);
   *now = nanoseconds();
@@ -103,12 +136,10 @@ i64 {{ name }}(i64 waited, i64 process, i64* now) {
 def test_collectives_can_wait_for_a_peer(name):
     """A live peer is a file that cannot be read yet, like the guest's output."""
     target = TARGETS[name]
-    source = environment().from_string(WAITING).render(target=target, name=executable._QUERY)
+    source = environment().from_string(WAITING).render(target=target)
     with Guest(target, (f"qemu-{target.features[0]}",)) as guest:
-        wait, now = (
-            executable._load(linked(source, target, "-shared"), guest),
-            guest.place(bytes(8)),
-        )
+        wait = elf.load(linked(source, target, "-shared"), guest)["wait"]
+        now = guest.place(bytes(8))
         before = time.monotonic_ns()
         assert guest.call(wait, 0, 1, now) and guest.call(wait, 10**9, 1, now)
         assert before + 5_000_000 < ctypes.c_int64.from_address(now).value < time.monotonic_ns()

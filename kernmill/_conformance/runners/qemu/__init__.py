@@ -7,8 +7,8 @@ artifact's own executable, generated code included, in a process of qemu-user.
 import ctypes
 import shutil
 import subprocess
-import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -19,8 +19,10 @@ from kernmill._emulator.replay import regions
 from kernmill.runtime import iree_cpu, status, threads, vm
 from kernmill.runtime.artifact import Artifact
 from kernmill.runtime.call import Call, Layout
+from kernmill.runtime.manifest import Signature
 from kernmill.targets import Target, toolchain
 
+_BLOCK = 64  # Bytes of the status block.
 # Each lacks the instructions of the tiers above its own.
 _MODELS = {"arm-i8mm": "max,sve=off,sme=off", "arm-neon": "neoverse-n1", "riscv64": "sifive-u54"}
 
@@ -28,8 +30,8 @@ _MODELS = {"arm-i8mm": "max,sve=off,sme=off", "arm-neon": "neoverse-n1", "riscv6
 def runner(target: Target) -> Runner | str | None:
     if (model := _MODELS.get(target.name)) is None:
         return None
-    if sys.platform != "linux" or not shutil.which(program := f"qemu-{target.features[0]}"):
-        return f"qemu-{target.features[0]} is not installed"
+    if not shutil.which(program := f"qemu-{target.features[0]}"):
+        return f"{program} is not installed"
     if toolchain.version("ziglang") is None:
         return "ziglang, which builds the program for QEMU, is not installed"
     version = subprocess.run([program, "--version"], capture_output=True, text=True).stdout.split()
@@ -44,45 +46,49 @@ def run(
     status.FAULTS.update(artifact.manifest.faults)
 
     def execute(layout: Layout, inputs: list[int]) -> None:
-        with Guest(target, qemu) as guest:
-            _invoke(guest, artifact, entry, layout, inputs)
+        with (
+            Guest(target, qemu) as guest,
+            _lent(guest, signature, layout, inputs) as moved,
+            executable.forwarded(artifact, guest) as patched,
+        ):
+            _invoke(guest, patched, entry, layout, moved)
 
     call = Call(entry, signature, values, "cpu", lambda layout: partial(execute, layout))
     return call.repeat(values)
 
 
+@contextmanager
+def _lent(
+    guest: Guest, signature: Signature, layout: Layout, inputs: list[int]
+) -> Iterator[list[int]]:
+    """The inputs, with addresses of copies in the guest. What changes there is copied back."""
+    before = {r: ctypes.string_at(r.start, len(r)) for r in regions(signature, layout, inputs)}
+    places = {region: guest.place(data, like=region.start) for region, data in before.items()}
+
+    def moved(address: int) -> int:
+        found = (at + address - r.start for r, at in places.items() if address in r)
+        return next(found, guest.nowhere)
+
+    pairs = zip(signature.moving, inputs, strict=True)
+    try:
+        yield [moved(value) if name.endswith(".address") else value for name, value in pairs]
+    finally:
+        for region, at in places.items():
+            if ctypes.string_at(at, len(region)) != before[region]:
+                ctypes.memmove(region.start, at, len(region))
+
+
 def _invoke(
     guest: Guest, artifact: Artifact, entry: str, layout: Layout, inputs: list[int]
 ) -> None:
-    signature, count = artifact.manifest.entries[entry], threads.get_num_threads()
-    moved = {
-        span: guest.place(ctypes.string_at(span.start, len(span)), span.start)
-        for span in regions(signature, layout, inputs)
-    }
-
-    def relocated(address: int) -> int:
-        return next(
-            (to + address - r.start for r, to in moved.items() if address in r), guest.nowhere
-        )
-
-    pairs = zip(signature.moving, inputs, strict=True)
-    inputs = [relocated(value) if name.endswith(".address") else value for name, value in pairs]
-    block = guest.place(bytes(64))
-    spans = [
-        (block, 64),
-        (block, 64),
-        *((inputs[n], size) for n, size in vm.spans(signature, layout)),
-    ]
-    buffers = [iree_cpu.import_memory(*span) for span in spans]
-    integers, function = [*inputs, *layout.fixed.values(), count, count], vm.function_name(entry)
-    with executable.forwarded(artifact, guest) as patched:
-        module = vm.Module(patched, iree_cpu.calling_thread())
-        size = max(module.scratch_bytes(function, buffers, integers), 64)
+    module, function = vm.Module(artifact, iree_cpu.calling_thread()), vm.function_name(entry)
+    spans = vm.spans(artifact.manifest.entries[entry], layout)
+    block, count = guest.place(bytes(_BLOCK)), threads.get_num_threads()
+    buffers = [iree_cpu.import_memory(block, _BLOCK)] * 2  # The second stands in for the scratch.
+    buffers += [iree_cpu.import_memory(inputs[position], size) for position, size in spans]
+    integers = [*inputs, *layout.fixed.values(), count, count]
+    if size := module.scratch_bytes(function, buffers, integers):
         buffers[1] = iree_cpu.import_memory(guest.place(b"\xff" * size), size)
-        module.invoke(function, buffers, integers)
-        del module  # It points into the guest's memory.
-    for span, address in moved.items():
-        if ctypes.string_at(address, len(span)) != ctypes.string_at(span.start, len(span)):
-            ctypes.memmove(span.start, address, len(span))
+    module.invoke(function, buffers, integers)
     if word := ctypes.c_uint32.from_address(block).value:
         status.raise_fault(word)
