@@ -3,6 +3,7 @@
 That driver has a stream of its own, so a call waits for the device before and after it runs.
 """
 
+import ctypes
 import math
 import threading
 from functools import cache
@@ -35,7 +36,10 @@ def _device(gpu: Gpu) -> Any:
     if gpu.kind == "hip":  # By itself IREE looks for one name only, which torch's copy may lack.
         rt.flags.parse_flags(f"--hip_dylib_path=file:{hip.driver()._name}")
     driver = rt.get_driver(gpu.kind)
-    return driver.create_device(driver.query_available_devices()[gpu.ordinal])
+    device = driver.create_device(driver.query_available_devices()[gpu.ordinal])
+    if gpu.kind == "hip":  # Never freed: at exit, a buffer that went after it would crash.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(device))
+    return device
 
 
 def _allocate(size: int, gpu: Gpu) -> Any:
