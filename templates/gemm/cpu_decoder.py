@@ -40,9 +40,14 @@ class Decoder:
         return not self.weight.symmetric
 
     @property
+    def _is_flipped(self) -> bool:
+        """Whether codes are made signed, for a dot product that has no unsigned operand."""
+        return self.integers and self.weight.bits == 8 and "sdot" in self.target.instructions
+
+    @property
     def unpacks_to_bytes(self) -> bool:
         """Whether many rows of integers share a decoded copy of each piece."""
-        return self.integers and (self.width < 8 or self.on_matrices)
+        return self.integers and (self.width < 8 or self._is_flipped or self.on_matrices)
 
     @property
     def span(self) -> int:
@@ -82,8 +87,7 @@ class Decoder:
             "width": self.width,
             "step": self.step,
             "zero": zero,
-            # For a dot product that has no unsigned operand, codes are made this much smaller.
-            "flipped": 128 * (weight.bits == 8 and "sdot" in self.target.instructions),
+            "flipped": 128 * self._is_flipped,  # How much smaller that makes them.
             "has_minimum": self.has_minimum,
             "biased": self._is_biased,
             # A vector can be the table of all elements.
