@@ -1,0 +1,72 @@
+"""Holds a CPU's products and attention to their instructions, and looks for spilled registers."""
+
+import io
+import re
+import zipfile
+from collections.abc import Iterator, Sequence
+
+from kernmill._conformance.checks._cpu_code import Function, functions
+from kernmill._conformance.checks._loops import Instruction
+from kernmill._conformance.runner import Mismatch
+from kernmill.runtime.artifact import Artifact
+from kernmill.targets import Target
+
+# By `isa`, and then by the operands' type. Any other type is widened to f32.
+_ON_VECTORS = {
+    "avx2": {"f32": "vfmadd", "i8": "vpmaddubsw", "i16": "vpmaddwd"},
+    "avx512": {"f32": "vfmadd", "i8": "vpdpbusd", "bf16": "vdpbf16ps"},
+    "neon": {"f32": "fmla", "i8": "sdot", "bf16": "bfdot"},
+}
+_ON_MATRICES = {
+    "avx512": {"i8": "tdpbsud", "bf16": "tdpbf16ps"},
+    "neon": {"i8": "usmmla", "bf16": "bfmmla"},
+}
+_MULTIPLYING = re.compile(r"(gemm_cpu|attention_cpu|attention_cpu_split)_[0-9a-f]{10}")
+_MANY_ROWS = re.compile(r"multiply_decoded|multiply_block|IntegerSpans<6>|attend_band")
+_SOFTMAX = ("vmax", "vcmp", "vscalef", "fmax", "fcm")
+_SHORT_OF_REGISTERS = ("x86-avx2",)  # Its integer products for many rows are known to spill.
+
+
+def instructions(artifact: Artifact, entry: str, target: Target) -> tuple[str, ...] | None:
+    """A loop for many rows must not spill. Any other that does is named among the results."""
+    if target.device != "cpu":
+        return None
+    found = (name for kernel in kernels(artifact, target) for name in inspect(*kernel, target))
+    return tuple(dict.fromkeys(found))
+
+
+def kernels(artifact: Artifact, target: Target) -> Iterator[tuple[str, bytes]]:
+    """For each tuned kernel that multiplies, the instruction that it claims, and its object."""
+    with zipfile.ZipFile(io.BytesIO(artifact.data)) as archive:
+        for path in archive.namelist() if target.isa in _ON_VECTORS else ():
+            stem, _, suffix = path.rpartition(".")
+            if suffix == "cc" and _MULTIPLYING.fullmatch(stem.removeprefix("kernmill/")):
+                yield _claim(archive.read(path).decode(), target), archive.read(f"{stem}.o")
+
+
+def inspect(claim: str, binary: bytes, target: Target) -> list[str]:
+    found, parts = [claim], list(functions(binary))
+    if not any(each.mnemonic.startswith(claim) for part in parts for each in part.code):
+        raise Mismatch(f"the kernel's code has no {claim}")
+    for function, loop in ((part, loop) for part in parts for loop in part.loops_of(claim)):
+        if spills := function.spills(loop):
+            if is_for_many_rows(function, loop) and target.name not in _SHORT_OF_REGISTERS:
+                first = f"{spills[0].mnemonic} {spills[0].operands}"
+                raise Mismatch(f"{function.name} spills in its loop of {claim}: {first}")
+            found.append("(spills)")
+    return found
+
+
+def is_for_many_rows(function: Function, loop: Sequence[Instruction]) -> bool:
+    is_softmax = any(each.mnemonic.startswith(_SOFTMAX) for each in loop)
+    return bool(_MANY_ROWS.search(function.name)) and not is_softmax
+
+
+def _claim(source: str, target: Target) -> str:
+    dtype = re.findall(r"using (?:X|Cached) = (\w+);", source)[0]
+    if "using Matrices = " in source:
+        return _ON_MATRICES[target.isa][dtype]
+    if dtype == "i8" and "usdot" in target.instructions:
+        return "usdot"
+    is_widened = dtype not in ("i8", "i16", *target.dot_products)
+    return _ON_VECTORS[target.isa]["f32" if is_widened else dtype]
