@@ -132,7 +132,7 @@ void run_block() {
 void run(const Launch& next) {
   launch = next;
   if (launch.threads % 32 || launch.threads > MOST_THREADS) fail("a block must have a multiple of 32 threads, up to 1024");
-  if (posix_memalign((void**)&shared, 1024, launch.shared_bytes)) fail("out of memory");
+  shared = (u8*)allocate_shared(launch.shared_bytes);
   for (current_block = 0; current_block < launch.blocks; ++current_block) run_block();
   free(shared);
 }
@@ -150,6 +150,12 @@ u8* shared_memory() { return shared; }
 void block_barrier() {
   fibers[current].path = path();
   pause(AT_BARRIER);
+}
+
+void* allocate_shared(u64 bytes) {
+  void* memory;
+  if (posix_memalign(&memory, 1024, bytes)) fail("out of memory");
+  return memory;
 }
 
 bool claim_shared(void* variable, u64 bytes) {

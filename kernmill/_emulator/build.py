@@ -28,7 +28,7 @@ _KERNEL_FLAGS = (
 )
 _MACHINE_FLAGS = ("-O2", "-fno-builtin-memmove", "-rdynamic", "-Wl,--no-as-needed")
 _MACROS = re.compile(r"(?m)^#define (INLINE|OUTLINED|UNROLL|SHARED|KERNEL)\b.*\n")
-_STATIC_SHARED = re.compile(r"(?m)^ *SHARED [^;,]*?(\w+)(\[[^;,]*\])?;")
+_STATIC_SHARED = re.compile(r"(?m)^( *SHARED [^;,]*?)(\w+)(\[[^;,]*\])?;")
 
 
 class Failure(Exception):
@@ -86,8 +86,7 @@ def for_host(source: str, target: Target) -> str:
         source = source.replace(real, _stand_in(target))
     else:
         raise Failure("the kernel was made from other primitives than this release has")
-    claim = r"\g<0> const bool \1_claimed = machine::claim_shared(&\1, sizeof(\1));"
-    return _STATIC_SHARED.sub(claim, source)
+    return _STATIC_SHARED.sub(r"\1\2_declared\3; ON_HEAP(\2);", source)
 
 
 @cache

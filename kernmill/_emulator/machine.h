@@ -16,6 +16,7 @@ void block_barrier();
 [[noreturn]] void fail(const char* message);
 
 u8* shared_memory();
+void* allocate_shared(u64 bytes);
 bool claim_shared(void* variable, u64 bytes);  // Counts a static variable towards the limit.
 
 // Copies land only when they are awaited, so that a missing wait shows.
@@ -41,6 +42,7 @@ struct Product {
   Element of_a, of_b;
   const void *a, *b;
   void* c;
+  float least = 0;  // Elements of a and b that are smaller count as zero.
 };
 void multiply(const Product& product);
 void multiply_sparse(const Product& product, u32 positions, int selector);
@@ -64,5 +66,9 @@ template <u64... I, class... Parameter> void call(void (*kernel)(Parameter...), 
 #define UNROLL
 #define SHARED static
 #define KERNEL(...) extern "C" void
+// AddressSanitizer guards no static variable of an inline function, so SHARED ones move to the heap.
+#define ON_HEAP(name)                                                                                 \
+  static auto& name = *(decltype(&name##_declared))machine::allocate_shared(sizeof(name##_declared)); \
+  const bool name##_claimed = machine::claim_shared(&name, sizeof(name))
 #define ENTRY(kernel) \
   extern "C" __attribute__((visibility("default"))) void entry(const machine::u64* arguments) { machine::call(kernel, arguments); }

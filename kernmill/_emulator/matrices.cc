@@ -48,7 +48,8 @@ void gather(Matrix& matrix, void* const* lanes, bool of_b, int depth) {
       fail("the halves of a wave give WMMA different operands");
     for (int i = 0; i < count; ++i) {
       const Place place = operand_place(product.family, of_b, lane, i, count, in_word);
-      matrix[place.row][place.column] = widen(element, fragment(lane)[i / in_word] >> i % in_word * bits);
+      const float x = widen(element, fragment(lane)[i / in_word] >> i % in_word * bits);
+      matrix[place.row][place.column] = __builtin_fabsf(x) < product.least ? 0 : x;
     }
   }
 }

@@ -38,7 +38,8 @@ class Memory:
 
     def run(self, target: Target, launches: Sequence[Launch]) -> None:
         self._arena += bytes(_GAP + -len(self._arena) % _GAP)
-        script = [_words(target.warp, target.shared_bytes, _BASE, len(self._arena)), self._arena]
+        script = [_words(target.warp, target.shared_bytes, _BASE, len(self._arena))]
+        script.append(bytes(self._arena))
         script.append(_words(len(self._regions), *(n for pair in self._regions for n in pair)))
         script.append(_words(len(launches)))
         for library, blocks, threads, shared_bytes, arguments in launches:

@@ -13,6 +13,7 @@ from kernmill.runtime import layouts, plan, status
 from kernmill.runtime.artifact import Artifact
 from kernmill.runtime.call import Call, Layout
 from kernmill.runtime.dtypes import DTYPES
+from kernmill.runtime.expr import evaluate
 from kernmill.runtime.manifest import KernelLaunch, Signature, WeightParameter
 from kernmill.targets import TARGETS, Target
 
@@ -60,16 +61,16 @@ def regions(signature: Signature, layout: Layout, inputs: list[int]) -> list[ran
     extents = dict(layout.extents)
     for weight in (p for p in signature.parameters if isinstance(p, WeightParameter)):
         for part, kind in layouts.buffer_types(weight.type, weight.layout).items():
-            elements = math.prod(map(int, kind.shape))
+            elements = math.prod(evaluate(size, {}) for size in kind.shape)
             extents[f"{weight.name}.{part}"] = elements * DTYPES[kind.dtype].size
     addresses = dict(zip(signature.moving, inputs, strict=True))
-    regions: list[range] = []
+    found: list[range] = []
     for start, size in sorted((addresses[f"{n}.address"], size) for n, size in extents.items()):
-        if regions and start in regions[-1]:
-            regions[-1] = range(regions[-1].start, max(regions[-1].stop, start + size))
+        if found and start in found[-1]:
+            found[-1] = range(found[-1].start, max(found[-1].stop, start + size))
         elif size:
-            regions.append(range(start, start + size))
-    return regions
+            found.append(range(start, start + size))
+    return found
 
 
 def _replay(
