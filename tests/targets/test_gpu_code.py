@@ -4,6 +4,7 @@ import io
 import re
 import zipfile
 
+import mock_gpu
 import pytest
 import torch
 from backends import artifact_for
@@ -56,6 +57,26 @@ def test_narrow_floats_are_multiplied_as_they_are(target, format, expected):
     artifact, _ = artifact_for("linear", args | {"act_quant": format}, target)
     found = gpu.instructions(artifact, "linear", TARGETS[target])
     assert found and all(re.fullmatch(expected, name) for name in found), found
+
+
+def _generated(x):
+    return x.sigmoid().sum(-1)
+
+
+@pytest.mark.parametrize("name", [n for n, t in TARGETS.items() if t.device in ("cuda", "hip")])
+def test_generated_code_is_for_the_chip_and_takes_what_the_plan_passes(name, tmp_path):
+    entry = {"op": _generated, "x": "bf16[tokens, 512]"}
+    km.compile({"kernels": {"total": entry}}, targets=[name], out=tmp_path)
+    artifact, chip = Artifact.read(tmp_path / f"{name}.vmfb"), TARGETS[name].features[0]
+    (step,) = artifact.manifest.entries["total"].plan.steps
+    image = artifact.member(step.image)
+    if name.startswith("hip"):
+        assert re.search(rf"amdhsa-[\w-]*-{chip}".encode(), image)
+        taken = mock_gpu.declared_arguments(image)[step.kernel]
+    else:
+        assert f".target {chip}\n" in image.decode()
+        taken = re.findall(rf"\.param [^\n]* {step.kernel}_param_\d+", image.decode())
+    assert len(taken) == len(step.arguments)
 
 
 # One loop that keeps SUMS sums in 32 registers, with a matrix instruction or without.

@@ -15,7 +15,9 @@ from backends import artifact_for
 from mock_gpu import Launch, Machine, forked
 
 import kernmill as km
-from kernmill import _tune, ops
+from kernmill import _eager, _tune, ops
+from kernmill.compiler import direct, pipeline
+from kernmill.compiler.specs import OPS
 from kernmill.runtime import devices
 from kernmill.runtime.artifact import Artifact
 from kernmill.runtime.manifest import Copy, Fill, Plan
@@ -231,6 +233,25 @@ def test_an_eager_op_runs_from_the_cache_and_reports_bad_indices(precompiled):
     with pytest.raises(km.ArgumentError, match="write_kv: slots: expected"):
         km.check_errors()
     km.check_errors()
+
+
+@pytest.fixture
+def tunable(needs_lds):
+    """As `kernmill tune` builds each of its candidates."""
+    target, values = TARGETS["hip-gfx942"], needs_lds[1]
+    function = _eager.specialize(OPS["hadamard_transform"], values)[0](target)
+    return direct.link(pipeline.front_end(function, target), target)
+
+
+@forked
+def test_a_kernel_linked_without_iree_launches_alike(needs_lds, tunable):
+    machine, seen = Machine(MI300), []
+    values = [machine.place(torch.ones(2, 4096)) for _ in ("x", "out")]
+    for artifact in (needs_lds[0], tunable):
+        machine.describe(artifact)
+        Program(artifact, "cuda").check("hadamard_transform", values)(values)
+        seen += machine.launches()
+    assert seen[0] == seen[1]
 
 
 @forked
