@@ -105,6 +105,7 @@ class WeightType:
     permuted: bool = False  # The codes lie in another order than the columns that they stand for.
     zero_bias: int = 0  # Added to the stored zero points, so that one may be 256.
     inputs: str | None = None
+    reduce_range: bool = False  # Its int8 values are -64 to 63.
 
     def __post_init__(self) -> None:
         if not isinstance(self.format, str) or self.format not in FORMATS:
@@ -115,7 +116,7 @@ class WeightType:
             )
         if self.group is not None and (type(self.group) is not int or self.group < 1):
             raise ArgumentError(f"group: expected a positive integer or None, got {self.group!r}")
-        for name in ("symmetric", "sparse", "permuted"):
+        for name in ("symmetric", "sparse", "permuted", "reduce_range"):
             if not isinstance(value := getattr(self, name), bool):
                 raise ArgumentError(f"{name}: expected True or False, got {value!r}")
         self._check_options(fixed := FORMATS[self.format])
@@ -146,6 +147,8 @@ class WeightType:
                 "sparse: expected one scale a row, and no zero point or permutation"
             )
         expect("zero_bias", *range(1 + (self.format == "int8" and not self.symmetric)))
+        if self.reduce_range and (self.format != "int8" or self.sparse or not self.symmetric):
+            raise ArgumentError("reduce_range: expected False, unless for dense, symmetric int8")
         usable = INPUTS if self.is_integer else ("tensor", "static") if self.bits <= 8 else ()
         expect("inputs", None, *usable)
 

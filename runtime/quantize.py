@@ -15,20 +15,26 @@ _FORMATS = ("int4", "int8", "fp8", "nvfp4", "mxfp4", "mxfp8")
 
 
 def quantize(
-    weight: Any, format: str, *, group: int | None = None, symmetric: bool = True
+    weight: Any,
+    format: str,
+    *,
+    group: int | None = None,
+    symmetric: bool = True,
+    reduce_range: bool = False,
 ) -> Weight:
     """Quantize a tensor [N, K] or [E, N, K], on its device.
 
     In "int4", "int8" and "fp8" (e4m3), each `group` of columns in a row shares a scale; None makes
     the row one group, and the last group may be partial. With `symmetric=False` a group of integers
     also has a zero point. "nvfp4" has groups of 16, and "mxfp4" and "mxfp8" have groups of 32.
+    `reduce_range` keeps "int8" to 7 bits, which AVX2 multiplies faster by int8 activations.
     """
     family, facts = arrays.describe("weight", weight)
     if facts.dtype not in FLOATS:
         raise ArgumentError(f"weight: expected one of {', '.join(FLOATS)}, got {facts.dtype}")
     if format not in _FORMATS:
         raise ArgumentError(_unknown("format", format, _FORMATS))
-    kind = WeightType(format, facts.shape, group, symmetric)
+    kind = WeightType(format, facts.shape, group, symmetric, reduce_range=reduce_range)
     host: Any = [] if facts.device == "meta" else family.to_numpy(weight)
     matrices = host if len(facts.shape) == 3 or facts.device == "meta" else [host]
     peaks = [_peak(matrix) for matrix in matrices] if format == "nvfp4" else []
@@ -81,7 +87,7 @@ def _to_nvfp4(groups: Any, peak: Any) -> dict[str, Any]:
 
 
 def _to_integers(groups: Any, weight: WeightType) -> dict[str, Any]:
-    top = (1 << weight.bits) - 1
+    top = (1 << weight.bits - weight.reduce_range) - 1
     low, high = np.minimum(groups.min(-1), 0), np.maximum(groups.max(-1), 0)
     if not np.isfinite(high - low).all():
         raise ArgumentError("weight: expected finite values, got a range beyond f32's")
@@ -96,7 +102,8 @@ def _to_integers(groups: Any, weight: WeightType) -> dict[str, Any]:
         scales = _round_up((high - low) / top)
         zeros = np.rint(-low / scales)
     codes = np.rint(groups / scales[..., None]) + zeros[..., None]
-    return {"codes": codes.clip(0, top).astype(np.uint8), "scales": scales, "zeros": zeros}
+    codes = codes.clip(0, top) + 64 * weight.reduce_range  # The zero point stays 128.
+    return {"codes": codes.astype(np.uint8), "scales": scales, "zeros": zeros}
 
 
 def _round_up(step: Any) -> Any:

@@ -4,6 +4,7 @@ import copy
 import io
 import pickle
 
+import backends
 import numpy as np
 import pytest
 import torch
@@ -29,6 +30,21 @@ def test_no_value_moves_by_more_than_half_a_step(name, bits, group, symmetric):
         # A scale is rounded up to bf16, which has 8 significant bits.
         assert ((rounded - exact).abs().amax(-1) <= step / 2 * (1 + 2**-7)).all()
     assert torch.equal(weight.to("cpu").dequantize(), restored), "packing changed the values"
+
+
+def test_a_reduced_range_has_seven_bits_and_survives_storing_and_joining():
+    dense, x = torch.randn(19, 101), torch.randn(30, 101)
+    weight = through_torch_save(km.quantize(dense, "int8", reduce_range=True).to("cpu"))
+    step = dense.abs().amax(1) / 63
+    assert ((weight.dequantize() - dense).abs().amax(1) <= step / 2 * (1 + 2**-7)).all()
+    both = km.formats.cat([weight, weight[:3]])
+    assert "reduce_range" in both.descriptor
+    with pytest.raises(km.ArgumentError, match="expected ones like"):
+        km.formats.cat([weight, km.quantize(dense, "int8")])
+    x = (x * 30).round().clamp(-127, 127).index_fill(1, torch.tensor(0), 127)
+    run = backends.cpu("x86-generic")
+    y = run("linear", {"x": x, "weight": both, "act_quant": "int8"})
+    assert_close(y, x @ both.dequantize().T, atol=1e-3, rtol=1e-5)
 
 
 def test_a_weight_describes_itself():
@@ -90,6 +106,7 @@ def test_a_stored_weight_keeps_its_layout_and_values(duplicate, convert, packed)
         ({"format": "int5"}, "unknown format 'int5'"),
         ({"group": -1}, "group: expected a positive integer or None, got -1"),
         ({"symmetric": "no"}, "symmetric: expected True or False, got 'no'"),
+        ({"reduce_range": True}, "reduce_range: expected False, unless for dense, symmetric int8"),
     ],
 )
 def test_a_mistake_is_named(change, message):

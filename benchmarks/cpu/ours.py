@@ -23,12 +23,13 @@ from kernmill import ops
 BLOCK_SIZE = 16
 
 
-def _weight(grid: Grid) -> km.Weight:
+def _weight(grid: Grid, reduce_range: bool = False) -> km.Weight:
     def quantize() -> km.Weight:
         group = grid.group if grid.group < grid.shape[-1] else None
-        return km.quantize(grid.dense, f"int{grid.bits}", group=group).to("cpu")
+        format = f"int{grid.bits}"
+        return km.quantize(grid.dense, format, group=group, reduce_range=reduce_range).to("cpu")
 
-    return copy.deepcopy(grid.converted("kernmill", quantize))
+    return copy.deepcopy(grid.converted(f"kernmill {reduce_range}", quantize))
 
 
 def _blocks_in(cache_bytes: int, kv_heads: int, head_size: int, dtype: torch.dtype) -> int:
@@ -40,8 +41,10 @@ def dense_linear(work: DenseGemm) -> Case:
     return Case(lambda: ops.linear(x, weight), weight.nbytes)
 
 
-def quantized_linear(work: QuantizedGemm, act_quant: str | None = "int8") -> Case:
-    x, weight = work.x, _weight(work.weight)
+def quantized_linear(
+    work: QuantizedGemm, act_quant: str | None = "int8", reduce_range: bool = False
+) -> Case:
+    x, weight = work.x, _weight(work.weight, reduce_range)
     return Case(lambda: ops.linear(x, weight, act_quant=act_quant), weight.nbytes)
 
 

@@ -114,12 +114,16 @@ def _int8() -> Iterator[Row[QuantizedGemm]]:
         "openvino int8": open_vino.gemm,
         "torch _int_mm": pytorch.int_mm,
         "torch int8pack bf16": pytorch.int8pack,
+    }
+    seven_bits: Contenders[QuantizedGemm] = {
         "ort MatMulInteger 7-bit weights": partial(onnx_runtime.matmul_integer, bits=7),
         "torch fbgemm 7-bit activations": pytorch.fbgemm,
     }
     for m in (1, 16, 512):
         work = partial(QuantizedGemm, m, 4096, 4096, bits=8)
-        yield Row(f"int8-m{m}", work, ours.quantized_linear, peers, INT8_DOT)
+        yield Row(f"int8-m{m}", work, ours.quantized_linear, {**peers, **seven_bits}, INT8_DOT)
+        reduced = partial(ours.quantized_linear, reduce_range=True)
+        yield Row(f"int8-m{m}-7bit", work, reduced, seven_bits, None)
 
 
 def _dense() -> Iterator[Row[DenseGemm]]:

@@ -45,7 +45,9 @@ def _height(rows: Size, limit: int, strips: int) -> Size:
 def _operand_dtype(product: Product, target: Target) -> str:
     """What the activations are when they are multiplied."""
     if product.act_quant == "int8":
-        return "i8" if product.bits < 8 or "i8" in target.dot_products else "i16"
+        assert isinstance(product.weight, Packed)
+        is_small = product.bits < 8 or product.weight.type.reduce_range
+        return "i8" if is_small or "i8" in target.dot_products else "i16"
     dtype, weight = product.x.dtype, product.weight
     native = not isinstance(weight, Packed) and weight.dtype == dtype in target.dot_products
     return dtype if native else "f32"

@@ -53,7 +53,7 @@ class Decoder:
     def span(self) -> int:
         """The columns that are summed before a scale is applied. The last span may have fewer."""
         weight, k = self.weight, self.weight.shape[-1]
-        longest = 512 if self.on_matrices else 256 if self.unpacks_to_bytes else 1024
+        longest = 512 if self.on_matrices else 256 if self.integers else 1024
         if weight.groups == 1:
             block = 2 * BLOCK if self.on_matrices else BLOCK
             return int(block * ceil_div(ceil_div(k, block), ceil_div(k, longest)))
@@ -88,6 +88,9 @@ class Decoder:
             "step": self.step,
             "zero": zero,
             "flipped": 128 * self._is_flipped,  # How much smaller that makes them.
+            # Codes of 7 bits are made to start at 0, so that a pair's products fit 16 bits.
+            "lowered": 64
+            * (weight.reduce_range and self.integers and not self.target.dot_products),
             "has_minimum": self.has_minimum,
             "biased": self._is_biased,
             # A vector can be the table of all elements.
