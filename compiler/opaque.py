@@ -15,6 +15,8 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch._C import _get_dispatch_mode, _len_torch_dispatch_stack
+from torch.compiler import is_dynamo_compiling
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_int
 from torch.utils._python_dispatch import _disable_current_modes
@@ -36,7 +38,9 @@ _OPTION_TYPES = {bool: "bool", int: "int", int | None: "int?", str: "str", str |
 
 def is_tracing() -> bool:
     """Whether this thread is being traced. torch's own flag is also set for all other threads."""
-    return torch.compiler.is_dynamo_compiling() or torch._C._get_dispatch_mode(_FAKE) is not None
+    if is_dynamo_compiling():
+        return True
+    return _len_torch_dispatch_stack() > 0 and _get_dispatch_mode(_FAKE) is not None
 
 
 def torch_dtype(name: str) -> torch.dtype:

@@ -49,8 +49,11 @@ def _operand_dtype(product: Product, target: Target) -> str:
         is_small = product.bits < 8 or product.weight.type.reduce_range
         return "i8" if is_small or "i8" in target.dot_products else "i16"
     dtype, weight = product.x.dtype, product.weight
-    native = not isinstance(weight, Packed) and weight.dtype == dtype in target.dot_products
-    return dtype if native else "f32"
+    if isinstance(weight, Packed):
+        return "f32"
+    if dtype in target.dot_products:
+        return dtype if weight.dtype == dtype else "f32"
+    return dtype if product.n <= PANEL else "f32"  # So few columns do not repay a pass to widen x.
 
 
 def _prepare(product: Product, dtype: str, constants: dict[str, Any], when: Size) -> Launch:
@@ -153,8 +156,9 @@ def _multiply(
         strip = block * min(round_up(n, PANEL) // block, 2)
     few_rows, columns, height = _few_rows(decoder, target), strip, None
     if not decoder and not product.groups and not matrix_depth:
-        # Dot products along K can take a narrower strip.
-        columns = strip - (strip - PANEL) * at_most(product.out.rows, few_rows)
+        # Dot products along K can take a narrower strip, and so share a small weight out.
+        narrow = PANEL if n > PANEL else 4
+        columns = strip - (strip - narrow) * at_most(product.out.rows, few_rows)
     if not product.groups:
         height = round_up(_height(product.out.rows, tile.rows, strips=ceil_div(n, strip)), block)
     if decoder and integers:
