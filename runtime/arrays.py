@@ -119,7 +119,8 @@ class _Torch(Family):
 
     def key(self, array: Any) -> Hashable:
         try:
-            return array.dtype, array.shape, array.stride(), array.is_cpu or array.device
+            strides = array.is_contiguous() or array.stride()
+            return array.dtype, array.shape, strides, array.is_cpu or array.device
         except RuntimeError:  # A sparse or nested tensor, which `facts` refuses.
             return array.layout
 
