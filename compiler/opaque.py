@@ -15,9 +15,9 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch._C import _get_dispatch_mode, _len_torch_dispatch_stack
 from torch.compiler import is_dynamo_compiling
-from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_int
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._sympy.interp import sympy_interp
