@@ -11,7 +11,7 @@ from kernmill.templates import tuning
 from kernmill.templates.attention.skeleton import Shape, Skeleton
 from kernmill.templates.symbolic import round_up
 
-_MOST_COLUMNS = 1152  # Of a key and a value together. More would leave the registers.
+_WARP_COLUMNS = 320  # Of a key and a value together. With more, a warp's registers may spill.
 
 
 class Ring(NamedTuple):
@@ -34,21 +34,27 @@ def unmet(shape: Shape, target: Target) -> Iterator[str]:
 
 
 class _Cut(NamedTuple):
-    """Warps share out a tile's rows, or when decoding its keys, or a wide head's columns."""
+    """Warps share out a tile's rows and a head's columns. Those left over share out its keys."""
 
     shape: Shape
-    warps: int
-    row_warps: int
     ring: Ring
+    warps: int = 4
+    row_warps: int = 1
+    column_warps: int = 1
 
     @property
     def scratch(self) -> int:
-        shape, (keys, stages), padded = self.shape, self.ring, _padded(self.shape)
+        shape, (keys, stages), padded = self.shape, self.ring, self.padded
         held, element = padded[:1] if shape.layout == "latent" else padded, _element(shape)
         stage = keys * sum(round_up(element * size, 128) for size in held) + 1024
-        products = 64 * self.warps * keys * shape.is_wide
-        shares = 64 * self.warps // _column_warps(shape) * (padded[1] + 12)
+        products = 64 * self.warps * keys * (self.column_warps > 1)
+        shares = 64 * self.warps // self.column_warps * (padded[1] + 12)
         return max(stages * stage + products, shares)
+
+    @property
+    def padded(self) -> list[int]:
+        span = 32 // _element(self.shape) * self.column_warps
+        return [round_up(size, span) for size in (self.shape.head_size, self.shape.value_size)]
 
     def fits(self, target: Target) -> bool:
         return self.scratch + 1024 <= target.shared_bytes  # The rest is for static variables.
@@ -61,38 +67,34 @@ def _element(shape: Shape) -> int:
     return DTYPES[shape.cache_dtype].size
 
 
-def _column_warps(shape: Shape) -> int:
-    return 4 if shape.is_wide else 1
-
-
-def _padded(shape: Shape) -> list[int]:
-    span = 32 // _element(shape) * _column_warps(shape)
-    return [round_up(size, span) for size in (shape.head_size, shape.value_size)]
-
-
 def _cuts(shape: Shape, target: Target) -> Iterator[_Cut]:
     """The best first. Those after it take less shared memory."""
-    cut, is_small = partial(_Cut, shape), max(_padded(shape)) <= 128
+    cut, columns = partial(_Cut, shape), shape.head_size + shape.value_size
+    is_small = max(shape.head_size, shape.value_size) <= 128
+    is_timed = "wgmma" in target.instructions  # Other chips keep a margin of registers.
     if shape.is_wide:
         if shape.layout == "latent" and (shape.mixed or shape.group > 16):
-            yield cut(8, 2, Ring(64, 2))
-        yield cut(4, 1, Ring(32, 2))
-        if sum(_padded(shape)) <= _MOST_COLUMNS:
-            yield cut(4, 1, Ring(32, 1))
+            yield from (cut(Ring(keys, 2), 8, row_warps=2, column_warps=4) for keys in (64, 32))
+        yield cut(Ring(32, 2), column_warps=4)
+        if columns <= 4 * _WARP_COLUMNS:
+            yield cut(Ring(32, 1), column_warps=4)
+    elif columns > _WARP_COLUMNS and not is_timed:
+        rows, parts = (4, 2) if shape.mixed else (1, 4)
+        yield cut(Ring(32, 2), rows * parts, row_warps=rows, column_warps=parts)
     elif shape.mixed:
-        if is_small and (long := cut(4, 4, Ring(64, 2))).resident(target) > 1:
+        long = cut(Ring(64, 2), row_warps=4)
+        if is_small and (is_timed or columns <= 192) and long.resident(target) > 1:
             yield long
-        yield from (cut(4, 4, Ring(32, 2)), cut(2, 2, Ring(16, 2)))
+        yield cut(Ring(32, 2), row_warps=4)
     else:
         keys = 128 // _element(shape) if is_small else 64
-        if (deep := cut(4, 1, Ring(keys, 3))).resident(target) > 1:
+        if (deep := cut(Ring(keys, 3))).resident(target) > 1:
             yield deep
-        yield from (cut(4, 1, Ring(keys, 2)), cut(4, 1, Ring(64, 2)))
-        yield from (cut(2, 1, Ring(32, stages)) for stages in (3, 2, 1))
+        yield cut(Ring(keys, 2))
 
 
 def _tuned(rule: _Cut, target: Target) -> _Cut:
-    rings = map(Ring._make, itertools.product((16 * rule.warps, 32 * rule.warps), (2, 3, 4)))
+    rings = map(Ring._make, itertools.product((64, 128), (2, 3, 4)))
     others = (ring for ring in rings if rule._replace(ring=ring).resident(target))
     ring = tuning.choose(f"decode: {rule.shape}", rule.ring, others, tokens=32, length=2048)
     return rule._replace(ring=ring)
@@ -100,11 +102,15 @@ def _tuned(rule: _Cut, target: Target) -> _Cut:
 
 def skeleton(shape: Shape, target: Target) -> Skeleton:
     cut = next(cut for cut in _cuts(shape, target) if cut.fits(target))
-    if not (shape.is_wide or shape.mixed):
+    if cut.column_warps == 1 and not shape.mixed:
         cut = _tuned(cut, target)
     resident = max(1, cut.resident(target))
-    bounds = {} if shape.mixed else {"resident": resident}
-    shares = {"row_warps": cut.row_warps, "column_warps": _column_warps(shape)}
+    constants = cut.ring._asdict() | {
+        "row_warps": cut.row_warps,
+        "column_warps": cut.column_warps,
+        "copied_keys": max(cut.ring.keys // cut.warps, 16 if shape.layout == "split" else 8),
+        **({} if shape.mixed else {"resident": resident}),
+    }
     return Skeleton(
         "attention/mma.cc.j2",
         tile_rows=16 * cut.row_warps,
@@ -113,5 +119,5 @@ def skeleton(shape: Shape, target: Target) -> Skeleton:
         balanced=not shape.mixed,
         team=32 * cut.warps,
         scratch=cut.scratch,
-        constants=tuple((shares | cut.ring._asdict() | bounds).items()),
+        constants=tuple(constants.items()),
     )

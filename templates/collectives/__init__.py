@@ -42,9 +42,9 @@ GEOMETRY = {
 def _launches(call: Call, target: Target) -> Iterator[Launch]:
     x, geometry = call["x"], GEOMETRY[target.device]
     wanted = ceil_div(x.size * DTYPES[x.dtype].size, geometry.channel_bytes)
-    channels = most(
-        1, least(wanted, min(geometry.channels, target.processors or geometry.channels))
-    )
+    # A small GPU cannot run every channel at once. Its peers must then leave out as many.
+    unused = max(0, geometry.channels - target.processors) if target.processors else 0
+    channels = most(1, least(wanted, geometry.channels - unused))
     tensors = {name: value for name, value in call.args.items() if isinstance(value, View)}
     yield Launch(
         f"collectives/{call.op.lstrip('_')}.cc.j2",
@@ -56,7 +56,7 @@ def _launches(call: Call, target: Target) -> Iterator[Launch]:
             "region_bytes": geometry.region_bytes,
             "most_ranks": MOST_RANKS,
             "ranks": call["link"].shape[0] - 1,
-            "kind": _OPS.index(call.op) << 8 | list(DTYPES).index(x.dtype),
+            "kind": unused << 10 | _OPS.index(call.op) << 8 | list(DTYPES).index(x.dtype),
             "uneven": True,  # Threads take channels one by one, as their peers' threads do.
         },
         faults=_FAULTS,

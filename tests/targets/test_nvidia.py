@@ -11,11 +11,12 @@ from kernmill import _emulator as emulator
 from kernmill import formats
 from kernmill._conformance import prepare
 from kernmill._conformance.cases import BF16, CASES, E4M3, F16, FP8, INT8, case
-from kernmill._conformance.cases.attention import paged_attention
+from kernmill._conformance.cases.attention import ALL_OPTIONS, paged_attention
 from kernmill._conformance.cases.attention_layouts import _attention, _split_attention
 from kernmill._conformance.cases.common import Named
 from kernmill._conformance.cases.gemm import _scaled_linear, linear
 from kernmill._conformance.cases.moe import fused_experts
+from kernmill._conformance.checks.gpu import instructions
 from kernmill._conformance.runners import native
 from kernmill.targets import TARGETS
 
@@ -30,10 +31,13 @@ RUNS = [
     ("cuda-sm80", case(linear, F16, 140, 1570, bias=True, rows=(70, 0), strided=True)),
     ("cuda-sm89", case(linear, BF16, 20, 1600, INT8, act_quant="int8", bias=True, rows=(40,))),
     ("cuda-sm89", case(fused_experts, BF16, 128, 64, FP8, act_quant="fp8", tokens=(3, 50))),
-    # 99 KiB of shared memory.
+    # Heads that warps share out, and 99 KiB of shared memory.
     ("cuda-sm89", case(paged_attention, BF16, 4, 1, 128, 16, MIXED)),
-    ("cuda-sm89", case(paged_attention, F16, 5, 1, 256, 16, DECODE, return_lse=True)),
-    ("cuda-sm89", case(_split_attention, BF16, 2, 1, 256, 16)),
+    ("cuda-sm89", case(paged_attention, BF16, 3, 1, 256, 16, MIXED, **ALL_OPTIONS)),
+    ("cuda-sm89", case(paged_attention, F16, 5, 1, 200, 16, DECODE, return_lse=True)),
+    ("cuda-sm89", case(paged_attention, F16, 2, 1, 160, 16, DECODE)),
+    ("cuda-sm89", case(_split_attention, BF16, 2, 1, 256, 8)),
+    ("cuda-sm80", case(_split_attention, F16, 2, 1, 192, 16, E4M3)),
     ("cuda-sm120", case(_attention, BF16, "paged", 40, 1, 576, 16, DECODE, latent=512)),
     ("cuda-sm120", case(paged_attention, F16, 2, 1, 512, 16, MIXED)),
 ]
@@ -49,6 +53,7 @@ def emulated(target, op, args):
 def test_mma_kernels_match_the_reference(target, case):
     for trial in prepare.trials(case, TARGETS[target]):
         assert trial.artifact.manifest.entries[case.op].choices[0].kernel == "mma"
+        assert instructions(trial.artifact, case.op, TARGETS[target])
         trial.attempt(emulator.run)
 
 
