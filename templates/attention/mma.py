@@ -71,20 +71,19 @@ def _cuts(shape: Shape, target: Target) -> Iterator[_Cut]:
     """The best first. Those after it take less shared memory."""
     cut, columns = partial(_Cut, shape), shape.head_size + shape.value_size
     is_small = max(shape.head_size, shape.value_size) <= 128
-    is_timed = "wgmma" in target.instructions  # Other chips keep a margin of registers.
     if shape.is_wide:
         if shape.layout == "latent" and (shape.mixed or shape.group > 16):
             yield from (cut(Ring(keys, 2), 8, row_warps=2, column_warps=4) for keys in (64, 32))
         yield cut(Ring(32, 2), column_warps=4)
         if columns <= 4 * _WARP_COLUMNS:
             yield cut(Ring(32, 1), column_warps=4)
-    elif columns > _WARP_COLUMNS and not is_timed:
+    elif columns > _WARP_COLUMNS:
         rows, parts = (4, 2) if shape.mixed else (1, 4)
         yield cut(Ring(32, 2), rows * parts, row_warps=rows, column_warps=parts)
     elif shape.mixed:
-        long = cut(Ring(64, 2), row_warps=4)
-        if is_small and (is_timed or columns <= 192) and long.resident(target) > 1:
-            yield long
+        # With longer heads, 64 keys may spill. Hopper's choice was timed.
+        if is_small and (columns <= 128 or "wgmma" in target.instructions):
+            yield cut(Ring(64, 2), row_warps=4)
         yield cut(Ring(32, 2), row_warps=4)
     else:
         keys = 128 // _element(shape) if is_small else 64
@@ -95,14 +94,14 @@ def _cuts(shape: Shape, target: Target) -> Iterator[_Cut]:
 
 def _tuned(rule: _Cut, target: Target) -> _Cut:
     rings = map(Ring._make, itertools.product((64, 128), (2, 3, 4)))
-    others = (ring for ring in rings if rule._replace(ring=ring).resident(target))
+    others = {ring: cut for ring in rings if (cut := _Cut(rule.shape, ring)).resident(target)}
     ring = tuning.choose(f"decode: {rule.shape}", rule.ring, others, tokens=32, length=2048)
-    return rule._replace(ring=ring)
+    return others.get(ring, rule)
 
 
 def skeleton(shape: Shape, target: Target) -> Skeleton:
     cut = next(cut for cut in _cuts(shape, target) if cut.fits(target))
-    if cut.column_warps == 1 and not shape.mixed:
+    if not (shape.is_wide or shape.mixed):
         cut = _tuned(cut, target)
     resident = max(1, cut.resident(target))
     constants = cut.ring._asdict() | {

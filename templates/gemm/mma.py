@@ -55,10 +55,19 @@ def _words(product: Product) -> int:
     return 8 if product.weight.type.sparse else product.weight.type.low_bits
 
 
-def _room(form: Form, shape: Gemv) -> int:
+def _margin(product: Product, shape: Gemv, target: Target) -> int:
+    """Registers for what is more than codes of 4 or 8 bits and scales. Hopper's rule was timed."""
+    if "wgmma" in target.instructions:
+        return 0
+    others = len(gpu_operands.per_group(product)[1:]) + (product.bits % 4 > 0)
+    return 2 * others * shape.depth * shape.panels + 8 * (others > 0)
+
+
+def _room(form: Form, shape: Gemv, target: Target) -> int:
     """The blocks that a multiprocessor's registers hold, by an estimate of a thread's needs."""
     octets, codes = form.range.tile_rows // 8, shape.panels * _words(form.product)
     rest = (1 if _is_narrow(form, shape) else shape.depth) * (2 * shape.panels + 8 * octets)
+    rest += _margin(form.product, shape, target)
     registers = round_up(44 + shape.depth * codes + rest + 4 * shape.panels * octets, 8)
     return 4 * (512 // registers) // shape.warps
 
@@ -76,7 +85,7 @@ def _gemv_rule(form: Form, target: Target) -> Gemv:
     else:
         sizes = [(16, 2)] * (product.bits < 4) + [(16, 1), (8, 2), (8, 1), (4, 2), (4, 1)]
         shapes = (Gemv(panels, *size) for size in sizes + [(2, 2)] * (product.bits < 8))
-        fitting = (shape for shape in shapes if _room(form, shape) >= per_processor(panels))
+        fitting = (each for each in shapes if _room(form, each, target) >= per_processor(panels))
         rule = next(fitting, Gemv(panels, 4, 1))
     return rule._replace(warps=min(rule.warps, ceil_div(product.k, STEP * rule.depth)))
 
@@ -91,7 +100,7 @@ def gemv(form: Form, x: Activations, target: Target) -> Launch:
         Gemv(panels, warps, depth)
         for panels, warps, depth in itertools.product((1, 2, 4), (2, 4, 8, 16), (1, 2))
         if panels * depth * product.bits <= 64
-        if _room(form, Gemv(panels, warps, depth))
+        if _room(form, Gemv(panels, warps, depth), target)
         if _gemv_scratch(form, Gemv(panels, warps, depth)) <= target.shared_bytes
     )
     rule = _gemv_rule(form, target)
@@ -100,7 +109,7 @@ def gemv(form: Form, x: Activations, target: Target) -> Launch:
     prefetches = product.bits < 16 and not product.groups and blocks * shape.warps <= 16
     prefetches &= "bulk_prefetch" in target.instructions and not fp4.applies(product, target)
     constants = {
-        "resident": max(1, min(blocks, _room(form, shape))),
+        "resident": max(1, min(blocks, _room(form, shape, target))),
         "looks_ahead": prefetches,
         "is_narrow": _is_narrow(form, shape),
     }

@@ -1,5 +1,6 @@
 """What sets NVIDIA's other chips apart from sm_90: their limits, and the instructions they lack."""
 
+import itertools
 from dataclasses import replace
 from functools import partial
 
@@ -18,7 +19,9 @@ from kernmill._conformance.cases.gemm import _scaled_linear, linear
 from kernmill._conformance.cases.moe import fused_experts
 from kernmill._conformance.checks.gpu import instructions
 from kernmill._conformance.runners import native
-from kernmill.targets import TARGETS
+from kernmill.targets import TARGETS, nvidia
+from kernmill.templates.attention import mma
+from kernmill.templates.attention.skeleton import Shape
 
 DECODE, MIXED = Named("decode", [[300, 0, 17]]), Named("mixed", [[(1, 140), (35, 36)]])
 RUNS = [
@@ -35,6 +38,7 @@ RUNS = [
     ("cuda-sm89", case(paged_attention, BF16, 4, 1, 128, 16, MIXED)),
     ("cuda-sm89", case(paged_attention, BF16, 3, 1, 256, 16, MIXED, **ALL_OPTIONS)),
     ("cuda-sm89", case(paged_attention, F16, 5, 1, 200, 16, DECODE, return_lse=True)),
+    ("cuda-sm90", case(paged_attention, BF16, 20, 1, 256, 16, DECODE)),
     ("cuda-sm89", case(paged_attention, F16, 2, 1, 160, 16, DECODE)),
     ("cuda-sm89", case(_split_attention, BF16, 2, 1, 256, 8)),
     ("cuda-sm80", case(_split_attention, F16, 2, 1, 192, 16, E4M3)),
@@ -55,6 +59,23 @@ def test_mma_kernels_match_the_reference(target, case):
         assert trial.artifact.manifest.entries[case.op].choices[0].kernel == "mma"
         assert instructions(trial.artifact, case.op, TARGETS[target])
         trial.attempt(emulator.run)
+
+
+@pytest.mark.parametrize("target", nvidia.TARGETS, ids=lambda target: target.name)
+def test_attention_fits_every_chip_with_heads_of_up_to_512_and_mla(target):
+    sizes = itertools.product(range(8, 513, 24), repeat=2)
+    heads = [*((*pair, "rows") for pair in sizes), (576, 512, "latent")]
+    for (key, value, layout), mixed, cached in itertools.product(heads, (0, 1), ("bf16", "fp8")):
+        shape = Shape(32, 1, key, value, 16, mixed, cached, layout)
+        assert not list(mma.unmet(shape, target))
+        assert mma.skeleton(shape, target).scratch < target.shared_bytes
+
+
+def test_heads_too_long_for_shared_memory_get_the_reason():
+    shape = Shape(2, 1, 1024, 1024, 16, False, "bf16")
+    assert list(mma.unmet(shape, TARGETS["cuda-sm89"])) == [
+        "needs more shared memory for such heads than cuda-sm89 has"
+    ]
 
 
 @pytest.mark.targets
