@@ -28,10 +28,15 @@ class Gemv(NamedTuple):
 
 
 class Gemm(NamedTuple):
-    team: int  # And the columns of a tile.
+    team: int
     stages: int
     stored_rows: int  # At a time.
     padding: int  # The most 16-bit columns by which the rows of a stage are padded.
+    panels: int = 2  # Of 16 columns, for each warp.
+
+    @property
+    def columns(self) -> int:
+        return self.team // 2 * self.panels
 
 
 _GEMM = Gemm(128, 3, 64, 32)
@@ -145,8 +150,8 @@ def _splits(product: Product, tiles: Size, columns: int, target: Target) -> Size
 
 def gemm(form: Form, x: Activations, shape: Gemm, target: Target) -> Iterator[Launch]:
     product, tile_rows = form.product, form.range.tile_rows
-    tiles = product.tiles(tile_rows) * ceil_div(product.n, shape.team)
-    splits = _splits(product, tiles, shape.team, target)
+    tiles = product.tiles(tile_rows) * ceil_div(product.n, shape.columns)
+    splits = _splits(product, tiles, shape.columns, target)
     is_split = at_most(2, splits) * form.when
     sizes = product.out.rows * is_split, splits, round_up(product.n, 8)
     parts = None if is_split == 0 else temporary("f32", *sizes)
@@ -158,7 +163,7 @@ def gemm(form: Form, x: Activations, shape: Gemm, target: Target) -> Iterator[La
         writes=("out", "parts"),
         constants=x.constants | {"tile_rows": tile_rows} | shape._asdict(),
         team=shape.team,
-        scratch=max(staged, 4 * shape.stored_rows * (shape.team + 4)),
+        scratch=max(staged, 4 * shape.stored_rows * (shape.columns + 4)),
         when=form.when,
         form=f"GEMM for {form.sizes}",
     )
