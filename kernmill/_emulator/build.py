@@ -113,9 +113,8 @@ def _texts(folder: Path, *patterns: str) -> str:
 
 
 def _made(stem: str, inputs: str, make: Callable[[Path], None]) -> Path:
-    path = (
-        _cache.folder() / "emulator" / f"{stem}-{hashlib.sha256(inputs.encode()).hexdigest()[:32]}"
-    )
+    digest = hashlib.sha256(inputs.encode()).hexdigest()
+    path = _cache.folder() / "emulator" / f"{stem}-{digest[:32]}"
     if not path.exists():
         from filelock import FileLock
 
