@@ -21,7 +21,7 @@ def _chip(name: str, processors: int, shared_kib: int, *instructions: str) -> Ta
 
 
 TARGETS = (
-    _chip("gfx90a", 104, 64, "mfma"),
+    _chip("gfx90a", 104, 64, "mfma", "mfma_flushes_subnormals", "clock_of_25_mhz"),
     _chip("gfx942", 304, 64, "mfma", "mfma_32_bytes", "fp8_mma", "fnuz"),
     _chip("gfx950", 256, 160, "mfma", "mfma_32_bytes", *_FP8),
     _chip("gfx1100", 96, 64, "wmma", "wmma_whole_rows"),

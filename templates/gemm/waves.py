@@ -15,6 +15,7 @@ from kernmill.templates.symbolic import ceil_div
 
 _RANGES = Range(0, 32, 16), Range(32, None, 64)
 _RANGES_AN_EXPERT = Range(0, 16, 16), Range(16, None, 64)
+_GEMM = mma.Gemm(team=256, stages=2, stored_rows=16, padding=8)  # Three blocks fit 64 KiB.
 
 
 def _gemv(form: Form, x: Activations, target: Target) -> Launch:
@@ -37,10 +38,8 @@ def _launches(product: Product, target: Target) -> Iterator[Launch]:
     x = x._replace(constants=x.constants | {"uses_fragments": True})
     few, more = _RANGES_AN_EXPERT if product.groups else _RANGES
     yield from (_gemv(form, x, target) for form in gpu.forms(product, [few]))
-    # Four waves, one for each SIMD, in so little shared memory that three blocks fit 64 KiB.
-    shape = mma.Gemm(team=4 * target.warp, stages=2, stored_rows=16, padding=8)
     for form in gpu.forms(product, [more]):
-        yield from mma.gemm(form, x, shape, target)
+        yield from mma.gemm(form, x, _GEMM, target)
 
 
 METHOD = Method(_launches, partial(gpu.tile_rows, _RANGES_AN_EXPERT), gpu_operands.unmet)
