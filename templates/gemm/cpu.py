@@ -116,7 +116,7 @@ def _launches(product: Product, target: Target) -> Iterator[Launch]:
         return
     limit = max(_few_rows(_decoder(product, target), target), _LOWEST_TILE // 2)
     if product.groups:  # Some experts get far more than their share.
-        limit = limit * product.weight.shape[0] // 2
+        limit = limit // 2 * product.weight.shape[0]
     few, tile = at_most(product.out.rows, limit), _tile(product, on_matrices=True)
     yield from _multiply(product, target, tile, when=few, only_few=True)
     yield from _multiply(product, target, tile, when=1 - few, matrix_depth=depth)
