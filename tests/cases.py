@@ -1,3 +1,0 @@
-"""An alias."""
-
-from kernmill._conformance.cases import *  # noqa: F403

@@ -1,3 +1,0 @@
-"""An alias."""
-
-from kernmill._conformance.reference import *  # noqa: F403
