@@ -13,7 +13,7 @@ from kernmill.errors import Error
 from kernmill.runtime import devices
 from kernmill.runtime.artifact import read_library
 from kernmill.runtime.manifest import FORMAT, Choice, ConstantParameter, Parameter
-from kernmill.targets import REFUSED, TARGETS, Target, host, toolchain
+from kernmill.targets import REFUSED, TARGETS, Target, host, portable, toolchain
 
 
 class Report(NamedTuple):
@@ -100,19 +100,18 @@ def _choice_lines(choices: Iterable[Choice]) -> Iterable[str]:
 
 
 def targets() -> Report:
-    features = host.cpu_features() | {arch for _, arch in _gpus()}
-    data: dict[str, Any] = {
-        name: {
+    data: dict[str, Any] = {}
+    rows = []
+    for name, target in TARGETS.items():
+        runs, builds = _runs_here(target), _builds_here(target)
+        data[name] = {
             "supported": True,
-            "runs_here": features.issuperset(t.features),
-            "features": t.features,
+            "runs_here": runs,
+            "builds_here": builds,
+            "features": target.features,
         }
-        for name, t in TARGETS.items()
-    }
-    rows = [
-        (name, "runs here" if facts["runs_here"] else "builds here", " ".join(facts["features"]))
-        for name, facts in data.items()
-    ]
+        state = "runs here" if runs else "builds here" if builds else "no compiler here"
+        rows.append((name, state, " ".join(target.features)))
     data |= {name: {"supported": False, "reason": reason} for name, reason in REFUSED.items()}
     return Report(data, _table([*rows, *((n, "unsupported", why) for n, why in REFUSED.items())]))
 
@@ -150,12 +149,12 @@ def doctor() -> Report:
     nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     writable = nearest.is_dir() and os.access(nearest, os.W_OK)
     problems = [] if writable else [f"{folder} is not writable"]
-    equipped = [d for d, tools in toolchain.PACKAGES.items() if all(map(versions.get, tools))]
     settings = [f"{k}={v}" for k, v in sorted(os.environ.items()) if k.startswith("KERNMILL_")]
     try:
         cpu = devices.target_of("cpu").name
     except Error as why:
         cpu, problems = "none", [*problems, str(why)]
+    adapters = {kind: found for kind in portable.DEVICES if (found := _adapter(kind))}
     data = {
         "kernmill": kernmill.__version__,
         "python": platform.python_version(),
@@ -163,7 +162,8 @@ def doctor() -> Report:
         "cpu_target": cpu,
         "cores": host.usable_cores(),
         "gpus": [f"{name} {arch}" for name, arch in _gpus()],
-        "can_build": [name for name, target in TARGETS.items() if target.device in equipped],
+        "adapters": [f"{kind} {adapter}" for kind, adapter in adapters.items()],
+        "can_build": [name for name, target in TARGETS.items() if _builds_here(target)],
         "cache": str(folder),
         "settings": settings,
         "problems": problems,
@@ -176,6 +176,34 @@ def doctor() -> Report:
             text = ", ".join(value) or "none" if isinstance(value, list) else str(value)
             rows.append((key.replace("_", " "), text))
     return Report(data, _table(rows), healthy=not problems)
+
+
+def _builds_here(target: Target) -> bool:
+    return all(map(toolchain.version, toolchain.PACKAGES[target.device]))
+
+
+def _runs_here(target: Target) -> bool:
+    """Whether every artifact for it does. An older chip's may need too much shared memory."""
+    if target.device == "cpu":
+        return host.cpu_features().issuperset(target.features)
+    if target.device in portable.DEVICES:
+        return _adapter(target.device) is not None
+    return any(
+        devices.features(name).issuperset(target.features)
+        and any(
+            t.shared_bytes >= target.shared_bytes for t in TARGETS.values() if arch in t.features
+        )
+        for name, arch in _gpus()
+    )
+
+
+def _adapter(kind: str) -> str | None:
+    from kernmill.runtime import resident
+
+    try:
+        return resident.adapter(f"{kind}:0").name
+    except Error:
+        return None
 
 
 def _gpus() -> list[tuple[str, str]]:

@@ -1,6 +1,7 @@
 """The `kernmill` command."""
 
 import json
+import re
 import sys
 from pathlib import Path
 
@@ -10,7 +11,10 @@ import torch
 from torch.testing import assert_close
 
 import kernmill as km
+from kernmill import _reports
 from kernmill._cli import main
+from kernmill.runtime import devices
+from kernmill.targets import TARGETS, toolchain
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "layer.toml"
 SPEC = """
@@ -88,8 +92,31 @@ def test_targets(kernmill, monkeypatch):
     monkeypatch.setenv("KERNMILL_CPU_TARGET", "x86-generic")
     report = kernmill("targets", "--json")
     assert report["x86-generic"]["runs_here"] and not report["x86-avx2"]["runs_here"]
+    assert all(report[name]["builds_here"] for name in TARGETS)
+    assert not report["arm-neon"]["runs_here"] and not report["metal"]["runs_here"]
     assert report["ppc64le"] == {"supported": False, "reason": "IREE has no back end for it"}
     assert [line.split()[0] for line in kernmill("targets").splitlines()] == list(report)
+
+
+@pytest.mark.parametrize(
+    ("chips", "running"),
+    [
+        (["sm_89", "sm_86", "sm_80"], ["cuda-sm86", "cuda-sm89"]),  # sm_80 has more shared memory.
+        (["gfx942"], ["hip-gfx942"]),
+        (["gfx900"], []),
+    ],
+)
+def test_targets_beside_a_gpu_and_without_nvrtc(chips, running, kernmill, monkeypatch):
+    monkeypatch.setattr(_reports, "_gpus", lambda: [("cuda:0", chips[0])])
+    monkeypatch.setattr(devices, "features", lambda device: frozenset(chips))
+    monkeypatch.setattr(toolchain, "version", lambda name: None if "nvrtc" in name else "1")
+    report = kernmill("targets", "--json")
+    gpus = [name for name in TARGETS if name.startswith(("cuda", "hip"))]
+    assert sorted(name for name in gpus if report[name]["runs_here"]) == running
+    buildable = [name for name in TARGETS if report[name]["builds_here"]]
+    assert buildable == [name for name in TARGETS if not name.startswith("cuda")]
+    assert buildable == kernmill("doctor", "--json")["can_build"]
+    assert re.search("cuda-sm90 +no compiler here", kernmill("targets"))
 
 
 def test_ops(kernmill):

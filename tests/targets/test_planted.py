@@ -1,7 +1,5 @@
 """Conformance can fail: one wrong index turns a cell red, on each back end and each emulator."""
 
-import re
-
 import pytest
 
 from kernmill._conformance import cases, cell
@@ -66,9 +64,9 @@ def test_in_generated_code(turns_red, monkeypatch):
     link = pipeline.link
 
     def spoiled_link(module, *rest):
-        spoiled, count = re.subn(r"(extract_slice %\w+\[0, )1536\]", r"\g<1>1535]", module)
-        assert count
-        return link(spoiled, *rest)
+        offsets = "static_offsets = array<i64: 0, {}>".format
+        assert offsets(1536) in module
+        return link(module.replace(offsets(1536), offsets(1535)), *rest)
 
     def plant():
         monkeypatch.setattr(pipeline, "link", spoiled_link)

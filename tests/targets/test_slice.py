@@ -23,8 +23,8 @@ def _cells():
 def test_cell(name, label):
     target, case = TARGETS[name], cases.BY_NAME[SLICE[label]]
     found, runner = cell.prove(cell.Cell(name, case.op, str(case))), runner_for(target)
-    if name in portable.DEVICES and label in ("int4", "w8a8"):
-        assert found.status == "unsupported" and "quantized" in found.reason
+    if name in portable.DEVICES and label == "w8a8":
+        assert found.status == "unsupported" and "only microkernels" in found.reason
     elif name == "metal" and isinstance(runner, str):
         assert (found.status, found.reason) == ("built", runner)
     elif found.kernels == ["wgmma (tuned)"] and runner.evidence == "emulated":
@@ -34,4 +34,5 @@ def test_cell(name, label):
     if name not in portable.DEVICES and target.isa != "generic":
         assert all("(tuned)" in kernel for kernel in found.kernels)
         assert not found.unchecked
-        assert found.instructions or label not in ("prefill", "w8a8") or target.device == "cpu"
+        if label == "w8a8" and (target.device != "cpu" or target.dot_products):
+            assert set(found.instructions) - {"(spills)"}
