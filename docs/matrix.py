@@ -25,13 +25,9 @@ def _code(names: Iterable[str]) -> str:
     return _distinct(f"`{name}`" for name in names)
 
 
-def _linked(target: str) -> str:
-    """To the page that names it most often."""
-    mentions = {
-        p.name: p.read_text().count(f"`{target}`") for p in PAGE.parent.glob("targets/*.md")
-    }
-    page = max(sorted(mentions), key=mentions.__getitem__, default="")
-    return f"[`{target}`](targets/{page})" if mentions.get(page) else f"`{target}`"
+def _link(page: Path) -> str:
+    title = page.read_text().partition("\n")[0].lstrip("# ")
+    return f"- [{title}](targets/{page.name})"
 
 
 def _coverage(cells: Sequence[Cell]) -> str:
@@ -47,7 +43,7 @@ def _coverage(cells: Sequence[Cell]) -> str:
 
 def _totals(target: str, cells: Sequence[Cell]) -> list[str]:
     counts = [count if count != "0" else "" for count in report.counts(cells)]
-    return [_linked(target), _coverage(cells), *counts, _distinct(c.by for c in cells)]
+    return [f"`{target}`", _coverage(cells), *counts, _distinct(c.by for c in cells)]
 
 
 def _slice(target: str, cells: Sequence[Cell]) -> list[str]:
@@ -69,6 +65,8 @@ def _reasons(cells: Iterable[Cell]) -> Iterator[list[str]]:
 
 def _lines(cells: Sequence[Cell]) -> Iterator[str]:
     groups = {target: [cell for cell in cells if cell.target == target] for target in TARGETS}
+    yield "\n## The targets' own pages\n"
+    yield from map(_link, sorted(PAGE.parent.glob("targets/*.md")))
     yield "\n## What has been proven\n"
     yield f"The table has {len(BY_NAME)} cases. A row covers only those that it lists.\n"
     header = " | ".join(["Target", "Cases", *map(str.title, report.STATUSES), "On"])
