@@ -1,12 +1,11 @@
 """Writes the body of one MLIR function, with its integer arithmetic done once."""
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from kernmill.runtime.expr import Expr
 from kernmill.templates.symbolic import Size, plain, to_expr
 
-_ELEMENTS = {"u8": "i8", "fp8": "i8", "bool": "i1"}
 _ARITHMETIC = {
     "add": "addi",
     "mul": "muli",
@@ -16,10 +15,6 @@ _ARITHMETIC = {
     "max": "maxsi",
     "shr": "shrui",
 }
-
-
-def element_type(dtype: str) -> str:
-    return _ELEMENTS.get(dtype, dtype)
 
 
 class Value(NamedTuple):
@@ -39,6 +34,8 @@ class Value(NamedTuple):
 
 
 class Body:
+    elements: ClassVar = {"u8": "i8", "fp8": "i8", "bool": "i1"}  # Where MLIR's names differ.
+
     def __init__(self, inputs: Iterable[str]) -> None:
         """`inputs` name the function's i64 arguments, of which it takes those that are used."""
         self.lines: list[str] = []
@@ -79,7 +76,7 @@ class Body:
         sizes = [plain(size) for size in shape]
         axes = "".join(f"{size}x" if isinstance(size, int) else "?x" for size in sizes)
         dims = tuple(self.index(size) for size in sizes if not isinstance(size, int))
-        return Value(name, f"tensor<{axes}{element_type(dtype)}>", dims)
+        return Value(name, f"tensor<{axes}{self.elements.get(dtype, dtype)}>", dims)
 
     def with_own_dims(self, value: Value) -> Value:
         """The value, with dynamic sizes that are read from it rather than computed."""

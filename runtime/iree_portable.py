@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from kernmill.errors import UnsupportedError
-from kernmill.runtime import arrays, resident, status, vm
+from kernmill.runtime import arrays, layouts, resident, status, vm
 from kernmill.runtime.artifact import Artifact
 from kernmill.runtime.call import Call, Layout, Run
 from kernmill.runtime.dtypes import DTYPES
-from kernmill.runtime.manifest import TensorParameter
+from kernmill.runtime.manifest import TensorParameter, WeightParameter
 
 
 class PortableCall(Call):
@@ -23,11 +23,24 @@ class PortableCall(Call):
         super()._check_tensor(index, parameter, value)
         family, facts = arrays.describe(parameter.name, value)
         self._first = self._first or (family, facts.device)
-        size = math.prod(facts.shape) * DTYPES[facts.dtype].size
-        if facts.device == "cpu" and parameter.pinned and size >= status.LARGE_BYTES:
+        if facts.device == "cpu" and parameter.pinned:
+            size = math.prod(facts.shape) * DTYPES[facts.dtype].size
+            self._note_transfer(parameter.name, size, "kernmill.upload")
+
+    def _check_weight(self, index: int, parameter: WeightParameter, value: Any) -> None:
+        super()._check_weight(index, parameter, value)
+        for part, kind in layouts.buffer_types(parameter.type, parameter.layout).items():
+            shape: Any = kind.shape
+            facts = arrays.Facts(kind.dtype, shape, arrays.dense_strides(shape), value.device)
+            self._facts[f"{parameter.name}.{part}"] = facts
+        if value.device == "cpu":
+            self._note_transfer(parameter.name, value.nbytes, "its .to(device)")
+
+    def _note_transfer(self, name: str, size: int, remedy: str) -> None:
+        if size >= status.LARGE_BYTES:
             status.slow_path(
-                f"{self._name}: {parameter.name} is copied between the host and {self._device} at"
-                " every call: kernmill.upload keeps it there"
+                f"{self._name}: {name} is copied between the host and {self._device} at every"
+                f" call: {remedy} keeps it there"
             )
 
     def _check_device(self, name: str, device: str) -> None:
@@ -50,8 +63,9 @@ class PortableExecutor:
     def prepare(self, entry: str, layout: Layout) -> Run:
         signature, adapter = self._artifact.manifest.entries[entry], self._adapter
         tensors = [p for p in signature.parameters if isinstance(p, TensorParameter)]
-        read = {p.name for p in tensors if not p.optional}
-        written = {p.name for p in tensors if p.written} | (layout.facts.keys() - read)
+        outputs = {p.name for p in tensors if p.optional}  # Written whole, and never read.
+        outputs |= {f"result.{number}" for number in range(len(signature.results))}
+        written = outputs | {p.name for p in tensors if p.written}
         names = [name.removesuffix(".address") for name in signature.moving[: len(layout.facts)]]
 
         def run(inputs: list[int]) -> None:
@@ -65,7 +79,9 @@ class PortableExecutor:
             def buffer(name: str) -> Any:
                 if name in hosts:
                     host = hosts[name]
-                    return adapter.upload(host) if name in read else adapter.allocate(host.nbytes)
+                    return (
+                        adapter.allocate(host.nbytes) if name in outputs else adapter.upload(host)
+                    )
                 own = resident.buffer_at(addresses[name])
                 if name in written or all(addresses[n] != addresses[name] for n in written):
                     return own

@@ -11,12 +11,13 @@ import iree.runtime as rt
 import numpy as np
 
 from kernmill.errors import ArgumentError, UnsupportedError
-from kernmill.runtime import arrays, vm
+from kernmill.runtime import arrays
 from kernmill.runtime.arrays import Facts, Shape
 from kernmill.runtime.dtypes import DTYPES
 from kernmill.targets import portable
 
 MAX_BYTES = 2**31 - 1  # SPIR-V's offsets have 32 bits.
+_LOCAL, _DEFAULT = int(rt.MemoryType.DEVICE_LOCAL), int(rt.BufferUsage.DEFAULT)
 _READABLE = int(rt.MemoryType.HOST_LOCAL | rt.MemoryType.DEVICE_VISIBLE)
 _MAPPED = int(rt.BufferUsage.TRANSFER | rt.BufferUsage.MAPPING)
 _SOFTWARE = ("llvmpipe", "swiftshader")
@@ -31,13 +32,13 @@ class Adapter(NamedTuple):
         return _is_software(self.name)
 
     def allocate(self, size: int) -> Any:
-        return self.hal.allocator.allocate_buffer(vm.MEMORY, vm.USAGE, _in_words(size))
+        return self.hal.allocator.allocate_buffer(_LOCAL, _DEFAULT, _in_words(size))
 
     def upload(self, host: Any) -> Any:
         data = np.ascontiguousarray(host).reshape(-1).view(np.uint8)
         if spare := _in_words(data.nbytes) - data.nbytes:
             data = np.pad(data, (0, spare))
-        return self.hal.allocator.allocate_buffer_copy(vm.MEMORY, vm.USAGE, self.hal, data)
+        return self.hal.allocator.allocate_buffer_copy(_LOCAL, _DEFAULT, self.hal, data)
 
     def download(self, buffer: Any, host: Any) -> None:
         staging = self.hal.allocator.allocate_buffer(_READABLE, _MAPPED, buffer.byte_length())
@@ -76,6 +77,7 @@ def canonical(device: object) -> str | None:
 def adapter(device: str) -> Adapter:
     """GPUs come before software adapters."""
     kind, _, number = device.partition(":")
+    rt._binding.disable_leak_checker()  # It lives as long as the process.
     try:
         driver = rt.get_driver(kind)
         found = sorted(driver.query_available_devices(), key=lambda d: _is_software(d["name"]))
@@ -87,6 +89,8 @@ def adapter(device: str) -> Adapter:
 
 
 class _Family(arrays.Family):
+    """On the host, as a `Weight` on its way there or back, its arrays are NumPy's."""
+
     def facts(self, array: Any) -> Facts:
         return array._facts
 
@@ -94,14 +98,20 @@ class _Family(arrays.Family):
         return array._address
 
     def allocator(self, shape: Shape, dtype: str, device: str) -> Callable[[], Any]:
+        if device == "cpu":
+            return arrays.NUMPY.allocator(shape, dtype, device)
         facts = Facts(dtype, shape, arrays.dense_strides(shape), device)
         allocate = partial(adapter(device).allocate, math.prod(shape) * DTYPES[dtype].size)
         return lambda: ResidentArray(facts, allocate())
 
     def to_numpy(self, array: Any) -> Any:
-        return array.numpy()
+        return array.numpy() if isinstance(array, ResidentArray) else array
+
+    def from_numpy(self, host: Any, device: str) -> Any:
+        return upload(host, device)
 
 
+FAMILY: arrays.Family = _Family()
 # The argument checks know an array by its address, so each gets one where no host memory is.
 _ADDRESSES = itertools.count(2**64, 2**32)
 _BY_ADDRESS: weakref.WeakValueDictionary[int, "ResidentArray"] = weakref.WeakValueDictionary()
@@ -110,7 +120,7 @@ _BY_ADDRESS: weakref.WeakValueDictionary[int, "ResidentArray"] = weakref.WeakVal
 class ResidentArray:
     """A dense array on a Vulkan or Metal device. `kernmill.upload` makes one, and so do calls."""
 
-    _array_family = _Family()
+    _array_family = FAMILY
 
     def __init__(self, facts: Facts, buffer: Any) -> None:
         self._facts, self._buffer, self._address = facts, buffer, next(_ADDRESSES)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from kernmill.errors import ArgumentError
-from kernmill.runtime import arrays, devices, layouts
+from kernmill.runtime import arrays, devices, layouts, resident
 from kernmill.runtime.arrays import Family
 from kernmill.runtime.decoding import values_of
 from kernmill.runtime.dtypes import DTYPES, TensorType, WeightType
@@ -120,13 +120,17 @@ class Weight:
 
     def to(self, device: object) -> "Weight":
         """The weight on `device`, packed for it. If it is there already, it is packed in place."""
-        name = devices.canonical(device)
-        layout = self.layout if name == "meta" else devices.target_of(name).weight_layout
+        if name := resident.canonical(device):
+            layout, family = layouts.PLAIN, resident.FAMILY
+        elif (name := devices.canonical(device)) == "meta":
+            layout, family = self.layout, arrays.torch_family()
+        else:
+            layout = devices.target_of(name).weight_layout
+            family = arrays.NUMPY if self._family is resident.FAMILY else self._family
         if name == self.device:
             return pack(self, layout)
         if self.device == "meta":
             raise ArgumentError("a weight on the meta device has no values to move")
-        family = arrays.torch_family() if name == "meta" else self._family
         return assemble(self._type, layout, self._rows(), family, name, self._extras())
 
     def dequantize(self) -> Any:

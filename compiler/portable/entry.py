@@ -3,12 +3,13 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import ClassVar
 
 from kernmill.compiler import lower, signature
 from kernmill.compiler.entry import EntryPoint, RegionWriter
 from kernmill.compiler.graph import Region
 from kernmill.compiler.lower import Lowered
-from kernmill.compiler.mlir import Body, Value, element_type
+from kernmill.compiler.mlir import Body, Value
 from kernmill.compiler.place import place
 from kernmill.compiler.portable import forms, generate
 from kernmill.compiler.portable.memory import STATUS
@@ -28,7 +29,7 @@ def write_entry(selection: Selection, define: Define) -> tuple[EntryPoint, Signa
     graph = selection.graph
     placement = place(graph)
     moving = signature.moving_inputs(graph, placement)
-    writer = _Writer(Body([*moving, *signature.fixed_inputs(graph)]), moving, define)
+    writer = _Writer(_Body([*moving, *signature.fixed_inputs(graph)]), moving, define)
     for step in placement.steps:
         if isinstance(step, Region):
             writer.region(step)
@@ -53,6 +54,10 @@ def _is_idle(step: Call | Region, size: str) -> bool:
     else:
         views = [step["slots"]] if step["slots"] else [step[name] for name in step.writes]
     return all(substitute(view.size, size, 0) == 0 for view in views)
+
+
+class _Body(Body):
+    elements: ClassVar = Body.elements | {"fp8": "f8E4M3FN"}
 
 
 class _Writer(RegionWriter):
@@ -87,7 +92,8 @@ class _Writer(RegionWriter):
                 self._scatter(storage, next(results), next(results), next(results))
 
     def _scatter(self, storage: Storage, values: Value, places: Value, mask: Value) -> None:
-        table, element = self._operand(flat(storage)), element_type(storage.dtype)
+        table = self._operand(flat(storage))
+        element = self.body.elements.get(storage.dtype, storage.dtype)
         name = self.body.emit(
             "iree_linalg_ext.scatter dimension_map = [0] unique_indices(true)"
             f" ins({values.name}, {places.name}, {mask.name}"

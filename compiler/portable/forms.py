@@ -1,5 +1,6 @@
 """Forms of torch's ops from which IREE makes working SPIR-V: maps, gathers and reductions."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from kernmill.compiler.lower import Body, Lowered, lower_function
 from kernmill.compiler.portable import dispatches
 
 aten = torch.ops.aten
+_FP8 = torch.float8_e4m3fn
 
 
 def lower(body: Body, inputs: Sequence[Any], name: str, shown: str) -> Lowered:
@@ -22,12 +24,23 @@ def lower(body: Body, inputs: Sequence[Any], name: str, shown: str) -> Lowered:
 
 
 class _Forms(TorchFunctionMode):
-    """torch takes an einsum apart before a table of decompositions can see it."""
+    """For what a table of decompositions cannot see, or would see again in its own result."""
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        return (_einsum if function is torch.einsum else function)(*args, **(kwargs or {}))
+        if function is torch.einsum:
+            return _einsum(*args)
+        if function is Tensor.float and args[0].dtype == _FP8:  # IREE reads one NaN as -480.
+            return torch.threshold(args[0].float(), -480.0, math.nan)
+        if function is Tensor.to and args[-1] is _FP8:
+            return _rounded(args[0].float()).to(_FP8)
+        return function(*args, **(kwargs or {}))
+
+
+def _rounded(x: Tensor) -> Tensor:
+    """IREE makes zero of a number that rounds up to the least normal one."""
+    return x.where(x.abs() >= 2.0**-6, (x * 2.0**9).round() * 2.0**-9)
 
 
 def _einsum(equation: str, *operands: Tensor) -> Tensor:
@@ -68,8 +81,25 @@ def _topk(x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool =
     return _first_in_order(x, k, dim, largest)
 
 
+def _gelu(x: Tensor, approximate: str = "none") -> Any:
+    """torch-mlir's own has only four digits of the root of 2 / pi."""
+    if approximate == "none":
+        return NotImplemented
+    y = x.float()
+    return (y * torch.sigmoid(math.sqrt(8 / math.pi) * (y + 0.044715 * y * y * y))).to(x.dtype)
+
+
+def _view(x: Tensor, shape: Sequence[Any]) -> Any:
+    """In joining two dynamic axes, torch-mlir takes one of them for 1, unless it joins all."""
+    dynamic = sum(isinstance(size, torch.SymInt) for size in x.shape)
+    return x.reshape(-1).view(shape) if dynamic > 1 and len(shape) > 1 else NotImplemented
+
+
 _DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.__rshift__.Tensor: torch.bitwise_right_shift,
+    aten.gelu.default: _gelu,
+    aten.view.default: _view,
+    aten._unsafe_view.default: aten.view.default,
     aten.sort.default: _sort,
     aten.sort.stable: _sort,
     aten.topk.default: _topk,

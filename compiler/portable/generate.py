@@ -4,7 +4,6 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import sympy
 from torch import Tensor
 
 from kernmill.compiler.lower import Lowered
@@ -15,7 +14,7 @@ from kernmill.compiler.portable.operands import flat
 from kernmill.compiler.specs import OPS
 from kernmill.compiler.specs.indices import RECORDER, checked
 from kernmill.templates.kernel import Call
-from kernmill.templates.operands import Real, Storage, View
+from kernmill.templates.operands import Packed, Real, Storage, View, temporary
 
 
 @dataclass(frozen=True)
@@ -37,6 +36,8 @@ def description(call: Call, replaceable: Collection[Storage]) -> str:
     """Equal for calls that one function serves."""
 
     def show(value: Any) -> Any:
+        if isinstance(value, Packed):
+            return value.type, *map(show, value.buffers)
         if not isinstance(value, View):
             return value
         memory = (
@@ -59,15 +60,23 @@ def generate(call: Call, replaceable: Collection[Storage], name: str) -> Generat
         (_define if call.op in OPS else _copy)(call, memory)
         return memory.results
 
-    lowered = forms.lower(body, operands, name, call.op)
+    lowered = forms.lower(body, list(map(_as_traced, operands)), name, call.op)
     writes = tuple((storages(call).index(storage), whole) for storage, whole in memory.writes)
     return Generated(**vars(lowered), writes=writes, faults=tuple(memory.faults))
+
+
+def _as_traced(operand: Any) -> Any:
+    """Bytes are only moved or masked, and torch-mlir mishandles unsigned ones."""
+    is_bytes = isinstance(operand, View) and operand.dtype == "u8"
+    return temporary("i8", *operand.shape) if is_bytes else operand
 
 
 def _inputs(call: Call, name: str) -> Iterator[Any]:
     sizes = [operand := call[name]]
     if isinstance(operand, Real):
         yield operand
+    elif isinstance(operand, Packed):
+        yield from operand.buffers
     elif isinstance(operand, View):
         sizes = [*operand.shape, *operand.strides, operand.offset]
         is_table = name == "source" and call["indices"] and not call["scatter"]
@@ -82,8 +91,6 @@ def _define(call: Call, memory: Memory) -> None:
     for name, operand in call.args.items():
         if name in op.writes and operand is not None:
             args[name] = memory.draft(operand)
-        elif isinstance(operand, sympy.Expr):
-            args[name] = memory.size(operand)
         elif name not in op.results:
             args[name] = memory.value(operand)
     results = op.definition(**args)

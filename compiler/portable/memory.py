@@ -4,14 +4,16 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import sympy
 import torch
 from torch import Tensor
 
 from kernmill.compiler.lower import evaluate
 from kernmill.compiler.place import covers
 from kernmill.compiler.portable.operands import flat
+from kernmill.compiler.portable.weights import Decoded
 from kernmill.templates.kernel import bad_index
-from kernmill.templates.operands import Real, Storage, View
+from kernmill.templates.operands import Packed, Real, Storage, View
 from kernmill.templates.render import fault_code
 from kernmill.templates.symbolic import Size, symbol, to_expr
 
@@ -40,6 +42,10 @@ class Memory:
 
     def value(self, operand: Any) -> Any:
         """An argument of a call, as its definition takes it."""
+        if isinstance(operand, Packed):
+            return Decoded(operand.type, {k: self.inputs[v] for k, v in operand.parts.items()})
+        if isinstance(operand, sympy.Expr):
+            return self.size(operand)
         if isinstance(operand, View) and operand not in self.inputs:
             return self.inputs[flat(operand.storage)][self.places(operand).long()]
         return self.inputs[operand] if isinstance(operand, View | Real) else operand

@@ -18,23 +18,16 @@ OP_NAMES = {
     *("_penalize", "_route", "_row_scaled_linear", "_select_columns", "_sigmoid_gate"),
     *("_split_projections", "_write_rows"),
 }
-_LOOPS = "its definition has sizes or loops that depend on data, which torch-mlir cannot trace"
-_NO_FP8 = "SPIR-V has no fp8, and IREE's own conversions mishandle overflow and NaN"
-_NO_WEIGHTS = "only microkernels decode a quantized Weight: pass a tensor"
+_OTHERS = (
+    "its definition loops over data, takes sizes from it, or stores bytes in an engine's layout,"
+    " and torch-mlir lowers none of those"
+)
 
 TORCH_NAMES = {
-    *("add", "sub", "rsub", "mul", "div", "neg", "abs", "pow", "square", "reciprocal"),
-    *("sqrt", "rsqrt", "exp", "log", "sin", "cos", "tanh", "sigmoid", "erf", "floor", "round"),
-    *("relu", "silu", "gelu", "clamp", "minimum", "maximum", "where", "masked_fill"),
-    *("eq", "ne", "lt", "le", "gt", "ge", "__and__", "__or__", "bitwise_not"),
-    *("add_", "sub_", "mul_", "div_", "copy_", "fill_", "zero_", "masked_fill_"),
-    *("sum", "mean", "amax", "amin", "argmax", "softmax", "log_softmax", "topk", "sort"),
-    *("layer_norm", "linear", "matmul", "mm", "bmm"),
-    *("to", "type_as", "clone", "contiguous", "cat", "stack"),
-    *("arange", "full", "zeros", "ones", "full_like", "zeros_like", "ones_like"),
-    *("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "expand"),
-    *("t", "numpy_T", "transpose", "permute", "slice", "select", "chunk", "split"),
-    "split_with_sizes",
+    *("add", "sub", "rsub", "mul", "div", "neg", "abs", "pow", "sqrt", "rsqrt", "exp", "log"),
+    *("tanh", "sigmoid", "relu", "silu", "gelu", "clamp", "maximum", "where", "masked_fill"),
+    *("lt", "gt", "add_", "mul_", "sum", "mean", "amax", "softmax", "matmul", "to", "clone", "cat"),
+    *("view", "reshape", "flatten", "unsqueeze", "transpose", "slice", "select", "chunk"),
 }
 
 
@@ -45,16 +38,26 @@ def unmet(step: Call | Region, graph: Graph) -> Iterator[str]:
             yield f"{', '.join(others)} is not among the torch ops that are known to build there"
     elif step.op in OPS:
         yield from _unmet_by_op(step, graph)
-    if any(view.dtype in ("fp8", "e5m2") for view in step.views()):
-        yield _NO_FP8
+    if others := sorted({view.dtype for view in _tensors(step)} & {"e5m2", "u8"}):
+        yield f"{others[0]} is not among the dtypes that are known to work there"
+
+
+def _tensors(step: Call | Region) -> list[View]:
+    """But for the buffers of weights."""
+    if isinstance(step, Region):
+        return [*step.views(), *(View.whole(output.storage) for output in step.outputs)]
+    return [operand for operand in step.args.values() if isinstance(operand, View)]
 
 
 def _unmet_by_op(call: Call, graph: Graph) -> Iterator[str]:
     op = OPS[call.op]
     if call.op not in OP_NAMES and not op.generated:
-        yield _LOOPS
-    if any(isinstance(operand, Packed) for operand in call.args.values()):
-        yield _NO_WEIGHTS
+        yield _OTHERS
+    for weight in (each.type for each in call.args.values() if isinstance(each, Packed)):
+        if weight.sparse or weight.permuted:
+            yield "a sparse or permuted Weight would be decoded into memory at every call"
+    if call["act_quant"]:
+        yield "only microkernels round activations for act_quant: leave it out"
     call = on_device(call, graph)
     for name in op.pinned:
         if isinstance(view := call[name], View) and not covers(view):

@@ -105,7 +105,8 @@ def _awq_rules(call: Inference) -> None:
 )
 def _dequantize_awq(qweight: Tensor, qzeros: Tensor, scales: Tensor) -> Tensor:
     """The transposed weight, from AWQ's tensors as they lie on disk."""
-    shifts = torch.tensor([0, 16, 4, 20, 8, 24, 12, 28])
+    column = torch.arange(8)
+    shifts = column // 2 * 4 + column % 2 * 16
     codes, zeros = ((words[..., None] >> shifts & 15).flatten(1) for words in (qweight, qzeros))
     groups = torch.arange(len(qweight)) // (len(qweight) // len(scales))
     return ((codes - zeros[groups]) * scales[groups].float()).to(scales.dtype)
