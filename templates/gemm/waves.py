@@ -38,8 +38,10 @@ def _launches(product: Product, target: Target) -> Iterator[Launch]:
     x = x._replace(constants=x.constants | {"uses_fragments": True})
     few, more = _RANGES_AN_EXPERT if product.groups else _RANGES
     yield from (_gemv(form, x, target) for form in gpu.forms(product, [few]))
+    # Operands that hold whole rows take twice the registers.
+    shape = _GEMM._replace(panels=1 if "wmma_whole_rows" in target.instructions else 2)
     for form in gpu.forms(product, [more]):
-        yield from mma.gemm(form, x, _GEMM, target)
+        yield from mma.gemm(form, x, shape, target)
 
 
 METHOD = Method(_launches, partial(gpu.tile_rows, _RANGES_AN_EXPERT), gpu_operands.unmet)
