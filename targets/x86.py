@@ -42,6 +42,16 @@ TARGETS = (
         dot_products=("i8",),
     ),
     Target(
+        "x86-avx512f",
+        "cpu",
+        arch="skylake-avx512",
+        isa="avx512",
+        weight_layout="panel16.v1",
+        features=("x86_64", *_X86_V4),
+        lanes=16,
+        vector_registers=32,
+    ),
+    Target(
         "x86-avx2",
         "cpu",
         arch="x86-64-v3",

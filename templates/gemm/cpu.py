@@ -96,6 +96,13 @@ def _few_rows(decoder: Decoder | None, target: Target) -> int:
     return target.vector_registers // 4
 
 
+def _register_rows(dtype: str, target: Target) -> int:
+    if target.isa == "avx512" and not target.dot_products:
+        # Pairs of small codes have 16-bit sums of their own. Larger codes are split in two.
+        return {"i8": 3, "i16": 5}.get(dtype, 6)
+    return 6 if target.vector_registers >= 16 else 2
+
+
 def _matrix_depth(product: Product, target: Target) -> int:
     """The columns of K that the matrix unit takes at once, or 0 if it cannot serve."""
     decoder = _decoder(product, target, on_matrices=True)
@@ -176,6 +183,7 @@ def _multiply(
             **constants,
             "tile_rows": tile_rows,
             "few_rows": few_rows,
+            "register_rows": _register_rows(dtype, target),
             "only_few": only_few or (n <= PANEL and not decoder),
             "strip": strip,
             "piece": (tile.kib << 13) // (strip * product.bits),

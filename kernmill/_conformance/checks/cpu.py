@@ -13,16 +13,17 @@ from kernmill.targets import Target
 
 # By `isa`, and then by the operands' type. Any other type is widened to f32.
 _ON_VECTORS = {
-    "avx2": {"f32": "vfmadd", "i8": "vpmaddubsw", "i16": "vpmaddwd"},
+    "avx2": {"f32": "vfmadd"},
     "avx512": {"f32": "vfmadd", "i8": "vpdpbusd", "bf16": "vdpbf16ps"},
     "neon": {"f32": "fmla", "i8": "sdot", "bf16": "bfdot"},
 }
+_IN_PAIRS = {"i8": "vpmaddubsw", "i16": "vpmaddwd"}  # x86 without VNNI.
 _ON_MATRICES = {
     "avx512": {"i8": "tdpbsud", "bf16": "tdpbf16ps"},
     "neon": {"i8": "usmmla", "bf16": "bfmmla"},
 }
 _MULTIPLYING = re.compile(r"(gemm_cpu|attention_cpu|attention_cpu_split)_[0-9a-f]{10}")
-_MANY_ROWS = re.compile(r"multiply_decoded|multiply_block|IntegerSpans<6>|attend_band")
+_MANY_ROWS = re.compile(r"multiply_decoded|multiply_block|IntegerSpans<[^4]>|attend_band")
 _SOFTMAX = ("vmax", "vcmp", "vscalef", "fmax", "fcm")
 _SHORT_OF_REGISTERS = ("x86-avx2",)  # Its integer products for many rows are known to spill.
 
@@ -68,5 +69,6 @@ def _claim(source: str, target: Target) -> str:
         return _ON_MATRICES[target.isa][dtype]
     if dtype == "i8" and "usdot" in target.instructions:
         return "usdot"
-    is_widened = dtype not in ("i8", "i16", *target.dot_products)
-    return _ON_VECTORS[target.isa]["f32" if is_widened else dtype]
+    if dtype in _IN_PAIRS and "i8" not in target.dot_products:
+        return _IN_PAIRS[dtype]
+    return _ON_VECTORS[target.isa][dtype if dtype in target.dot_products else "f32"]
