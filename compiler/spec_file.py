@@ -1,36 +1,38 @@
 """Reads a spec: a TOML file, a Python file that defines `kernels`, or the same as a dictionary."""
 
-import codecs
 import importlib
 import inspect
 import keyword
 import os
 import re
-import runpy
-import sys
-import tomllib
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
-from kernmill.compiler import type_syntax
+from kernmill.compiler import spec_source, type_syntax
 from kernmill.compiler.function import Function, op_function, parameter, positional_count
 from kernmill.compiler.specs import OPS, Op, public_ops
+from kernmill.compiler.specs.spec import Scalar
 from kernmill.errors import ArgumentError, SpecError, UnsupportedError, _unknown
 from kernmill.runtime.call import SCALAR_LIMITS
-from kernmill.runtime.dtypes import TensorType
+from kernmill.runtime.dtypes import DTYPES, FORMATS, TensorType
 from kernmill.runtime.library import Library
 from kernmill.runtime.manifest import ScalarParameter
 from kernmill.targets import Target
+from kernmill.templates import KERNELS
 from kernmill.templates.symbolic import plain, symbol
 
+MAX_KERNELS = 4096
 Source = str | os.PathLike[str] | Mapping[str, Any]
 _ENTRY_NAME = re.compile(r"[A-Za-z]\w{0,99}", re.ASCII)
 _OWN_KEYS = ("op", "kernel")
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 _CONSTANT = int | float | str | None
+# The options of kernmill's ops that name a dtype or a format.
+_SPELLED: dict[str, Any] = {"out_dtype": DTYPES, "format": FORMATS, "act_quant": FORMATS}
 
 
 class Spec:
@@ -38,14 +40,37 @@ class Spec:
         if not isinstance(source, str | os.PathLike | Mapping):
             raise ArgumentError(f"spec: expected a path or a dict, got {source!r}")
         self._path = None if isinstance(source, Mapping) else Path(source)
-        self._run_file = cache(_run_file)  # Once for all the kernels and targets that name it.
+        self._run_file = cache(spec_source.run)  # Once, however many kernels name it.
         with self.located():
-            document = source if isinstance(source, Mapping) else _read(Path(source))
+            document = source if isinstance(source, Mapping) else spec_source.read(Path(source))
             if unknown := [key for key in document if key != "kernels"]:
-                raise SpecError(_unknown("table", unknown[0], ["kernels"]))
+                hint = ". Targets are given with --target" * ("target" in str(unknown[0]).lower())
+                raise SpecError(_unknown("table", unknown[0], ["kernels"]) + hint)
             self._kernels: Any = document.get("kernels")
             if not isinstance(self._kernels, Mapping) or not self._kernels:
                 raise SpecError("expected at least one [kernels.NAME] table")
+            if (count := len(self._kernels)) > MAX_KERNELS:
+                raise SpecError(f"expected at most {MAX_KERNELS} kernels, got {count}")
+        self._check_names()
+
+    def _check_names(self) -> None:
+        """They become attributes of a `Library`, symbols of MLIR, and folders of `--emit`."""
+        seen: dict[str, str] = {}
+        for name in self._kernels:
+            valid = isinstance(name, str) and _ENTRY_NAME.fullmatch(name)
+            if not valid or keyword.iskeyword(name) or name in dir(Library):
+                with self.located(name if valid else repr(name)):
+                    raise SpecError(
+                        "expected a name of letters, digits and underscores, in ASCII and up to 100"
+                        " long, that starts with a letter and is no Python keyword, nor target,"
+                        " entries or pack"
+                    )
+            if (twin := seen.setdefault(name.lower(), name)) != name:
+                warnings.warn(
+                    f"the kernels {twin} and {name} differ only by case: they are two entries,"
+                    " but share a folder of --emit on a file system that ignores case",
+                    stacklevel=4,
+                )
 
     @contextmanager
     def located(self, entry: str | None = None) -> Iterator[None]:
@@ -66,23 +91,25 @@ class Spec:
         return found
 
     def _function(self, name: str, table: Any, target: Target) -> Function:
-        valid = isinstance(name, str) and _ENTRY_NAME.fullmatch(name)
-        if not valid or keyword.iskeyword(name) or hasattr(Library, name):
-            raise SpecError(
-                "expected a name of letters, digits and underscores that is no Python keyword,"
-                " nor target, entries or pack"
-            )
         if not isinstance(table, Mapping) or "op" not in table:
-            raise SpecError('expected a table with a key such as op = "linear"')
-        what, kernel = self._resolve(table["op"]), table.get("kernel")
-        signature = what.signature if isinstance(what, Op) else inspect.signature(what)
+            near = [key for key in table if _is_like_op(key)] if isinstance(table, Mapping) else []
+            found = f", got the key {near[0]!r}: did you mean 'op'?" if near else ""
+            raise SpecError(f'expected a table with a key such as op = "linear"{found}')
+        what = self._resolve(table["op"])
+        signature = _signature(what)
         formals = {key: p for key, p in signature.parameters.items() if p.kind not in _VARIADIC}
-        args = {key: formal.default for key, formal in formals.items()}
+        args, kernel = {key: formal.default for key, formal in formals.items()}, None
         for key, value in table.items():
             if key not in (*formals, *_OWN_KEYS):
-                raise SpecError(_unknown("key", key, [*formals, *_OWN_KEYS]))
-            if key not in _OWN_KEYS:
+                raise SpecError(_unknown("key", key, dict.fromkeys([*formals, *_OWN_KEYS])))
+            if key == "kernel" and value in _kernel_names():
+                kernel = value
+            elif key in formals and key != "op":  # A function may have a `kernel` of its own.
                 args[key] = _value(what, key, value)
+            elif key == "kernel" and value is not None:
+                raise SpecError(f"kernel: {_unknown('kernel', value, _kernel_names(what))}")
+        if args.get("op") is inspect.Parameter.empty:
+            raise SpecError("op: the function has a parameter of this name too: rename it")
         if missing := [key for key, value in args.items() if value is inspect.Parameter.empty]:
             raise SpecError(f"expected a type or value for {', '.join(missing)}, got none")
         if isinstance(what, Op):
@@ -107,17 +134,17 @@ class Spec:
         if callable(reference):
             own = getattr(reference, "__module__", None) == "kernmill.ops"
             return OPS[reference.__name__] if own else reference
-        place, _, name = str(reference).strip().rpartition(":")
+        place, _, name = map(str.strip, str(reference).rpartition(":"))
         if not place:
             if name not in OPS:
                 raise SpecError(f'op: {_unknown("op", name, public_ops())}, or "file.py:function"')
             return OPS[name]
-        if place.endswith(".py"):
+        if place.lower().endswith(".py"):
             names = self._run_file((self._path.parent if self._path else Path()) / place)
         else:
             try:
                 names = vars(importlib.import_module(place))
-            except ImportError as why:
+            except Exception as why:
                 raise SpecError(f"op: cannot import {place}: {why}") from why
         if not callable(names.get(name)):
             functions = (key for key, value in names.items() if inspect.isfunction(value))
@@ -125,54 +152,65 @@ class Spec:
         return self._resolve(names[name])
 
 
-def _read(path: Path) -> Mapping[str, Any]:
-    try:
-        data = path.read_bytes()
-    except OSError as why:
-        raise SpecError(f"cannot be read: {why.strerror}") from None
-    if path.suffix == ".py":
-        return {"kernels": _run_file(path).get("kernels")}
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # As PowerShell writes.
-    try:
-        return tomllib.loads(data.decode("utf-16" if wide else "utf-8-sig"))
-    except (UnicodeError, tomllib.TOMLDecodeError) as why:
-        raise SpecError(f"is not valid TOML: {why}") from None
+def _is_like_op(key: object) -> bool:
+    word = str(key).strip().lower()
+    return word.startswith(("op", "oop")) or word == "po"
 
 
-def _run_file(path: Path) -> Mapping[str, Any]:
-    sys.path.insert(0, str(path.parent))
+def _signature(what: Op | Callable[..., Any]) -> inspect.Signature:
     try:
-        return runpy.run_path(str(path), run_name=path.stem)
-    except Exception as why:
-        raise SpecError(f"cannot run {path}: {type(why).__name__}: {why}") from why
-    finally:
-        sys.path.remove(str(path.parent))
+        return what.signature if isinstance(what, Op) else inspect.signature(what)
+    except ValueError:
+        raise SpecError(f"op: {what!r} has no signature: call it from a function") from None
+
+
+def _kernel_names(what: object = None) -> list[str]:
+    """Those of an op, or else of any. `select` finds out whether one serves a call."""
+    kernels = [k for k in KERNELS if not isinstance(what, Op) or k.op == what.name]
+    return [*dict.fromkeys(kernel.name for kernel in kernels), "generated"]
 
 
 def _value(what: Op | Callable[..., Any], key: str, value: Any) -> Any:
     """A key's type, run-time scalar or constant."""
-    op = what if isinstance(what, Op) else None
+    is_op = isinstance(what, Op)
     try:
+        if isinstance(what, Op) and key in what.scalars:
+            return _scalar(key, what.scalars[key], value)
+        if isinstance(what, Op) and key not in (*what.types, *what.outputs):
+            return _option(what, key, value)
         if isinstance(value, Mapping):
             return type_syntax.weight_type(value)
-        if (op and key in (*op.types, *op.outputs)) or (isinstance(value, str) and "[" in value):
+        if is_op or (isinstance(value, str) and "[" in value):
             return type_syntax.tensor_type(value)
-        dtype = type_syntax.dtype_name(value) if isinstance(value, str) else ""
-        scalar = op.scalars.get(key) if op else None
-        if (scalar and dtype == scalar.type) or (op is None and dtype in ("f32", "i32")):
-            return ScalarParameter(key, str(dtype))
-        if scalar:
-            kinds = (int,) if scalar.type == "i32" else (int, float)
-            limit = SCALAR_LIMITS[scalar.type]
-            if type(value) not in kinds or not (0 if scalar.positive else -limit) < value <= limit:
-                number = "a positive number" if scalar.positive else "a number"
-                raise SpecError(
-                    f'expected {number} of type {scalar.type}, or "{scalar.type}", got {value!r}'
-                )
-        if not isinstance(value, _CONSTANT):
+        if isinstance(value, str) and type_syntax.dtype_name(value) in SCALAR_LIMITS:
+            return ScalarParameter(key, type_syntax.known_dtype(value))
+        if not isinstance(value, _CONSTANT) or value != value:  # No call could repeat a NaN.
             raise SpecError(f"expected a type, a number, a string or a boolean, got {value!r}")
     except (SpecError, ArgumentError) as why:
         raise SpecError(f"{key}: {why}") from None
+    return value
+
+
+def _scalar(key: str, scalar: Scalar, value: Any) -> Any:
+    if type_syntax.dtype_name(value) == scalar.type:
+        return ScalarParameter(key, scalar.type)
+    kinds, limit = (int,) if scalar.type == "i32" else (int, float), SCALAR_LIMITS[scalar.type]
+    if type(value) not in kinds or not (0 if scalar.positive else -limit) < value <= limit:
+        number = "a positive number" if scalar.positive else "a number"
+        raise SpecError(
+            f'expected {number} of type {scalar.type}, or "{scalar.type}", got {value!r}'
+        )
+    return value
+
+
+def _option(op: Op, key: str, value: Any) -> Any:
+    if key in _SPELLED and op.definition.__module__.startswith("kernmill."):
+        value = type_syntax.choice(value, _SPELLED[key])
+    annotation = op.signature.parameters[key].annotation
+    kinds = get_args(annotation) or (annotation,)
+    if not isinstance(value, kinds) or (isinstance(value, int) and abs(value) >= 2**63):
+        wanted = {bool: "true or false", int: "an integer", str: "a string"}[kinds[0]]
+        raise SpecError(f"expected {wanted}, got {value!r}")
     return value
 
 

@@ -78,7 +78,9 @@ def _export(function: Function, target: Target, device: str, factories: Any) -> 
     )
     first = 1009 if max(counts, default=0) < 2**48 else 11
     examples: dict[Any, Any] = {name: first + 2 * number for number, name in enumerate(names)}
-    dims = {name: torch.export.Dim(name.replace("+", "_plus_")) for name in names}
+    dims = {name: torch.export.Dim(f"size{number}") for number, name in enumerate(names)}
+    if target.device in ("cuda", "hip") and (taken := sorted({"status", "scratch"} & {*names})):
+        raise SpecError(f"expected another name for the size {taken[0]}: a GPU's launches use it")
 
     def example(kind: TensorType) -> Tensor:
         shape = [examples.get(size, size) for size in kind.shape]

@@ -1,7 +1,7 @@
 """Everything that kernmill raises or warns about. Any module may import this one."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 
 class Error(Exception):
@@ -32,9 +32,15 @@ class SlowPathWarning(UserWarning):
     """A call gives the right result, but more slowly than a tuned kernel would."""
 
 
-def _unknown(what: str, name: object, known: Iterable[str]) -> str:
-    """A message for a name that is not among the known ones, with the nearest of those."""
+def _unknown(
+    what: str, name: object, known: Iterable[str], spellings: Mapping[str, str] | None = None
+) -> str:
+    """A message for a name that is not among the known ones, with the nearest of those.
+
+    `spellings` has other words, in lower case, for known names.
+    """
     choices = list(known)
-    nearest = difflib.get_close_matches(str(name), choices, n=1)
-    hint = f"did you mean {nearest[0]!r}? " if nearest else ""
+    meanings = {**(spellings or {}), **{choice.lower(): choice for choice in choices}}
+    nearest = difflib.get_close_matches(str(name).lower(), meanings, n=1)
+    hint = f"did you mean {meanings[nearest[0]]!r}? " if nearest else ""
     return f"unknown {what} {name!r}; {hint}expected one of: {', '.join(choices)}"

@@ -15,7 +15,8 @@ from typing import Self
 
 from kernmill.errors import ArtifactError
 from kernmill.runtime import manifest as manifests
-from kernmill.runtime.manifest import Manifest
+from kernmill.runtime import manifest_checks
+from kernmill.runtime.manifest import KernelLaunch, Manifest
 
 _MANIFEST = "kernmill/manifest.json"
 _DIGEST_LENGTH = 64
@@ -23,6 +24,21 @@ _DIGEST_LENGTH = 64
 
 def _digest(data: bytes) -> bytes:
     return hashlib.sha256(data[:-_DIGEST_LENGTH]).hexdigest().encode()
+
+
+def _manifest_in(data: bytes) -> Manifest:
+    try:
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            manifest = manifests.loads(archive.read(_MANIFEST))
+            manifest_checks.verify(manifest)
+            for step in (s for e in manifest.entries.values() if e.plan for s in e.plan.steps):
+                if isinstance(step, KernelLaunch):
+                    archive.getinfo(step.image)
+    except ArtifactError:
+        raise
+    except Exception as why:  # zipfile, zlib and json have a dozen kinds between them.
+        raise ArtifactError(f"its manifest is malformed: {type(why).__name__}: {why}") from None
+    return manifest
 
 
 @dataclass(frozen=True)
@@ -46,9 +62,8 @@ class Artifact:
             data = path.read_bytes()
             if data[-_DIGEST_LENGTH:] != _digest(data):
                 raise ArtifactError("it is damaged, or not kernmill's: its digest does not match")
-            with zipfile.ZipFile(io.BytesIO(data)) as archive:
-                return cls(manifests.loads(archive.read(_MANIFEST)), data)
-        except (ArtifactError, OSError, zipfile.BadZipFile, KeyError, TypeError, ValueError) as why:
+            return cls(_manifest_in(data), data)
+        except (ArtifactError, OSError, ValueError) as why:
             raise ArtifactError(f"cannot read {path}: {why}") from None
 
     @property

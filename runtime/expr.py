@@ -1,6 +1,6 @@
 """Integer expressions, as artifacts store them: a number, a name, or (operator, *operands)."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cache
 from typing import Any, TypeAlias
 
@@ -44,6 +44,22 @@ def fold(expr: Expr, values: Mapping[str, int | str]) -> int | str:
     if all(isinstance(operand, int) for operand in operands):
         return _function(expr[0])(*operands)
     return _PYTHON[expr[0]].format(*operands)
+
+
+def names(expr: object) -> Iterator[str]:
+    """Those that it uses. A `ValueError` if it is no expression."""
+    match expr:
+        case int():
+            pass
+        case str():
+            yield expr
+        case (str(operator), *operands) if operator in _PYTHON and len(operands) == (
+            3 if operator == "select" else 2
+        ):
+            for operand in operands:
+                yield from names(operand)
+        case _:
+            raise ValueError(f"{expr!r} is no expression")
 
 
 def evaluate(expr: Expr, values: Mapping[str, int]) -> int:

@@ -10,24 +10,24 @@ TARGETS = {
     for target in family.TARGETS
 }
 
-_PLANNED = (
-    *("x86-amx", "arm-neon", "arm-i8mm", "riscv64", "vulkan", "metal"),
-    *(f"cuda-sm{n}" for n in (80, 86, 87, 89, 100, 103, 110, 120, 121)),
-    *(f"hip-gfx{n}" for n in ("90a", 942, 950, 1100, 1103, 1151, 1201)),
-)
 REFUSED = {
-    **{name: "this release has no back end for it" for name in _PLANNED if name not in TARGETS},
     **dict.fromkeys(("ppc64le", "powerpc", "tenstorrent"), "IREE has no back end for it"),
     **{f"cuda-sm{n}": "it has no bf16 tensor cores" for n in (60, 61, 70, 72, 75)},
 }
 
+# A GPU also goes by its maker's names for the chip, such as "sm90", "sm90a" and "gfx942".
+_GPUS = [name for name in (*TARGETS, *REFUSED) if name.startswith(("cuda-", "hip-"))]
+_SPELLINGS = {name.partition("-")[2]: name for name in _GPUS}
+_SPELLINGS |= {TARGETS[name].arch.replace("_", ""): name for name in _GPUS if name in TARGETS}
+
 
 def named(name: str) -> Target:
-    """Look a target up. `sm_90` and `SM90` are read as `cuda-sm90`."""
+    """Look a target up. Case, spaces around it, and `_` for `-` make no difference."""
     key = str(name).strip().lower().replace("sm_", "sm").replace("_", "-")
-    key = f"cuda-{key}" if key.startswith("sm") else key
+    key = _SPELLINGS.get(key, key)
     if key in REFUSED:
         raise UnsupportedError(f"target {key} is not supported: {REFUSED[key]}")
     if key not in TARGETS:
-        raise SpecError(_unknown("target", name, ["host", *TARGETS]))
+        usable = {spelling: meant for spelling, meant in _SPELLINGS.items() if meant in TARGETS}
+        raise SpecError(_unknown("target", name, ["host", *TARGETS], usable))
     return TARGETS[key]

@@ -1,13 +1,18 @@
 """Specs as people write them, and their mistakes."""
 
 import json
+import os
+import tempfile
 
 import pytest
 import torch
 from torch.testing import assert_close
 
 import kernmill as km
+from kernmill import ops
 from kernmill._cli import main
+from kernmill.compiler.spec_file import Spec
+from kernmill.targets import host
 
 NORM = '[kernels.a]\nop = "rms_norm"\nx = "bf16[tokens, 8]"\nweight = "bf16[8]"\n'
 LINEAR = '[kernels.a]\nop = "linear"\nx = "bf16[tokens, 8]"\n'
@@ -73,6 +78,26 @@ def test_other_spellings_mean_the_same(data, tmp_path, capsys):
         (NORM.replace(".a]", ".pack]"), "kernels.pack: expected a name of letters"),
         ("[kernels.a]", "kernels.a: expected a table with a key such as op"),
         (NORM.replace("rms_norm", "rmsnorm"), "op: unknown op 'rmsnorm'; did you mean 'rms_norm'"),
+        (NORM.replace("rms_norm", "RMS_NORM"), "unknown op 'RMS_NORM'; did you mean 'rms_norm'"),
+        (NORM.replace("op =", "Op ="), "kernels.a: .*got the key 'Op': did you mean 'op'"),
+        ('target = "sm_90"\n' + NORM, "Targets are given with --target"),
+        (NORM.replace("bf16[8]", "bflaot16[8]"), "weight: unknown dtype .*did you mean 'bf16'"),
+        (NORM + 'kernel = "generatd"', "kernel: unknown kernel 'generatd'; did you mean 'gen"),
+        (NORM + "stepwise = 1", "stepwise: expected true or false, got 1"),
+        (NORM.replace("tokens", "größe"), "x: expected a number or a word .*ASCII"),
+        (NORM.replace("tokens", "n" * 101), "x: expected a number or a word .*up to 100"),
+        (NORM.replace("tokens", "1, " * 7 + "1"), "x: expected at most 8 axes"),
+        (NORM.replace("tokens", str(2**31)), "x: expected .*sizes 1 to 2147483647"),
+        (NORM.replace("tokens", f"{2**20}, {2**20}"), "x: expected at most [0-9,]+ elements"),
+        (LINEAR + f'weight = {{ format = "int4", shape = [{2**31}, 8] }}', "weight: .*sizes 1 to"),
+        (LINEAR + 'weight = { format = "nvpf4", shape = [4, 8] }', "did you mean 'nvfp4'"),
+        (LINEAR.replace("linear", "torch:sin"), "op: .* has no signature"),
+        (LINEAR.replace("linear", ".model:f"), "op: cannot import .model"),
+        pytest.param(NORM + "#" * 2**22, "expected a file of at most 4 MiB", id="long"),
+        pytest.param("a = " + "[" * 9999, "is not valid TOML", id="deep"),
+        pytest.param(
+            "".join(f"[kernels.k{n}]\n" for n in range(4097)), "at most 4096 kernels", id="many"
+        ),
         (NORM + "epsilon = 0.5", "kernels.a: unknown key 'epsilon'; did you mean 'eps'"),
         (NORM + 'eps = "small"', "eps: expected a number of type f32.*got 'small'"),
         (NORM + "eps = nan", "eps: expected a number of type f32.*got nan"),
@@ -99,11 +124,92 @@ def test_other_spellings_mean_the_same(data, tmp_path, capsys):
     ],
 )
 def test_a_mistake_names_the_file_the_kernel_and_the_key(text, message, tmp_path):
-    (tmp_path / "spec.toml").write_text(text)
+    (tmp_path / "spec.toml").write_text(text, encoding="utf-8")
     (tmp_path / "model.py").write_text(MODEL)
     with pytest.raises(km.SpecError, match=rf"spec\.toml: .*{message}"):
         km.compile(tmp_path / "spec.toml", out=tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    "name", ["../up", "a/b", "a.b", 'a"', "a\n", "", "_a", "1a", "größe", "class", "a" * 101, 5]
+)
+def test_a_kernels_name_is_checked_before_it_reaches_a_path(name, tmp_path):
+    table = {"op": "rms_norm", "x": "f32[2, 8]", "weight": "f32[8]"}
+    with pytest.raises(km.SpecError, match="expected a name of letters"):
+        km.compile({"kernels": {name: table}}, out=tmp_path / "a/out", emit=tmp_path / "a/emit")
+    assert not list(tmp_path.iterdir())
+
+
+def test_names_that_mean_something_elsewhere_and_odd_folders_work(tmp_path, monkeypatch):
+    def norm(status, größe, kernel=1):
+        return ops.rms_norm(status, größe[0]) * kernel
+
+    sizes = {"status": "f32[int, n+1, n_plus_1, 8]", "größe": "f32[None, 8]"}
+    kernels = {"void": {"op": norm, "kernel": 2, **sizes}, "Void": {"op": norm, **sizes}}
+    folder = tmp_path / "größe 模型 'a' \"b\" \\c $d"
+    folder.mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(folder))
+    with pytest.warns(UserWarning, match="void and Void differ only by case"):
+        km.compile({"kernels": kernels}, out=folder / "out", emit=folder / "stages")
+    lib, x, gain = km.load(folder / "out"), torch.randn(2, 3, 4, 8), torch.randn(5, 8)
+    expected = torch.rms_norm(x, [8], gain[0], 1e-6)
+    assert_close((lib.void(x, gain), lib.Void(x, gain)), (2 * expected, expected))
+
+
+@pytest.mark.parametrize("name", ["status", "scratch"])
+def test_a_size_cannot_take_a_name_of_a_gpus_launch_plan(name, tmp_path):
+    table = {"op": "rms_norm", "x": f"f32[{name}, 8]", "weight": "f32[8]"}
+    with pytest.raises(km.SpecError, match=f"kernels.a: .*another name for the size {name}"):
+        km.compile({"kernels": {"a": table}}, targets="sm_90", out=tmp_path)
+
+
+def test_formats_and_dtypes_in_options_have_the_same_spellings():
+    def parameters(form, scale):
+        weight = {"format": form, "shape": [16, 64], "scale": scale}
+        table = {"op": " linear ", "x": "f32[n, 64]", "weight": weight, "act_quant": form}
+        return Spec({"kernels": {"a": table}}).functions(host.cpu_target())[0].parameters
+
+    assert parameters(" INT8", "torch.float16") == parameters("int8", "f16")
+    assert parameters("float8_e4m3fn", torch.float32) == parameters("fp8", "f32")
+
+
+@pytest.mark.parametrize(
+    ("name", "spellings"),
+    [
+        ("cuda-sm90", ["sm_90", "SM90", " sm90 ", "sm_90a", "CUDA_SM_90"]),
+        ("hip-gfx942", ["gfx942", "GFX942", "hip_gfx942"]),
+        ("hip-gfx90a", ["gfx90a"]),
+        ("x86-avx2", ["X86_AVX2"]),
+    ],
+)
+def test_a_target_has_its_makers_spellings(name, spellings):
+    assert {host.resolve(spelling).name for spelling in spellings} == {name}
+
+
+@pytest.mark.parametrize(
+    ("typo", "meant"), [("sm_900", "cuda-sm90"), ("gfx924", "hip-gfx942"), ("AVX2", "x86-avx2")]
+)
+def test_a_misspelt_target_gets_the_nearest(typo, meant):
+    with pytest.raises(km.SpecError, match=f"unknown target '{typo}'; did you mean '{meant}'"):
+        km.compile("spec.toml", targets=typo)
+
+
+def test_a_helper_is_never_another_specs_nor_an_old_version(tmp_path):
+    def width(folder, value, second):
+        folder.mkdir(exist_ok=True)
+        (folder / "spec_sizes.py").write_text(f"WIDTH = {value}")
+        os.utime(folder / "spec_sizes.py", (second, second))
+        (folder / "spec.py").write_text(
+            "from spec_sizes import WIDTH\r\n"
+            "kernels = {'a': {'op': 'silu_and_mul', 'x': f'f32[{WIDTH}]'}}\r\n",
+            encoding="utf-8-sig",
+        )
+        [function] = Spec(folder / "spec.py").functions(host.cpu_target())
+        return function.parameters[0].type.shape[0]
+
+    edits = [("a", 2, 10), ("ü", 4, 10), ("ü", 6, 20)]
+    assert [width(tmp_path / folder, *edit) for folder, *edit in edits] == [2, 4, 6]
 
 
 def test_mistakes_in_the_call_of_compile_are_named():
