@@ -16,6 +16,7 @@ from kernmill.errors import (
     SpecError,
     UnsupportedError,
 )
+from kernmill.runtime import forks as _forks  # noqa: F401  (it must be there before any fork)
 
 if TYPE_CHECKING:
     from kernmill import distributed, extend, formats, ops

@@ -1,14 +1,16 @@
 """`kernmill.compile`: a spec as a library, with an artifact for each target."""
 
 import os
+import shutil
 import warnings
 from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from kernmill import _cache
+from kernmill import _cache, _files
 from kernmill.errors import ArgumentError, ArtifactError
+from kernmill.runtime import forks
 from kernmill.runtime.artifact import Artifact
 from kernmill.targets import Target, host, toolchain
 
@@ -37,6 +39,20 @@ def compile(
     chosen = resolve_targets(targets)
     for target in chosen:
         toolchain.require(target)
+    try:
+        artifacts = _artifacts(spec, chosen, emit)
+        files = {Path(out, f"{a.manifest.target}.vmfb"): a for a in artifacts}
+        _publish(Path(out), files)
+    except OSError as why:
+        raise ArtifactError(f"cannot write the library or its stages: {why}") from why
+    _warn_of_strays(Path(out), files)
+    return list(files)
+
+
+@forks.postponed()
+def _artifacts(
+    spec: "Source", targets: Iterable[Target], emit: str | os.PathLike[str] | None
+) -> list[Artifact]:
     from kernmill import ops  # noqa: F401  (registers what traces are made of)
     from kernmill.compiler import pipeline
     from kernmill.compiler.spec_file import Spec
@@ -50,15 +66,16 @@ def compile(
             return pipeline.back_end(graphs, target, save)
 
     source = Spec(spec)
-    try:
-        artifacts = {Path(out, f"{target.name}.vmfb"): build(source, target) for target in chosen}
-        Path(out).mkdir(parents=True, exist_ok=True)
-        for path, artifact in artifacts.items():
-            artifact.write(path)
-    except OSError as why:
-        raise ArtifactError(f"cannot write the library or its stages: {why}") from why
-    _warn_of_strays(Path(out), artifacts)
-    return list(artifacts)
+    return [build(source, target) for target in targets]
+
+
+def _publish(folder: Path, files: dict[Path, Artifact]) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    with _files.locked(folder / ".kernmill.lock"):  # Or two builds could leave some files each.
+        for path in files:
+            for left_by_a_kill in _files.drafts_of(path):
+                left_by_a_kill.unlink()
+        _files.replace({path: artifact.data for path, artifact in files.items()})
 
 
 def compile_model(source: str, targets: str, out: Path, **options: Any) -> int:
@@ -68,15 +85,19 @@ def compile_model(source: str, targets: str, out: Path, **options: Any) -> int:
         toolchain.require(target)
     from kernmill.integrations.transformers._build import build
 
+    is_new = not os.path.exists(out)
     settings = {"KERNMILL_CACHE": str(out), "KERNMILL_JIT": "1"}
     before = {name: os.environ[name] for name in settings if name in os.environ}
     os.environ.update(settings)
     try:
-        return build(source, chosen, **options)
+        count = build(source, chosen, **options)
     finally:
         for name in settings:
             del os.environ[name]
         os.environ.update(before)
+    if is_new and count:  # A cache is born private, but this one is to be shipped like a library.
+        shutil.copymode(out / chosen[0].name, out)
+    return count
 
 
 def _save_stage(folder: Path | None, name: str, text: str) -> None:

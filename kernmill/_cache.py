@@ -1,17 +1,21 @@
 """The JIT cache: ordinary artifacts on disk, under a digest of all that shapes their code."""
 
+import errno
 import hashlib
 import os
+import stat
+import warnings
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from functools import cache
 from importlib import resources
 from importlib.resources.abc import Traversable
 from pathlib import Path
 
-from kernmill import _tuning_file
+from kernmill import _files, _tuning_file
 from kernmill.errors import ArtifactError, CompileError
+from kernmill.runtime import forks
 from kernmill.runtime.artifact import Artifact
 from kernmill.runtime.manifest import FORMAT
 from kernmill.targets import Target, host, toolchain
@@ -31,16 +35,25 @@ def precompile(target: str, *more_targets: str) -> Iterator[None]:
 
 
 def folder() -> Path:
-    if chosen := os.environ.get("KERNMILL_CACHE"):
-        return Path(chosen).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "kernmill")
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "kernmill")
+    chosen = Path(os.environ.get("KERNMILL_CACHE") or default)
+    try:
+        return chosen.expanduser()
+    except RuntimeError:  # A container's user often has no home.
+        raise CompileError(
+            f"the cache {chosen} is in a home folder that is unknown: set KERNMILL_CACHE"
+        ) from None
 
 
 def tuned(target: Target) -> AbstractContextManager[object]:
     """Builds inside use what `kernmill tune` has stored for the target."""
+    return _using(_tuning_file.read(folder(), target))
+
+
+def _using(choices: dict[str, str]) -> AbstractContextManager[object]:
     from kernmill.templates import tuning
 
-    return tuning.using(_tuning_file.read(folder(), target))
+    return tuning.using(choices)
 
 
 def fetch(name: str, description: str, target: Target, build: Callable[[], Artifact]) -> Artifact:
@@ -50,38 +63,69 @@ def fetch(name: str, description: str, target: Target, build: Callable[[], Artif
     facts = _generator_digest(), target, sorted(choices.items()), plugins, description
     key = hashlib.sha256(" ".join(map(str, facts)).encode())
     path = folder() / target.name / f"{name}-{key.hexdigest()[:32]}.vmfb"
-    if artifact := _read(path):
-        return artifact
-    if os.environ.get("KERNMILL_JIT") == "0":
-        raise CompileError(
-            f"{name} is not in the cache {folder()} for {target.name}, and KERNMILL_JIT=0 forbids"
-            f" compiling it. It was called as {description[:1500]}"
-        )
-    toolchain.require(target)
-    from filelock import FileLock
-
-    from kernmill.templates import tuning
-
+    _warn_if_exposed(folder())
     try:
-        folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-        path.parent.mkdir(exist_ok=True)
-        with FileLock(path.with_suffix(".lock")):  # Of racing processes, one builds.
-            if not (artifact := _read(path)):
-                with tuning.using(choices):
-                    artifact = build()
-                artifact.write(path)
+        return _read(path)
+    except ArtifactError as why:
+        if os.environ.get("KERNMILL_JIT") == "0":
+            detail = f" ({why})" if os.path.lexists(path) else ""
+            raise CompileError(
+                f"{name} is not in the cache {folder()} for {target.name}{detail}, and"
+                f" KERNMILL_JIT=0 forbids compiling it. It was called as {description[:1500]}"
+            ) from None
+    toolchain.require(target)
+    try:
+        with building(path):
+            with suppress(ArtifactError):
+                return _read(path)
+            with forks.postponed(), _using(choices):
+                artifact = build()
+            _files.replace({path: artifact.data})
     except OSError as why:
+        full = why.errno in (errno.ENOSPC, errno.EDQUOT)
         raise CompileError(
             f"cannot build {name} into the cache {folder()}: {why}. KERNMILL_CACHE sets the folder"
+            + (", and `kernmill cache prune` makes room" if full else "")
         ) from why
     return artifact
 
 
-def _read(path: Path) -> Artifact | None:
-    try:
-        return Artifact.read(path)
-    except ArtifactError:
-        return None
+def building(entry: Path) -> AbstractContextManager[None]:
+    """Of the threads and processes that race for an entry, one at a time gets inside."""
+    folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+    entry.parent.mkdir(exist_ok=True)
+    return _files.locked(entry.with_suffix(".lock"))
+
+
+def note_use(entry: Path) -> None:
+    """Pruning goes by the time of last use. Many file systems do not keep that themselves."""
+    with suppress(OSError):  # The cache may be read-only.
+        os.utime(entry)
+
+
+def _read(path: Path) -> Artifact:
+    artifact = Artifact.read(path)
+    note_use(path)
+    return artifact
+
+
+@cache
+def _warn_if_exposed(root: Path) -> None:
+    """A cache that we may only read was installed like any program, and is trusted like one."""
+    if not os.access(root, os.W_OK) or not hasattr(os, "geteuid"):
+        return
+    facts = root.stat()
+    if facts.st_mode & stat.S_IWOTH:
+        fault = "any user can write to it"
+    elif facts.st_uid not in (0, os.geteuid()):
+        fault = f"it belongs to user {facts.st_uid}"
+    else:
+        return
+    warnings.warn(
+        f"the cache {root} holds code that this process runs, but {fault}:"
+        " set KERNMILL_CACHE to a folder of your own, or to one that kernmill may create",
+        stacklevel=2,
+    )
 
 
 @cache

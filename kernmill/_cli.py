@@ -2,14 +2,21 @@
 
 import argparse
 import json
+import re
 import sys
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import kernmill
-from kernmill import _build, _plugins, _reports
+from kernmill import _build, _cache_command, _plugins, _reports
 from kernmill._conformance.slice import SLICE
+from kernmill.compiler import type_syntax
+
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+_BYTES = {"": 1, "b": 1}
+_BYTES |= {u + b: 1024**n for n, u in enumerate("kmgt", 1) for b in ("", "b", "ib")}
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -26,6 +33,7 @@ def _parser() -> argparse.ArgumentParser:
         "inspect": "show what a library holds",
         "targets": "list the targets",
         "ops": "list the ops",
+        "cache": "show the JIT cache, or prune it",
         "doctor": "check this machine and installation",
     }
     for name, summary in summaries.items():
@@ -41,6 +49,8 @@ def _parser() -> argparse.ArgumentParser:
             )
         if name == "conform":
             _add_conform_options(command)
+        if name == "cache":
+            _add_cache_options(command)
         if name == "inspect":
             command.add_argument("library", type=Path, help="a library's folder, or one .vmfb file")
         if name == "compile":
@@ -57,10 +67,16 @@ def _add_model_options(source: Any, command: argparse.ArgumentParser) -> None:
         "--model", metavar="ID_OR_FOLDER", help="build a JIT cache for this Hugging Face model"
     )
     options = command.add_argument_group("with --model, as it will be loaded and accelerated")
-    options.add_argument("--dtype", choices=("f32", "f16", "bf16"), help="default: the config's")
-    options.add_argument("--quantize", metavar="FORMAT", help="such as int4, int8 or fp8")
+    options.add_argument(
+        "--dtype",
+        type=lambda text: type_syntax.dtype_name(text) or text,
+        choices=("f32", "f16", "bf16"),
+        help="default: the config's",
+    )
+    formats: dict[str, Any] = {"type": str.lower, "metavar": "FORMAT"}
+    options.add_argument("--quantize", **formats, help="such as int4, int8 or fp8")
     options.add_argument("--group", type=int, metavar="COLUMNS", help="that share a scale")
-    options.add_argument("--act-quant", metavar="FORMAT", help="such as int8 or fp8")
+    options.add_argument("--act-quant", **formats, help="such as int8 or fp8")
 
 
 def _add_conform_options(command: argparse.ArgumentParser) -> None:
@@ -79,6 +95,38 @@ def _add_conform_options(command: argparse.ArgumentParser) -> None:
     folder = command.add_mutually_exclusive_group()
     folder.add_argument("--export", type=Path, metavar="DIR", help="build, and pack it all here")
     folder.add_argument("--replay", type=Path, metavar="DIR", help="run it, without a compiler")
+
+
+def _add_cache_options(command: argparse.ArgumentParser) -> None:
+    summary = "delete damaged entries, what killed builds left, and the entries chosen below"
+    command.add_argument("action", nargs="?", choices=["prune"], help=summary)
+    options = command.add_argument_group("with prune")
+    age, size = partial(_amount, _SECONDS), partial(_amount, _BYTES)
+    options.add_argument(
+        "--older-than", type=age, metavar="AGE", help="unused for, say, 30d or 12h"
+    )
+    options.add_argument(
+        "--max-size", type=size, metavar="SIZE", help="least recently used, down to, say, 500M"
+    )
+    options.add_argument("--all", action="store_true", help="every entry")
+
+
+def _amount(units: dict[str, int], text: str) -> float:
+    found = re.fullmatch(r"(\d+\.?\d*) *([a-z]*)", text.strip().lower())
+    if not found or found[2] not in units:
+        names = ", ".join(unit for unit in units if len(unit) == 1)
+        raise argparse.ArgumentTypeError(f"expected a number and one of {names}, got {text!r}")
+    return float(found[1]) * units[found[2]]
+
+
+def _cache(args: argparse.Namespace) -> _reports.Report:
+    limits = {"older_than": args.older_than, "max_size": -1 if args.all else args.max_size}
+    given = {name: limit for name, limit in limits.items() if limit is not None}
+    if args.action == "prune":
+        return _cache_command.prune(**given)
+    if given:
+        raise kernmill.ArgumentError("--older-than, --max-size and --all need `cache prune`")
+    return _cache_command.show()
 
 
 def _compile(args: argparse.Namespace, targets: str) -> None:
@@ -109,6 +157,8 @@ def _run(args: argparse.Namespace) -> int:
         from kernmill._conformance.command import Options, conform
 
         report = conform(Options(**{name: getattr(args, name) for name in Options._fields}))
+    elif args.command == "cache":
+        report = _cache(args)
     elif args.command == "inspect":
         report = _reports.inspect(args.library)
     else:

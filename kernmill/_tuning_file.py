@@ -1,9 +1,9 @@
 """The results of `kernmill tune`: tuning.json, in the cache's folder so that it travels with it."""
 
 import json
-import os
 from pathlib import Path
 
+from kernmill import _files
 from kernmill.errors import ArtifactError
 from kernmill.targets import Target
 
@@ -20,17 +20,14 @@ def read(folder: Path, target: Target) -> dict[str, str]:
 
 
 def record(folder: Path, target: Target, problem: str, label: str) -> None:
-    from filelock import FileLock
-
     path = folder / NAME
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with FileLock(path.with_suffix(".lock")):
+        with _files.locked(path.with_suffix(".lock")):
             targets = _targets(path)
             targets.setdefault(target.name, {})[problem] = label
             text = json.dumps({"format": FORMAT, "targets": targets}, indent=1, sort_keys=True)
-            (draft := path.with_suffix(".tmp")).write_text(text + "\n", encoding="utf-8")
-            os.replace(draft, path)
+            _files.replace({path: f"{text}\n".encode()})
     except OSError as why:
         raise ArtifactError(f"cannot write {path}: {why}. KERNMILL_CACHE sets the folder") from why
 
@@ -48,5 +45,7 @@ def _targets(path: Path) -> dict[str, dict[str, str]]:
         }
     except (FileNotFoundError, NotADirectoryError):
         return {}
-    except (OSError, ValueError, LookupError, TypeError, AttributeError) as why:
+    except OSError as why:
+        raise ArtifactError(f"cannot read {path}: {why}. KERNMILL_CACHE sets the folder") from None
+    except (ValueError, LookupError, TypeError, AttributeError) as why:
         raise ArtifactError(f"cannot read {path}: {why}. Without it, builds use rules") from None

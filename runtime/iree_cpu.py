@@ -9,7 +9,7 @@ from typing import Any
 
 import iree.runtime as rt
 
-from kernmill.runtime import arrays, status, tape, threads, vm
+from kernmill.runtime import arrays, forks, status, tape, threads, vm
 from kernmill.runtime.artifact import Artifact
 from kernmill.runtime.call import Layout, Run
 from kernmill.runtime.manifest import Signature
@@ -19,18 +19,18 @@ from kernmill.runtime.manifest import Signature
 _MEMORY = memoryview((ctypes.c_char * 2**56).from_address(arrays.ALIGNMENT))
 # Words of the status block: see `Control` in templates/cpu.cc.j2.
 _STATUS, _GOMP_PARALLEL, _SCRATCH, _TAPE = 0, 1, 5, 6
-_DEVICE_LOCK = threading.Lock()
+_DEVICE_LOCK = forks.lock()
 _REMEMBERED_INTEGERS = 1 << 16  # Over all the argument lists that a thread keeps.
+_MOST_TAPES = 64  # Of one call. Each value of an integer argument has its own.
 
 
 @cache
 def _device(process: int, workers: int) -> Any:
     """A device with its own workers, or with 0 of them, one that runs on the calling thread."""
-    with _DEVICE_LOCK:
-        if workers:
-            rt.flags.parse_flags(f"--task_topology_group_count={workers}")
-        driver = rt._binding.create_hal_driver("local-task" if workers else "local-sync")
-        return driver, driver.create_default_device()
+    if workers:
+        rt.flags.parse_flags(f"--task_topology_group_count={workers}")
+    driver = rt._binding.create_hal_driver("local-task" if workers else "local-sync")
+    return driver, driver.create_default_device()
 
 
 def calling_thread() -> Any:
@@ -56,10 +56,12 @@ class _Workspace(threading.local):
 
     def reserve(self, needed: int) -> None:
         size = needed + needed // 4
-        self._memory = arrays.aligned_empty((size,), "u8")
-        self.scratch, self.scratch_bytes = import_memory(self._memory.ctypes.data, size), size
-        self.words[_SCRATCH] = self._memory.ctypes.data
+        memory = arrays.aligned_empty((size,), "u8")
+        scratch = import_memory(address := memory.ctypes.data, size)
         self.forget()
+        # No call from here on: Ctrl-C could strike at one, and leave a pointer to freed memory.
+        self._memory, self.scratch, self.scratch_bytes = memory, scratch, size
+        self.words[_SCRATCH] = address
 
     def remember(self, key: tuple[object, ...], invocation: vm.Invocation) -> None:
         """Packing arguments takes longer than a small kernel, and addresses tend to recur."""
@@ -92,7 +94,9 @@ class CpuExecutor:
         # Workers do not survive a fork, so a device that has some belongs to one process.
         key = (0, 0) if gomp_parallel or count == 1 else (os.getpid(), count)
         if (module := self._modules.by_device.get(key)) is None:
-            module = self._modules.by_device[key] = vm.Module(self._artifact, _device(*key)[1])
+            with _DEVICE_LOCK:  # Or racing threads would start a set of workers each.
+                device = _device(*key)[1]
+            module = self._modules.by_device[key] = vm.Module(self._artifact, device)
         return module
 
     def prepare(self, entry: str, layout: Layout) -> Run:
@@ -134,9 +138,13 @@ class _Call:
             workspace.remember(key, invoke := self._bind(inputs, *pool))
         words = workspace.words
         words[_GOMP_PARALLEL] = pool[1]
-        invoke()
-        if words[_STATUS]:
-            _raise_fault(words)
+        try:
+            invoke()
+        finally:  # Even after Ctrl-C, or the next call would be blamed.
+            if fault := words[_STATUS]:
+                words[_STATUS] = 0
+        if fault:
+            status.raise_fault(fault)
 
     def _record(self, inputs: list[int], pool: tuple[int, int]) -> tape.Tape:
         invoke = self._bind(tape.stand_ins(self._signature, inputs), *pool)
@@ -160,18 +168,19 @@ class _Call:
                 return self.invoke(inputs)
             key = (count, *[inputs[n] for n in integers]) if integers else count
             if (recorded := tapes.get(key)) is None:
+                if len(tapes) >= _MOST_TAPES:
+                    tapes.clear()
                 recorded = tapes[key] = self._record(inputs, pool)
             if recorded.scratch_bytes > workspace.scratch_bytes:
                 workspace.reserve(recorded.scratch_bytes)
             words = workspace.words
             words[_GOMP_PARALLEL] = gomp_parallel
-            recorded.play(workspace.pointer, recorded.pack(*inputs))
-            if words[_STATUS]:
-                _raise_fault(words)
+            try:
+                recorded.play(workspace.pointer, recorded.pack(*inputs))
+            finally:
+                if fault := words[_STATUS]:
+                    words[_STATUS] = 0
+            if fault:
+                status.raise_fault(fault)
 
         return run
-
-
-def _raise_fault(words: memoryview) -> None:
-    word, words[_STATUS] = words[_STATUS], 0
-    status.raise_fault(word)

@@ -10,11 +10,12 @@ import sys
 from functools import cache
 
 from kernmill.errors import ArgumentError
+from kernmill.runtime import forks
 from kernmill.targets import host
 
 MAX_THREADS = 1024
 _requested: int | None = None
-_forked = False
+_forked = os.getpid() != forks.FIRST_PROCESS
 
 
 def set_num_threads(count: int | None) -> None:

@@ -35,9 +35,11 @@ class Module:
         except (RuntimeError, ValueError) as why:
             raise ArtifactError(
                 f"IREE's runtime {toolchain.version('iree-base-runtime')} cannot load an artifact"
-                f" built by IREE {artifact.manifest.tools['iree-base-compiler']}: {why}"
+                f" built by IREE {artifact.manifest.tools.get('iree-base-compiler')}: {why}"
             ) from None
         names = self._module.function_names
+        if absent := [e for e in artifact.manifest.entries if function_name(e) not in names]:
+            raise ArtifactError(f"the artifact lists {absent[0]!r}, but has no code for it")
         self._functions = {name: self._module.lookup_function(name) for name in names}
         self._no_results = rt.VmVariantList(0)
 

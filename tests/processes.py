@@ -1,5 +1,6 @@
 """Runs Python in a process of its own, for tests of what is imported, cached or inherited."""
 
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -31,3 +32,17 @@ def run(*command, **options):
 
 def python(source, *arguments, interpreter=sys.executable, **options):
     return run(interpreter, "-c", textwrap.dedent(source), *arguments, **options)
+
+
+def fork(function, *arguments):
+    """Start `function` in a copy of this process, which has paid for the imports."""
+    child = multiprocessing.get_context("fork").Process(target=function, args=arguments)
+    child.start()
+    return child
+
+
+def join(child, status=0):
+    child.join(HANG_SECONDS)
+    found = child.exitcode
+    child.kill()
+    assert found == status, f"status {found}: see the captured stderr"

@@ -1,14 +1,28 @@
 """The JIT cache, across processes, and `km.precompile`."""
 
+import errno
+import multiprocessing
+import os
+import resource
 import shutil
+import signal
+import stat
 import sys
+import tempfile
+import warnings
+from pathlib import Path
 
 import processes
 import pytest
 import torch
+from stand_in_entries import ARTIFACT, entries, fetch, files
 
 import kernmill as km
-from kernmill import ops
+from kernmill import _cache, _eager, ops
+from kernmill._cli import main
+from kernmill.compiler import pipeline
+from kernmill.runtime.artifact import Artifact
+from kernmill.targets import toolchain
 
 CALLS = """
 import sys, torch
@@ -34,8 +48,13 @@ print(*{{"torch_mlir", "iree.compiler", "cuda.bindings.nvrtc"}} & set(sys.module
 """
 
 
-def entries(cache):
-    return sorted(cache.rglob("*.vmfb"))
+SILU = 0.7310586  # Of 1.
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("KERNMILL_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
 
 
 @pytest.fixture(scope="module")
@@ -63,32 +82,179 @@ def test_a_damaged_entry_is_rebuilt(filled, tmp_path):
     assert km.load(damaged).entries == ("linear",)
 
 
-def test_of_racing_processes_all_succeed(tmp_path):
-    racers = [
-        processes.start(sys.executable, "-c", RUN, 2, KERNMILL_CACHE=tmp_path) for _ in range(3)
-    ]
-    for racer in racers:
-        processes.finish(racer)
-    assert len(entries(tmp_path)) == 2 and not list(tmp_path.rglob("*.tmp"))
+def test_of_eight_racing_processes_one_builds_and_all_succeed(cache, monkeypatch):
+    builds, back_end, line = (
+        multiprocessing.Value("i"),
+        pipeline.back_end,
+        multiprocessing.Barrier(8),
+    )
+
+    def counted(*args):
+        with builds.get_lock():
+            builds.value += 1
+        return back_end(*args)
+
+    def race():
+        line.wait()
+        torch.testing.assert_close(ops.silu_and_mul(torch.ones(2, 46)), torch.full((2, 23), SILU))
+
+    monkeypatch.setattr(pipeline, "back_end", counted)
+    for racer in [processes.fork(race) for _ in range(8)]:
+        processes.join(racer)
+    assert builds.value == 1 and len(files(cache)) == 1
 
 
-def test_an_entry_for_a_better_processor_is_not_used(tmp_path, monkeypatch):
-    monkeypatch.setenv("KERNMILL_CACHE", str(tmp_path))
-    with km.precompile("x86-avx2"):
+def test_an_entry_for_avx512_is_never_loaded_with_avx2(cache, monkeypatch):
+    with km.precompile("x86-avx512vnni"):
         ops.silu_and_mul(torch.empty(2, 34, device="meta"))
-    monkeypatch.setenv("KERNMILL_JIT", "0")
-    monkeypatch.setenv("KERNMILL_CPU_TARGET", "x86-generic")
-    with pytest.raises(km.CompileError, match=r"not in the cache .* for x86-generic.*JIT=0"):
-        ops.silu_and_mul(torch.zeros(2, 34))
     monkeypatch.setenv("KERNMILL_CPU_TARGET", "x86-avx2")
-    assert not ops.silu_and_mul(torch.zeros(2, 34)).any()
+    torch.testing.assert_close(ops.silu_and_mul(torch.ones(2, 34)), torch.full((2, 17), SILU))
+    narrow, wide = entries(cache)
+    assert Artifact.read(narrow).manifest.target == "x86-avx2" and narrow.name != wide.name
+
+    shutil.copy(wide, narrow)
+    monkeypatch.setattr(_eager, "_PROGRAMS", {})
+    with pytest.raises(km.ArtifactError, match=r"x86-avx512vnni needs .*avx512"):
+        ops.silu_and_mul(torch.ones(3, 34))
 
 
-def test_meta_tensors_alone_compile_nothing(tmp_path, monkeypatch):
-    monkeypatch.setenv("KERNMILL_CACHE", str(tmp_path))
+def restamp(entry, tool, module=None):
+    """As another version of a tool would have built it."""
+    artifact = Artifact.read(entry)
+    artifact.manifest.tools[tool] = "99.0"
+    with warnings.catch_warnings(action="ignore"):  # Of two manifests, the later one counts.
+        Artifact.assemble(module or artifact.data, artifact.manifest, {}).write(entry)
+    assert Artifact.read(entry).manifest.tools[tool] == "99.0"
+
+
+def test_entries_from_another_torch_just_work(filled, cache, monkeypatch):
+    for entry in entries(shutil.copytree(filled, cache, ignore=shutil.ignore_patterns("cuda-*"))):
+        restamp(entry, "torch")
+    pretend_version(monkeypatch, "torch")
+    monkeypatch.setenv("KERNMILL_JIT", "0")
+    monkeypatch.setattr(sys, "argv", ["", "5"])
+    exec(RUN, {})
+
+
+def test_another_iree_has_its_own_entries(cache, monkeypatch):
+    fetch()
+    pretend_version(monkeypatch, "iree-base-runtime")
+    fetch()
+    assert len(entries(cache)) == 2
+
+
+def test_an_entry_that_iree_cannot_load_names_both_versions(filled, cache, monkeypatch):
+    for entry in entries(shutil.copytree(filled, cache, ignore=shutil.ignore_patterns("cuda-*"))):
+        restamp(entry, "iree-base-compiler", bytes(256))
+    monkeypatch.setattr(_eager, "_PROGRAMS", {})
+    with pytest.raises(km.ArtifactError, match=r"runtime [\d.]+ cannot load .* IREE 99\.0"):
+        ops.linear(torch.ones(977, 32), km.quantize(torch.ones(16, 32), "int8"))
+
+
+def pretend_version(monkeypatch, package):
+    real = toolchain.version
+    monkeypatch.setattr(toolchain, "version", lambda name: "7.0" if name == package else real(name))
+    monkeypatch.setattr(_cache, "_generator_digest", _cache._generator_digest.__wrapped__)
+
+
+def test_a_lock_dies_with_its_owner_even_if_a_child_lives_on(cache):
+    building, done = multiprocessing.Event(), multiprocessing.Semaphore(0)
+
+    def stall():
+        if not os.fork():
+            building.set()
+            done.acquire(timeout=2 * processes.HANG_SECONDS)
+            os._exit(0)
+        signal.pause()
+
+    owner = processes.fork(fetch, "entry", stall)
+    try:
+        assert building.wait(processes.HANG_SECONDS)
+        waiter = processes.fork(fetch)
+        owner.kill()
+        processes.join(waiter)
+    finally:
+        done.release()
+    assert files(cache) == entries(cache) != []
+
+
+def test_a_failed_build_leaves_nothing(cache):
+    with pytest.raises(ZeroDivisionError):
+        fetch(build=lambda: 1 / 0)
+    assert not files(cache)
+
+
+def test_a_damaged_entry_that_may_not_be_rebuilt_is_named(cache, monkeypatch):
+    fetch()
+    entries(cache)[0].write_bytes(b"")
+    monkeypatch.setenv("KERNMILL_JIT", "0")
+    with pytest.raises(km.CompileError, match=r"entry-\w+\.vmfb: it is damaged.*JIT=0"):
+        fetch()
+
+
+def test_a_full_disk_is_named_and_leaves_nothing(cache, monkeypatch):
+    def limited():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+        with pytest.raises(km.CompileError, match=r"into the cache .*too large.*KERNMILL_CACHE"):
+            fetch()
+
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    processes.join(processes.fork(limited))
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(km.CompileError, match=r"No space left.*kernmill cache prune"):
+        fetch()
+    assert not files(cache)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_read_only_cache_serves_what_it_has_and_names_what_it_lacks(monkeypatch):
+    def deployed():
+        if os.geteuid() == 0:
+            os.setuid(65534)
+        assert fetch(build=None) == ARTIFACT
+        with pytest.raises(km.CompileError, match=r"other into .*Permission denied.*KERNMILL_CA"):
+            fetch("other")
+        assert main(["cache"]) == 0 and main(["cache", "prune", "--all"]) == 2
+
+    with tempfile.TemporaryDirectory() as name:  # Nobody else can reach pytest's folders.
+        monkeypatch.setenv("KERNMILL_CACHE", name)
+        fetch()
+        for path in (Path(name), *Path(name).rglob("*")):
+            path.chmod(0o555)
+        processes.join(processes.fork(deployed))
+
+
+def test_a_new_cache_is_private_whatever_the_umask(cache):
+    processes.join(processes.fork(lambda: (os.umask(0), fetch())))
+    assert stat.S_IMODE(cache.stat().st_mode) == 0o700
+
+
+@pytest.mark.parametrize("fault", ["any user can write to it", "it belongs to user 65534"])
+def test_a_cache_that_others_can_write_is_pointed_out_once(fault, cache):
+    cache.mkdir()
+    if "any" in fault:
+        cache.chmod(0o777)
+    elif os.geteuid() == 0:
+        os.chown(cache, 65534, -1)
+    else:
+        pytest.skip("only root can give a folder away")
+    with pytest.warns(UserWarning, match=f"code that this process runs, but {fault}") as seen:
+        assert fetch() == fetch() == ARTIFACT
+    assert len(seen) == 1
+
+
+def test_an_unknown_home_is_named(monkeypatch):
+    monkeypatch.setenv("KERNMILL_CACHE", "~nobody-of-this-name/cache")
+    with pytest.raises(km.CompileError, match="home folder that is unknown: set KERNMILL_CACHE"):
+        fetch()
+
+
+def test_meta_tensors_alone_compile_nothing(cache):
     weights, ids = ops.topk_softmax(torch.empty(5, 8, device="meta"), 2)
     assert (weights.shape, ids.dtype, ids.is_meta) == ((5, 2), torch.int32, True)
-    assert not entries(tmp_path)
+    assert not entries(cache)
 
 
 def test_a_cache_that_cannot_be_written_is_named(tmp_path, monkeypatch):

@@ -145,6 +145,7 @@ def test_doctor(kernmill, monkeypatch, tmp_path, capsys):
         ("compile spec.toml --target x86-avx", "unknown target 'x86-avx'; did you mean"),
         ("compile spec.toml --target cuda-sm75", "not supported: it has no bf16 tensor cores"),
         ("compile spec.toml --emit spec.toml", "cannot write the library or its stages"),
+        ("cache --all", "--all need `cache prune`"),
         ("inspect .", "holds no .vmfb file"),
         ("inspect spec.toml", "it is damaged, or not kernmill's"),
     ],

@@ -1,19 +1,26 @@
 """`km.compile` and `km.load`."""
 
 import dataclasses
+import errno
 import hashlib
 import io
+import itertools
 import json
+import os
 import shutil
+import signal
 import zipfile
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
+import processes
 import pytest
 import torch
 from torch.testing import assert_close
 
 import kernmill as km
+from kernmill import _build
 from kernmill._conformance import reference
 from kernmill._conformance.cases import awkward
 from kernmill.runtime.artifact import Artifact
@@ -283,9 +290,48 @@ def test_a_failed_build_changes_nothing(tiers, tmp_path):
     faulty = {**NORM, "kernel": "nonesuch"}
     with pytest.raises(km.SpecError, match=r"kernels\.second: .*unknown kernel 'nonesuch'"):
         km.compile({"kernels": {"first": NORM, "second": faulty}}, out=out)
-    assert {p.name: p.read_bytes() for p in out.iterdir()} == {
-        p.name: p.read_bytes() for p in tiers.iterdir()
-    }
+    assert contents(out) == contents(tiers)
+
+
+@pytest.fixture
+def rebuild(tiers, tmp_path, monkeypatch):
+    """Builds other artifacts, with no compiler, over a copy of `tiers` in `tmp_path`."""
+    shutil.copytree(tiers, tmp_path, dirs_exist_ok=True)
+    manifests = [Artifact.read(path).manifest for path in sorted(tiers.iterdir())]
+    artifacts = [Artifact(manifest, b"new") for manifest in manifests]
+    monkeypatch.setattr(_build, "_artifacts", lambda *args: artifacts)
+    return lambda: km.compile({}, out=tmp_path)
+
+
+def strike(monkeypatch, function, blow):
+    """The second call of a function of `os` meets with `blow`."""
+    real, calls = getattr(os, function), itertools.count(1)
+    monkeypatch.setattr(os, function, lambda *args: blow() if next(calls) == 2 else real(*args))
+
+
+def contents(folder, pattern="*"):
+    return {path.name: path.read_bytes() for path in folder.glob(pattern)}
+
+
+@pytest.mark.parametrize("step", ["fsync", "replace"])
+@pytest.mark.parametrize("error", [OSError(errno.ENOSPC, "No space"), KeyboardInterrupt()])
+def test_a_failed_write_changes_no_target(step, error, rebuild, tiers, tmp_path, monkeypatch):
+    strike(monkeypatch, step, mock.Mock(side_effect=error))
+    with pytest.raises(km.ArtifactError if isinstance(error, OSError) else KeyboardInterrupt):
+        rebuild()
+    assert contents(tmp_path) == contents(tiers)
+
+
+def test_a_killed_build_changes_no_target_and_the_next_tidies_up(rebuild, tiers, tmp_path):
+    def killed():
+        strike(pytest.MonkeyPatch(), "fsync", lambda: signal.raise_signal(signal.SIGKILL))
+        rebuild()
+
+    processes.join(processes.fork(killed), status=-signal.SIGKILL)
+    assert contents(tmp_path, "*.vmfb") == contents(tiers) != contents(tmp_path)
+    assert km.load(tmp_path).entries == ("norm",)
+    rebuild()
+    assert contents(tmp_path) == dict.fromkeys(contents(tiers), b"new")
 
 
 def test_artifacts_left_by_another_spec_are_pointed_out(tiers, tmp_path):

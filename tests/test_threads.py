@@ -113,6 +113,17 @@ assert works_after_a_fork() and works()
     processes.python(f"import torch{SETUP}{program}", library)
 
 
+def test_a_child_may_be_the_first_to_load_a_library(library):
+    program = """
+import os, torch, kernmill
+torch.set_num_threads(3)
+torch.ones(1 << 20).sum()
+if child := os.fork():
+    raise SystemExit(os.waitpid(child, 0)[1] != 0)
+"""
+    processes.python(f"{program}{SETUP}assert works()", library)
+
+
 def test_python_threads_share_an_entry_but_not_its_errors():
     table = torch.randn(4, 4096)
     lookup = km.jit(lambda table, ids: table[ids] + 1, dynamic={"ids": {0: "tokens"}})
@@ -130,16 +141,17 @@ def test_python_threads_share_an_entry_but_not_its_errors():
         list(pool.map(work, range(5)))
 
 
-def test_python_threads_may_compile_and_pack_at_once():
+def test_eight_threads_may_compile_and_pack_at_once():
     x, weight = torch.randn(2, 64), km.quantize(torch.randn(16, 64) / 8, "int8")
-    expected = x @ weight.dequantize().T
+    expected, line = x @ weight.dequantize().T, threading.Barrier(8)
 
     def work(number):
-        assert_close(km.jit(lambda x: x * number)(x), x * number)
+        line.wait()
         assert_close(ops.linear(x, weight), expected)
+        assert_close(km.jit(lambda x: x * number)(x), x * number)
 
-    with ThreadPoolExecutor(3) as pool:
-        list(pool.map(work, range(2, 5)))
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(work, [2, 3] * 4))
 
 
 def test_a_trace_in_one_thread_does_not_send_another_to_eager_torch():
