@@ -2,15 +2,20 @@
 
 from collections.abc import Iterator
 
+import sympy
+
 from kernmill.compiler.entry import EntryPoint, Step
 from kernmill.compiler.graph import Graph, Region
 from kernmill.compiler.place import Placement
+from kernmill.runtime.call import MAX_SIZE
 from kernmill.runtime.dtypes import TensorType
+from kernmill.runtime.expr import evaluate
 from kernmill.runtime.manifest import Check, Choice, ScalarParameter, Signature, TensorParameter
 from kernmill.templates.operands import View
 from kernmill.templates.symbolic import Size, substitute, to_expr
 
 CPU_INPUTS = ("cpu.threads", "cpu.workgroups")
+_MAX_COUNT = 2**32 - 1
 
 
 def moving_inputs(graph: Graph, placement: Placement) -> list[str]:
@@ -44,7 +49,7 @@ def describe(
         moving=tuple(moving_inputs(graph, placement)),
         fixed=tuple(name for name in fixed_inputs(graph) if name in entry.inputs),
         spans=entry.spans,
-        checks=(*graph.checks, *_offset_checks(sizes)),
+        checks=(*graph.checks, *_offset_checks(sizes), *_count_checks(steps, sizes)),
         idle_if_zero=tuple(idle),
         never_zero=tuple(s for s in sizes if s not in idle and any(_zero(n, s) for n in generated)),
         choices=choices,
@@ -72,6 +77,17 @@ def _offset_checks(sizes: list[str]) -> Iterator[Check]:
         base, _, extra = size.partition("+")
         if extra and base in sizes:
             yield Check(("add", base, int(extra)), size, f"expected {{}} for {size}, got {{}}")
+
+
+def _count_checks(steps: list[Step], sizes: list[str]) -> Iterator[Check]:
+    """A launch takes its counts in 32 bits, which a product of sizes could overflow."""
+    sites = (site for step in steps if not isinstance(step, Region) for site in step[1])
+    largest = dict.fromkeys(sizes, MAX_SIZE)
+    for count in dict.fromkeys(count for site in sites for count in site.counts()):
+        if all(str(name) in largest for name in sympy.sympify(count).free_symbols):
+            expr, message = to_expr(count), "expected at most {} rows for a kernel, got {}"
+            if evaluate(expr, largest) > _MAX_COUNT:
+                yield Check(("min", expr, _MAX_COUNT), expr, message)
 
 
 def _views(region: Region) -> list[View]:

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from kernmill._build import compile
     from kernmill._cache import precompile
     from kernmill._jit import jit
+    from kernmill.runtime.choices import kernels_used
     from kernmill.runtime.library import Library, load
     from kernmill.runtime.quantize import quantize
     from kernmill.runtime.resident import ResidentArray, upload
@@ -49,6 +50,7 @@ __all__ = [
     "formats",
     "get_num_threads",
     "jit",
+    "kernels_used",
     "load",
     "ops",
     "precompile",
@@ -65,6 +67,7 @@ _HOMES = {
     "compile": "_build",
     "get_num_threads": "runtime.threads",
     "jit": "_jit",
+    "kernels_used": "runtime.choices",
     "load": "runtime.library",
     "precompile": "_cache",
     "quantize": "runtime.quantize",

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, Protocol
 
 from kernmill.errors import ArtifactError
-from kernmill.runtime import arrays, devices, status
+from kernmill.runtime import arrays, choices, devices, status
 from kernmill.runtime.artifact import Artifact
 from kernmill.runtime.call import Call, Layout, Run
 from kernmill.runtime.dtypes import DTYPES
@@ -67,14 +67,12 @@ class Program:
 
     def check(self, entry: str, values: Sequence[Any]) -> Caller:
         signature = self.artifact.manifest.entries[entry]
-        for choice in signature.choices:
-            if choice.slow:
-                reasons = "; ".join(f"{name} {reason}" for name, reason in choice.passed_over)
-                status.slow_path(f"{choice.call} runs on {choice.tier} code: {reasons}")
+        choices.warn_of_slow(signature.choices)
         kind = PortableCall if self._is_portable else Call
         call = kind(entry, signature, values, self.device, partial(self._prepare, entry))
         if self.device.startswith("cuda"):
             _note_odd_rows(entry, signature, values)
+        choices.note_used(signature.choices)
         return call.repeat
 
     def _prepare(self, entry: str, layout: Layout) -> Run:

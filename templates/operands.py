@@ -96,6 +96,12 @@ class Real(NamedTuple):
         return cls(struct.unpack("<I", struct.pack("<f", value))[0])
 
 
+class Wide(NamedTuple):
+    """An integer that may need more than the 32 bits of a size, as a stride does."""
+
+    value: Size
+
+
 @dataclass(frozen=True)
 class Packed:
     """A quantized weight in the target's layout."""

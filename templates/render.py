@@ -13,7 +13,7 @@ import jinja2
 from kernmill.errors import CompileError
 from kernmill.targets import Target
 from kernmill.templates.kernel import Launch
-from kernmill.templates.operands import Real, Storage, View, temporary
+from kernmill.templates.operands import Real, Storage, View, Wide, temporary
 from kernmill.templates.symbolic import Size, ceil_div, div, least, most, plain, round_up, symbol
 
 MAX_WORDS = 64  # IREE's limit on a dispatch's 32-bit constants.
@@ -130,7 +130,13 @@ class Site:
         if isinstance(value, Real):
             bits = self.narrow(f"{name}_bits", value.bits, moves=True)
             return Field(name, "float", f"as_float({bits})")
+        if isinstance(value, Wide):
+            return Field(name, "i64", self.stride(name, value.value))
         return Field(name, "i64", self.narrow(name, value))
+
+    def counts(self) -> list[Size]:
+        """The units, and the sizes that the kernel takes in one word."""
+        return [self.words[0].value, *self._passed]
 
 
 def fault_code(message: str) -> int:

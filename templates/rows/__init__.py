@@ -7,7 +7,7 @@ from typing import Any
 from kernmill.runtime.dtypes import DTYPES
 from kernmill.targets import Target
 from kernmill.templates.kernel import Call, Kernel, Launch, bad_index, team_for
-from kernmill.templates.operands import Real, View
+from kernmill.templates.operands import Real, View, Wide
 from kernmill.templates.rows import pipeline, quantizers
 from kernmill.templates.rows.pipeline import Stages
 from kernmill.templates.symbolic import ceil_div, round_up
@@ -83,6 +83,7 @@ def _copy(call: Call, target: Target) -> Iterator[Launch]:
     lookups = [view for name, view in views.items() if name.startswith("index")]
     if rank == 0 or any(view.strides[-1] != 0 for view in lookups):
         views = {name: view.insert_axes(rank, [1]) for name, view in views.items()}
+    args |= {name: Wide(args[name]) for name in args if name.startswith(("limit", "step"))}
     source, destination = views["source"], views["destination"]
     width = destination.shape[-1]
     piece = min(width, _COPY_PIECE) if isinstance(width, int) else _COPY_PIECE
