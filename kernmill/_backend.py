@@ -8,8 +8,7 @@ from kernmill import _jit, ops  # noqa: F401  (ops registers what traces are mad
 from kernmill.compiler import dynamo, trace
 from kernmill.compiler.read import read
 from kernmill.errors import UnsupportedError
-from kernmill.runtime import arrays, devices, memo
-from kernmill.runtime.overlap import Operand, OverlapGuard
+from kernmill.runtime import devices, memo
 from kernmill.runtime.program import Program
 
 
@@ -25,23 +24,7 @@ def compile_graph(module: Any, inputs: Sequence[Any], **options: Any) -> Callabl
         program = Program(_jit.artifact_of(graph, devices.target_of(device)), device)
     finally:
         trace.EXAMPLE_SIZES.reset(token)
-    run = memo.memoized(partial(_check, program, graph.name))
+    run = memo.memoized(partial(program.check, graph.name))
     select, finish = found.select, found.finish
     captured = [tensor.to(device) for tensor in graph.captured]
     return lambda *args: finish(args, run([*select(args), *captured]))
-
-
-def _check(program: Program, entry: str, tensors: Sequence[Any]) -> memo.Caller:
-    """The call's own guard misses an argument that it copies, in which torch would see a write."""
-    call = program.check(entry, tensors)
-    parameters: Any = program.artifact.manifest.entries[entry].parameters
-    if not any(parameter.written for parameter in parameters):
-        return call
-    facts = (arrays.describe(p.name, t)[1] for p, t in zip(parameters, tensors, strict=True))
-    guard = OverlapGuard(entry, [Operand(parameters[n], f, n) for n, f in enumerate(facts)])
-
-    def guarded(tensors: Sequence[Any]) -> Any:
-        guard([tensor.data_ptr() for tensor in tensors])
-        return call(tensors)
-
-    return guarded

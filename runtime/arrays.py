@@ -25,6 +25,7 @@ class Facts(NamedTuple):
     strides: Shape
     device: str
     writable: bool = True
+    negated: bool = False  # torch may leave the sign of a view's values to whoever reads them.
 
 
 def dense_strides(shape: Sequence[int]) -> Shape:
@@ -58,6 +59,9 @@ class Family:
     def address(self, array: Any) -> int:
         return dlpack.read(array).address
 
+    def check_memory(self, array: Any) -> None:
+        """Raises unless all of the array's elements are at its address."""
+
     def allocator(self, shape: Shape, dtype: str, device: str) -> Callable[[], Any]:
         """A function that makes dense, aligned, uninitialized arrays."""
         if device == "cpu":
@@ -74,9 +78,7 @@ class Family:
 
     def to_numpy(self, array: Any) -> Any:
         """The array on the host: the same memory, if it is there already."""
-        if is_wrapper(type(array)):
-            kind = type(array).__name__
-            raise ArgumentError(f"expected a tensor with memory of its own, got {kind}")
+        self.check_memory(array)
         facts = self.facts(array)
         if facts.device == "cpu":
             return view_of(self.address(array), facts, owner=array)
@@ -100,7 +102,7 @@ class _NumPy(Family):
         return array.dtype, array.shape, array.strides, array.flags.num
 
     def facts(self, array: Any) -> Facts:
-        if not array.flags.aligned:
+        if not array.flags.aligned or not array.itemsize:
             raise ArgumentError("expected an array whose elements are aligned in memory")
         strides = tuple(stride // array.itemsize for stride in array.strides)
         return Facts(short_name(array.dtype), array.shape, strides, "cpu", array.flags.writeable)
@@ -119,7 +121,7 @@ class _Torch(Family):
 
     def key(self, array: Any) -> Hashable:
         try:
-            strides = array.is_contiguous() or array.stride()
+            strides = array.is_contiguous() or (array.stride(), array.is_neg())
             return array.dtype, array.shape, strides, array.is_cpu or array.device
         except RuntimeError:  # A sparse or nested tensor, which `facts` refuses.
             return array.layout
@@ -127,7 +129,25 @@ class _Torch(Family):
     def facts(self, array: Any) -> Facts:
         if array.layout != self._torch.strided or array.is_nested:
             raise ArgumentError(f"expected a strided tensor, got layout {array.layout}")
-        return Facts(short_name(array.dtype), tuple(array.shape), array.stride(), str(array.device))
+        kind = short_name(array.dtype), tuple(array.shape)
+        return Facts(*kind, array.stride(), str(array.device), negated=array.is_neg())
+
+    def check_memory(self, array: Any) -> None:
+        expected = "expected a tensor with memory of its own"
+        if is_wrapper(type(array)):
+            raise ArgumentError(f"{expected}, got {type(array).__name__}")
+        try:
+            address, size = array.data_ptr(), array.untyped_storage().nbytes()
+        except RuntimeError:
+            raise ArgumentError(f"{expected}, got one without storage, as vmap makes") from None
+        if array.is_meta or not array.numel():
+            return
+        last = sum((n - 1) * stride for n, stride in zip(array.shape, array.stride(), strict=True))
+        if not address or (array.storage_offset() + last + 1) * array.element_size() > size:
+            raise ArgumentError(f"{expected}, got one whose storage was freed or shrunk")
+
+    def to_numpy(self, array: Any) -> Any:
+        return super().to_numpy(array.resolve_neg())
 
     def allocator(self, shape: Shape, dtype: str, device: str) -> Callable[[], Any]:
         element = getattr(self._torch, DTYPES[dtype].long_name)
@@ -176,6 +196,14 @@ def describe(name: str, value: object) -> tuple[Family, Facts]:
         raise ArgumentError(f"{name}: expected a tensor, got {type(value).__name__}")
     try:
         return family, family.facts(value)
+    except ArgumentError as why:
+        raise ArgumentError(f"{name}: {why}") from None
+
+
+def check_memory(name: str, array: Any) -> None:
+    family, _ = describe(name, array)
+    try:
+        family.check_memory(array)
     except ArgumentError as why:
         raise ArgumentError(f"{name}: {why}") from None
 

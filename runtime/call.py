@@ -3,7 +3,7 @@
 import math
 import numbers
 import struct
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -25,6 +25,7 @@ from kernmill.runtime.weight import Weight, pack
 
 MAX_SIZE = 2**31 - 1  # Kernels take sizes in 32 bits. Strides and offsets have 64.
 SCALAR_LIMITS = {"f32": 3.4e38, "i32": MAX_SIZE}
+_TINY = 2.0**-128  # A positive scalar is above it, so that its inverse fits f32.
 _F32, _U32 = struct.Struct("<f"), struct.Struct("<I")
 
 Run = Callable[[list[int]], None]  # Takes the values of a signature's moving inputs.
@@ -57,9 +58,9 @@ class Call:
         self._sizes: dict[str, int] = {}
         self._facts: dict[str, Facts] = {}
         self._readers: dict[str, tuple[int, Callable[[Any], int]]] = {}
-        self._copies: list[tuple[int, Callable[[Any], Any]]] = []
-        self._allocations: list[tuple[int, Callable[[], Any]]] = []
-        self._operands: list[Operand] = []
+        self._copies: list[tuple[int, Callable[..., Any]]] = []
+        self._allocations: list[tuple[int, Callable[..., Any]]] = []
+        self._operands: dict[str, Operand] = {}  # By the symbols of their addresses.
         self._floats: list[tuple[int, ConstantParameter]] = []
         try:
             self._check(values)
@@ -78,16 +79,31 @@ class Call:
             code.add(
                 f"{code.name(partial(_check_constant, f'{self._name}: ', constant))}(v{index})"
             )
+        inputs = {symbol: f"i{number}" for number, symbol in enumerate(signature.moving)}
+
+        def read(indices: Container[int]) -> list[str]:
+            readers = ((variable, *self._readers[symbol]) for symbol, variable in inputs.items())
+            return [f"{v} = {code.name(get)}(v{i})" for v, i, get in readers if i in indices]
+
+        # A tensor may have lost its memory since a call like this one: it then has no address.
+        refuse = f"{code.name(partial(_check_memory, self._name, signature))}(values)"
+        given = set(range(len(signature.parameters))) - dict(self._allocations).keys()
+        code.add(f"try: {'; '.join(read(given)) or 'pass'}")
+        code.add(f"except RuntimeError: {refuse}; raise")
+        if self._operands:
+            addresses = [inputs[symbol] for symbol in self._operands]
+            code.add(f"if not ({' and '.join(addresses)}): {refuse}")
+            if any(operand.parameter.written for operand in self._operands.values()):
+                guard = OverlapGuard(self._name, list(self._operands.values()))
+                code.add(f"{code.name(guard)}(({', '.join(addresses)},))")
         for index, copy in self._copies:
             code.add(f"v{index} = {code.name(copy)}(v{index})")
         for index, allocate in self._allocations:
             code.add(f"v{index} = {code.name(allocate)}()")
-        readers = (self._readers[symbol] for symbol in signature.moving)
-        code.add(f"inputs = [{', '.join(f'{code.name(read)}(v{i})' for i, read in readers)}]")
-        if any(operand.parameter.written for operand in self._operands):
-            code.add(f"{code.name(OverlapGuard(self._name, self._operands))}(inputs)")
+        for line in read(dict(self._copies + self._allocations)):
+            code.add(line)
         if run:
-            code.add(f"{code.name(run)}(inputs)")
+            code.add(f"{code.name(run)}([{', '.join(inputs.values())}])")
         code.add(f"return {_returned(signature.returns, code)}")
         return code.function()
 
@@ -122,9 +138,7 @@ class Call:
         family, facts = arrays.describe(name, value)
         self._check_type(name, parameter.type, facts)
         self._check_device(name, facts.device)
-        if arrays.is_wrapper(type(value)):
-            kind = type(value).__name__
-            raise ArgumentError(f"{name}: expected a tensor with memory of its own, got {kind}")
+        arrays.check_memory(name, value)
         if self._family in (arrays.NUMPY, arrays.DLPACK):
             self._family = family  # Results are torch's if any argument is.
         if parameter.written and not facts.writable:
@@ -134,7 +148,8 @@ class Call:
                 f"{name}: expected distinct elements, since it is written,"
                 f" got shape {list(facts.shape)} with strides {list(facts.strides)}"
             )
-        read = _any_address
+        if 0 not in facts.shape:
+            self._operands[f"{name}.address"] = Operand(parameter, facts)
         if need := _unmet_layout(parameter, facts):
             found = f"shape {list(facts.shape)} with strides {list(facts.strides)}"
             _allow_copy(self._name, parameter, facts, need, found)
@@ -142,12 +157,8 @@ class Call:
             facts = facts._replace(strides=arrays.dense_strides(facts.shape))
         elif name in self._signature.spans:
             self._copies.append((index, partial(_aligned, self._name, parameter, family, facts)))
-        else:
-            read = family.address
         self._facts[name] = facts
-        self._readers[f"{name}.address"] = index, read
-        position = self._signature.moving.index(f"{name}.address")
-        self._operands.append(Operand(parameter, facts, position))
+        self._readers[f"{name}.address"] = index, _address_reader(family)
 
     def _check_type(self, name: str, expected: TensorType, facts: Facts) -> None:
         known, actual = dict(self._sizes), TensorType(facts.dtype, facts.shape)
@@ -175,6 +186,8 @@ class Call:
                 f"{parameter.name}: expected a Weight {parameter.type}, got {shown}"
             )
         self._check_device(parameter.name, value.device)
+        if value._flaw:
+            raise ArgumentError(f"{parameter.name}: {value._flaw}")
         for number, part in enumerate(layouts.buffer_types(parameter.type, parameter.layout)):
             read = _buffer_reader(value._family, number)
             self._readers[f"{parameter.name}.{part}.address"] = index, read
@@ -188,8 +201,7 @@ class Call:
         shape = tuple(evaluate(size, self._sizes) for size in tensor.shape)
         self._facts[name] = Facts(tensor.dtype, shape, arrays.dense_strides(shape), device)
         self._allocations.append((index, family.allocator(shape, tensor.dtype, device)))
-        read = _any_address if family is arrays.DLPACK else family.address
-        self._readers[f"{name}.address"] = index, read
+        self._readers[f"{name}.address"] = index, _address_reader(family)
 
     def _layout(self) -> Layout:
         for size in self._signature.never_zero:
@@ -209,6 +221,12 @@ class Call:
         )
 
 
+def _check_memory(entry: str, signature: Signature, values: Sequence[Any]) -> None:
+    for parameter, value in zip(signature.parameters, values, strict=True):
+        if arrays.family_of(value):
+            arrays.check_memory(f"{entry}: {parameter.name}", value)
+
+
 def _check_constant(prefix: str, parameter: ConstantParameter, value: object) -> None:
     if (is_tensor := arrays.family_of(value)) or value != parameter.value:
         raise ArgumentError(
@@ -220,6 +238,8 @@ def _check_constant(prefix: str, parameter: ConstantParameter, value: object) ->
 def _unmet_layout(parameter: TensorParameter, facts: Facts) -> str | None:
     if not arrays.is_dense(facts, 0 if parameter.dense else -1):
         return "a contiguous tensor" if parameter.dense else "a contiguous last axis"
+    if facts.negated:
+        return "a tensor whose negative bit is not set"
     return "no negative stride" if min(facts.strides, default=0) < 0 else None
 
 
@@ -246,9 +266,11 @@ def _aligned(
     return family.dense(array)
 
 
-def _any_address(array: Any) -> int:
-    """Copies and results may be of another family than the arguments they were made for."""
-    return (arrays.family_of(array) or arrays.DLPACK).address(array)
+def _address_reader(family: Family) -> Callable[[Any], int]:
+    """DLPack's copies and results are of another family than its arguments."""
+    if family is not arrays.DLPACK:
+        return family.address
+    return lambda array: (arrays.family_of(array) or family).address(array)
 
 
 def _buffer_reader(family: Family, number: int) -> Callable[[Weight], int]:
@@ -261,7 +283,7 @@ def _scalar_reader(entry: str, parameter: ScalarParameter) -> Callable[[Any], in
     real = parameter.type == "f32"
     usual, kind = (float, numbers.Real) if real else (int, numbers.Integral)
     limit = SCALAR_LIMITS[parameter.type]
-    floor = 0 if parameter.positive else -limit
+    floor = _TINY if parameter.positive else -limit
 
     def read(value: Any) -> int:
         if value is None:

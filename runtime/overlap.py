@@ -8,6 +8,7 @@ import numpy as np
 from kernmill.errors import ArgumentError
 from kernmill.runtime import arrays
 from kernmill.runtime.arrays import Facts
+from kernmill.runtime.dtypes import DTYPES
 from kernmill.runtime.manifest import TensorParameter
 
 _MEMORY = 64  # Answers that each kind of memo keeps.
@@ -16,7 +17,6 @@ _MEMORY = 64  # Answers that each kind of memo keeps.
 class Operand(NamedTuple):
     parameter: TensorParameter
     facts: Facts
-    position: int  # Of its address among a call's inputs.
 
 
 def overlaps_itself(facts: Facts) -> bool:
@@ -28,39 +28,47 @@ def overlaps_itself(facts: Facts) -> bool:
     return False
 
 
+def _reach(facts: Facts) -> tuple[int, int]:
+    """The bytes that an array lies among, from its address. Negative strides lead below that."""
+    size = DTYPES[facts.dtype].size
+    steps = [(n - 1) * stride * size for n, stride in zip(facts.shape, facts.strides, strict=True)]
+    return sum(step for step in steps if step < 0), sum(step for step in steps if step > 0) + size
+
+
 class OverlapGuard:
-    """Checks the addresses of operands whose shapes and strides stay the same."""
+    """Checks the addresses of operands, none empty, whose shapes and strides stay the same."""
 
     def __init__(self, entry: str, operands: Sequence[Operand]) -> None:
-        self._entry = entry
-        self._operands = [o for o in operands if 0 not in o.facts.shape]
-        self._extents = [arrays.extent(o.facts) for o in self._operands]
-        self._positions = [o.position for o in self._operands]
+        self._entry, self._operands = entry, operands
+        self._reaches = [_reach(operand.facts) for operand in operands]
         self._safe_addresses: set[tuple[int, ...]] = set()
         self._safe_pairs: set[tuple[int, int, int]] = set()
 
-    def __call__(self, inputs: Sequence[int]) -> None:
-        addresses = tuple([inputs[position] for position in self._positions])
+    def __call__(self, addresses: tuple[int, ...]) -> None:
         if addresses in self._safe_addresses:
             return
-        reaching: list[int] = []
-        for i in sorted(range(len(addresses)), key=addresses.__getitem__):
-            reaching = [j for j in reaching if addresses[j] + self._extents[j] > addresses[i]]
-            for j in reaching:
+        spans = [
+            (addresses[i] + low, addresses[i] + high, i)
+            for i, (low, high) in enumerate(self._reaches)
+        ]
+        reaching: list[tuple[int, int]] = []
+        for low, high, i in sorted(spans):
+            reaching = [earlier for earlier in reaching if earlier[0] > low]
+            for _, j in reaching:
                 self._check_pair(j, i, addresses[i] - addresses[j])
-            reaching.append(i)
+            reaching.append((high, i))
         if len(self._safe_addresses) >= _MEMORY:
             self._safe_addresses.clear()
         self._safe_addresses.add(addresses)
 
     def _check_pair(self, i: int, j: int, distance: int) -> None:
         """Interleaved slices, such as q and k of one projection, are fine."""
-        (a, a_facts, _), (b, b_facts, _) = self._operands[i], self._operands[j]
+        (a, a_facts), (b, b_facts) = self._operands[i], self._operands[j]
         if not (a.written or b.written) or (i, j, distance) in self._safe_pairs:
             return
         coincide = distance == 0 and a_facts[:3] == b_facts[:3]
         if not (coincide and (a.may_be == b.name or b.may_be == a.name)):
-            base = arrays.ALIGNMENT  # The views are compared, never read.
+            base = 1 << 60  # The views are compared, never read.
             views = arrays.view_of(base, a_facts), arrays.view_of(base + distance, b_facts)
             if np.shares_memory(*views):
                 written, other = (a, b) if a.written else (b, a)

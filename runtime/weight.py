@@ -21,6 +21,7 @@ from kernmill.targets.host import usable_cores
 _SLAB_ELEMENTS = 1 << 18
 _MOST_THREADS = 12
 _SLABS_A_THREAD = 16  # Each holds a few copies of one, and all those must be less than the weight.
+_GPU_ALIGNMENT = 16  # What a GPU loads at once. CPU kernels read from any address.
 _PACKING = threading.RLock()
 
 # Gives the arrays of some of an expert's rows, as `layouts.encode` takes them.
@@ -47,7 +48,9 @@ class Weight:
         self._state = _State(layout, tuple(buffers), descriptor)
         self._family, facts = arrays.describe("weight", buffers[0])
         self._device = facts.device
-        self._key = f"{type} {facts.device} {self._family.__class__.__name__}"  # Hashed per call.
+        self._flaw = self._find_flaw()  # Not raised here: traces have fake weights.
+        family = self._family.__class__.__name__
+        self._key = f"{type} {facts.device} {family} {self._flaw}"  # Hashed per call.
 
     @property
     def format(self) -> str:
@@ -144,7 +147,24 @@ class Weight:
             matrices[expert][rows, columns] = values_of(self._type, source(expert, rows))
         return self._family.from_numpy(values, self.device)
 
+    def _find_flaw(self) -> str | None:
+        """Why kernels must not read the buffers."""
+        if mismatch := _mismatch(self._type, self.layout, self.buffers):
+            return mismatch
+        try:
+            for buffer in self.buffers:
+                self._family.check_memory(buffer)
+        except ArgumentError as why:
+            return str(why)
+        if self.layout != layouts.PLAIN and self.device.startswith("cuda"):
+            addresses = map(self._family.address, self.buffers[: len(self._type.parts)])
+            if any(address % _GPU_ALIGNMENT for address in addresses):
+                return f"expected buffers at multiples of {_GPU_ALIGNMENT} bytes"
+        return None
+
     def _on_host(self, names: Iterable[str]) -> dict[str, Any]:
+        if self._flaw:
+            raise ArgumentError(f"{self._type}: {self._flaw}")
         named = dict(zip(layouts.buffer_types(self._type, self.layout), self.buffers, strict=True))
         return {} if self.device == "meta" else {n: self._family.to_numpy(named[n]) for n in names}
 
@@ -165,6 +185,18 @@ class Weight:
             return {name: a[order * height + within] for name, a in found.items()}
 
         return source
+
+
+def _mismatch(weight: WeightType, layout: str, buffers: Sequence[Any]) -> str | None:
+    """How some buffers differ from those that a weight has."""
+    expected = list(layouts.buffer_types(weight, layout).values())
+    families, facts = zip(*(arrays.describe("weight", buffer) for buffer in buffers), strict=True)
+    if (actual := [TensorType(f.dtype, f.shape) for f in facts]) != expected:
+        shown = [", ".join(map(str, types)) for types in (expected, actual)]
+        return f"expected buffers {shown[0]}, got {shown[1]}"
+    if any(f.device != facts[0].device or f.negated or not arrays.is_dense(f) for f in facts):
+        return "expected contiguous buffers on one device"
+    return "expected buffers of one kind of array" if len(set(families)) > 1 else None
 
 
 def _shape(tensor: TensorType) -> tuple[int, ...]:
@@ -239,13 +271,8 @@ def parse_descriptor(descriptor: str) -> tuple[WeightType, str]:
 
 def restore(descriptor: str, buffers: Sequence[Any]) -> Weight:
     """The weight that a `descriptor` and its `buffers` stand for."""
-    weight, layout = parse_descriptor(descriptor)
-    expected = list(layouts.buffer_types(weight, layout).values())
-    facts = [arrays.describe("weight", buffer)[1] for buffer in buffers]
-    actual = [TensorType(f.dtype, f.shape) for f in facts]
-    if actual != expected:
-        shown = [", ".join(map(str, types)) for types in (expected, actual)]
-        raise ArgumentError(f"{weight}: expected buffers {shown[0]}, got {shown[1]}")
-    if any(f.device != facts[0].device or not arrays.is_dense(f) for f in facts):
-        raise ArgumentError(f"{weight}: expected contiguous buffers on one device")
-    return Weight(weight, layout, buffers)
+    kind, layout = parse_descriptor(descriptor)
+    weight = Weight(kind, layout, buffers)
+    if weight._flaw and (mismatch := _mismatch(kind, layout, buffers)):
+        raise ArgumentError(f"{kind}: {mismatch}")
+    return weight

@@ -15,6 +15,7 @@ _DTYPE_CLASSES: dict[str, tuple[str, ...]]
 _DTYPE_CLASSES = {"T": FLOATS, "float": FLOATS, "index": ("i32", "i64")}
 _SIZE = re.compile(r"(?:(\d+)\*)?(\w+)(?:\+(\d+))?")
 _LEADING = "..."
+_OPTIONS = {bool: "True or False", int: "an integer", str: "a string"}
 
 
 class Scalar(NamedTuple):
@@ -181,8 +182,12 @@ class Op:
 
     def _check_options(self, args: Mapping[str, Any]) -> None:
         for name, parameter in self.signature.parameters.items():
-            if parameter.annotation is bool and not isinstance(args[name], bool):
-                raise ArgumentError(f"{name}: expected True or False, got {args[name]!r}")
+            kinds = get_args(parameter.annotation) or (parameter.annotation,)
+            if name in self.scalars or kinds[0] not in _OPTIONS:
+                continue
+            if not isinstance(value := args[name], kinds) and value is not parameter.default:
+                wanted = _OPTIONS[kinds[0]] + " or None" * (NoneType in kinds)
+                raise ArgumentError(f"{name}: expected {wanted}, got {value!r}")
 
 
 def _parse(pattern: str) -> tuple[str, list[str]]:
