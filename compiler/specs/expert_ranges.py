@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from kernmill.compiler.specs.fp4 import fp4_values, unswizzled
 from kernmill.compiler.specs.moe import check_expert_count
 from kernmill.compiler.specs.spec import Inference, op
 from kernmill.errors import ArgumentError
@@ -78,11 +79,7 @@ def _widen_ranges(
     codes: Tensor, scales: Tensor, starts: Tensor, sizes: Tensor, scale_starts: Tensor, x: Tensor
 ) -> None:
     """Each expert's rows of NVFP4 as floats, which is exact. The scales are swizzled."""
-    nibbles = torch.stack([codes & 15, codes >> 4], -1).flatten(1).long()
-    values = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])[nibbles & 7] * (1 - 2 * (nibbles >> 3))
-    block = torch.arange(x.shape[1]) // 16
-    for first, rows in zip(scale_starts, _ranges(starts, sizes[:, 0]), strict=True):
-        m = first + torch.arange(rows.stop - rows.start)[:, None]
-        tile = m // 128 * (scales.shape[1] // 4) + block // 4
-        place = tile * 512 + m % 32 * 16 + m // 32 % 4 * 4 + block % 4
-        x[rows] = values[rows] * scales.view(torch.float8_e4m3fn).float().flatten()[place]
+    tiles = scales[: len(scales) // 128 * 128].reshape(-1, 128 * scales.shape[1])
+    plain = unswizzled(tiles.view(torch.float8_e4m3fn).float())[:, torch.arange(x.shape[1]) // 16]
+    for first, rows in zip(scale_starts.tolist(), _ranges(starts, sizes[:, 0]), strict=True):
+        x[rows] = fp4_values(codes[rows]) * plain[first : first + rows.stop - rows.start]

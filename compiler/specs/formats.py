@@ -3,14 +3,13 @@
 import torch
 from torch import Tensor
 
+from kernmill.compiler.specs.fp4 import fp4_values, unswizzled
 from kernmill.compiler.specs.gemm import check_out_dtype, narrowed
 from kernmill.compiler.specs.spec import Inference, op
 from kernmill.errors import ArgumentError, UnsupportedError, _unknown
 from kernmill.runtime.decoding import values_of
 from kernmill.runtime.dtypes import WeightType
 from kernmill.runtime.ggml import BLOCKS
-
-_FP4 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 
 
 def _fp4_rules(call: Inference) -> None:
@@ -39,15 +38,8 @@ def _fp4_linear(
     x: Tensor, x_scale: Tensor, weight: Tensor, alpha: Tensor, *, out_dtype: str = "bf16"
 ) -> Tensor:
     """alpha * x @ weight.T, for NVFP4 activations with swizzled scales, in tiles of 128 rows."""
-    codes = torch.stack((x & 15, x >> 4), -1).flatten(1).long()
-    steps = torch.tensor(_FP4)[codes & 7] * (1 - codes // 8 * 2)
-    tiles = (
-        x_scale.view(torch.float8_e4m3fn)
-        .float()
-        .unflatten(1, (-1, 32, 4, 4))
-        .permute(0, 3, 2, 1, 4)
-    )
-    scales = tiles.flatten(3).flatten(0, 2)[: len(x), torch.arange(codes.shape[1]) // 16]
+    steps, scales = fp4_values(x), unswizzled(x_scale.view(torch.float8_e4m3fn).float())
+    scales = scales[: len(x), torch.arange(steps.shape[1]) // 16]
     return narrowed(alpha * (steps * scales) @ weight.float().T, out_dtype)
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from kernmill.compiler.specs.fp4 import unswizzled
 from kernmill.compiler.specs.rows import ACTIVATIONS, check_choice, gated_activation, rms_norm
 from kernmill.compiler.specs.spec import Inference, Scalar, op
 from kernmill.errors import ArgumentError
@@ -330,7 +331,7 @@ def _quantize_swizzled(
         out[own], found = _nvfp4(y[own], factor)
         padding = 0, -found.shape[1] % 4, 0, -len(x) % 128 if starts is None else 0
         found = functional.pad(found.view(torch.uint8), padding)
-        m, k = torch.arange(len(found))[:, None], torch.arange(columns := found.shape[1])
-        m = m if scale_starts is None else m + scale_starts[expert]
-        tile = m // 128 * (columns // 4) + k // 4
-        scales[tile * 512 + m % 32 * 16 + m // 32 % 4 * 4 + k % 4] = found
+        tile = 128 * found.shape[1]
+        places = unswizzled(torch.arange(len(scales) // tile * tile).view(-1, tile))
+        first = 0 if scale_starts is None else int(scale_starts[expert])
+        scales[places[first : first + len(found)]] = found

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from kernmill import formats, ops
+from kernmill.compiler.specs.fp4 import unswizzled
 from kernmill.errors import ArgumentError, UnsupportedError
 from kernmill.runtime.dtypes import short_name
 from kernmill.runtime.weight import Weight
@@ -90,6 +91,5 @@ def scale_tiles(name: str, scales: Tensor, rows: int, k: int) -> Tensor:
 def fp4_weight(codes: Tensor, swizzled: Tensor, factors: Tensor | None = None) -> Weight:
     """uint8 [N, K/2] or [E, N, K/2], with swizzled scales and perhaps a factor for each matrix."""
     n, k = codes.shape[-2], 2 * codes.shape[-1]
-    tiles = scale_tiles("B_sf", swizzled, n, k).unflatten(-1, (-1, 32, 4, 4)).transpose(-4, -2)
-    scales = tiles.flatten(-2).flatten(-4, -2)[..., :n, : k // 16]
+    scales = unswizzled(scale_tiles("B_sf", swizzled, n, k))[..., :n, : k // 16]
     return formats.from_nvfp4(codes, scales, weight_scale_2=1.0 if factors is None else factors)

@@ -46,6 +46,13 @@ def _fp4_linear(method: Method, call: Call, target: Target) -> Iterator[Launch]:
     yield from method.launches(Product(x, weight, None, call["out"], None), target)
 
 
+def _widen_ranges(call: Call, target: Target) -> Iterator[Launch]:
+    ranges = {name: call[name] for name in ("scales", "starts", "sizes", "scale_starts")}
+    args = {"x": call["codes"], **ranges, "out": call["x"]}
+    launch = _by_rows("widen_fp4", args, format="fp8", experts=call["starts"].shape[0])
+    yield replace(launch, faults={"BAD_ROW": bad_index(call.op, "scale_starts", "rows of scales")})
+
+
 def _row_scaled_linear(method: Method, call: Call, target: Target) -> Iterator[Launch]:
     x = _widened(call, target)
     yield _by_rows("scale_rows", {"x": call["x"], "scales": call["x_scale"], "out": x})
@@ -72,6 +79,7 @@ def _dequantize_gguf(call: Call, target: Target) -> Iterator[Launch]:
 KERNELS = (
     *gemm.kernels("_fp4_linear", _fp4_linear),
     *gemm.kernels("_row_scaled_linear", _row_scaled_linear),
+    Kernel("_widen_ranges", "rows", "tuned", _widen_ranges),
     Kernel("_sigmoid_gate", "rows", "tuned", _sigmoid_gate),
     Kernel("_dequantize_awq", "rows", "tuned", _dequantize_awq),
     Kernel("_dequantize_gguf", "rows", "tuned", _dequantize_gguf),

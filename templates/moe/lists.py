@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from kernmill.targets import Target
-from kernmill.templates.kernel import Call, Kernel, Launch, bad_index, team_for
+from kernmill.templates.kernel import Call, Kernel, Launch, bad_index
 from kernmill.templates.symbolic import ceil_div
 
 _SORTERS = 64  # GPU blocks in a sort.
@@ -39,23 +39,8 @@ def _ids_of_blocks(call: Call, target: Target) -> Iterator[Launch]:
     yield Launch("moe/unalign.cc.j2", 1, call.args, call.writes, faults=faults, team=1024)
 
 
-def _widen_ranges(call: Call, target: Target) -> Iterator[Launch]:
-    (rows, k), experts = call["x"].shape, call["starts"].shape[0]
-    yield Launch(
-        "moe/widen_fp4.cc.j2",
-        units=rows,
-        args=call.args,
-        writes=call.writes,
-        constants={"experts": experts, "k": k, "format": "fp8"},
-        faults={"BAD_ROW": bad_index(call.op, "scale_starts", "rows of scales")},
-        work=k,
-        team=team_for(k),
-    )
-
-
 KERNELS = (
     Kernel("_align_blocks", "sort", "tuned", partial(_stable_sort, "moe/align.cc.j2")),
     Kernel("_expert_problems", "sort", "tuned", partial(_stable_sort, "moe/problems.cc.j2")),
     Kernel("_ids_of_blocks", "sort", "tuned", _ids_of_blocks),
-    Kernel("_widen_ranges", "rows", "tuned", _widen_ranges),
 )
