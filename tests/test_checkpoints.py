@@ -442,6 +442,24 @@ def test_parts_that_do_not_make_a_whole_are_named(tmp_path):
         formats.load(first)
 
 
+def test_a_gguf_header_that_contradicts_itself_is_named(tmp_path):
+    path = write_gguf(
+        tmp_path / "m.gguf", dict.fromkeys(("one", "two"), (torch.ones(16).numpy(), "F32"))
+    )
+    whole, reader = path.read_bytes(), gguf.GGUFReader(path)
+    one, two = (tensor.field.offset + 8 for tensor in reader.tensors)  # Where their names are.
+    tokens = whole.index(b"tokens") + len("tokens") + 4
+    for at, new, message in (
+        (one + 7, b"\x11", "one: its type, shape or offset makes it overlap two"),
+        (one + 19, b"\x04", "one: its offset, 4, is no multiple of 32"),
+        (two, b"one", "one: it is listed twice"),
+        (tokens, b"\0\0\0\0" + b"\x7f" * 8, "damaged .*reaches past"),  # An endless array of bytes.
+    ):
+        path.write_bytes(whole[:at] + new + whole[at + len(new) :])
+        with pytest.raises(km.ArgumentError, match=message):
+            formats.load(path)
+
+
 def test_damaged_files_are_named(tmp_path):
     def fails(path, message):
         with pytest.raises(km.Error, match=message):

@@ -35,3 +35,11 @@ def blaming(what: object) -> Iterator[None]:
         yield
     except (ArgumentError, UnsupportedError) as why:
         raise type(why)(f"{what}: {why}") from None
+
+
+def check_end(end: int, length: int) -> None:
+    """Of a tensor, in a file of that length."""
+    if end > length:
+        raise ArgumentError(
+            f"the file is truncated: it has {length} bytes, and this tensor ends at {end}"
+        )

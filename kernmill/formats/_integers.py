@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from kernmill.errors import ArgumentError, UnsupportedError
-from kernmill.formats._raw import Raw, group_of
+from kernmill.formats._raw import Raw, check_flags, group_of
 from kernmill.formats._scaled import input_scheme
 from kernmill.runtime.dtypes import FLOATS, short_name
 from kernmill.runtime.layouts import split_bits
@@ -55,6 +55,7 @@ def from_gptq(
     is needed only if the last group is partial and there is no `g_idx`.
     """
     _check_bits(bits, 2, 3, 4, 8)
+    check_flags(v2=v2)
     raw = Raw("qweight", qweight, *_WORDS)
     if 32 * raw.rows % bits:
         raise ArgumentError(f"qweight: expected a multiple of {bits} rows, got {raw.rows}")

@@ -98,6 +98,12 @@ def _number(name: str, value: Any, dtypes: Sequence[str]) -> Any:
     return np.array(value, limits.dtype)
 
 
+def check_flags(**flags: object) -> None:
+    for name, value in flags.items():
+        if not isinstance(value, numbers.Integral | np.bool_) or value not in (False, True):
+            raise ArgumentError(f"{name}: expected True or False, got {value!r}")
+
+
 def group_of(name: str, k: int, groups: int, group: int | None) -> int | None:
     """The columns that share a scale, or None for all, where `name` has so many scales a row."""
     if group is None and k % groups:
@@ -105,9 +111,9 @@ def group_of(name: str, k: int, groups: int, group: int | None) -> int | None:
             f"{name}: expected a count of groups that divides K = {k}, got {groups};"
             " if the last group is partial, pass its full size"
         )
-    size = k // groups if group is None else k if group == -1 else group
-    if type(size) is not int or size < 1:
+    if group is not None and (type(group) is not int or not (group > 0 or group == -1)):
         raise ArgumentError(f"group: expected a positive integer, -1 or None, got {group!r}")
+    size = k // groups if group is None else k if group == -1 else group
     if groups != -(-k // size):
         raise ArgumentError(
             f"{name}: expected {-(-k // size)} groups of {size} for K = {k}, got {groups}"

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from safetensors import SafetensorError, safe_open
 
 from kernmill.errors import ArgumentError, UnsupportedError
-from kernmill.formats._checkpoint import Item, blaming
+from kernmill.formats._checkpoint import Item, blaming, check_end
 from kernmill.formats._methods import quantized_layers
 from kernmill.formats._recipe import Recipe, Settings
 from kernmill.runtime.weight import Weight
@@ -47,14 +47,17 @@ class _Reader:
         self._held = 0
 
     def mapped(self, name: str) -> Any:
-        file, size, _ = self._stored[name]
+        file, size, dtype = self._stored[name]
         if self._held + size > self._most:
             self._open, self._held = {}, 0
         opened = self._open.get(file) or safe_open(file, "pt")
         if size <= self._most:
             self._open[file] = opened
             self._held += size
-        return opened.get_tensor(name)
+        try:
+            return opened.get_tensor(name)
+        except (SafetensorError, AttributeError, RuntimeError) as why:
+            raise UnsupportedError(f"{name}: torch cannot read it as {dtype} ({why})") from None
 
 
 def contents(path: Path) -> tuple[dict[str, Any], list[Item]]:
@@ -90,7 +93,7 @@ def _json(file: Path) -> dict[str, Any]:
     """Empty, if there is no such file."""
     try:
         found = json.loads(file.read_bytes()) if file.exists() else {}
-    except ValueError as why:
+    except (ValueError, RecursionError) as why:
         raise ArgumentError(f"{file.name}: it is truncated or is not JSON ({why})") from None
     if not isinstance(found, dict):
         raise ArgumentError(f"{file.name}: expected a JSON object, got {type(found).__name__}")
@@ -157,11 +160,9 @@ def _header(file: Path) -> dict[str, _Stored]:
             listed = json.loads(stream.read(start - 8))
             listed.pop("__metadata__", None)
             spans = sorted((*each["data_offsets"], name) for name, each in listed.items())
-            if cut := [(name, start + end) for _, end, name in spans if start + end > length]:
-                raise ArgumentError(
-                    f"{cut[0][0]}: the file is truncated: it has {length} bytes, and this tensor"
-                    f" ends at {cut[0][1]}"
-                )
+            for _, end, name in spans:
+                with blaming(name):
+                    check_end(start + end, length)
             safe_open(file, "pt")
         except (ValueError, KeyError, TypeError, AttributeError, SafetensorError) as why:
             raise ArgumentError(f"its header is damaged ({why})") from None

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from kernmill.errors import ArgumentError
-from kernmill.formats._raw import Raw, group_of
+from kernmill.formats._raw import Raw, check_flags, group_of
 from kernmill.runtime.dtypes import FLOATS, short_name
 from kernmill.runtime.weight import Weight
 
@@ -139,6 +139,7 @@ def input_scheme(
     input_per_tensor: bool = False,
 ) -> tuple[str | None, dict[str, Any]]:
     """A `WeightType`'s `inputs`, and the buffers that it calls for."""
+    check_flags(input_symmetric=input_symmetric, input_per_tensor=input_per_tensor)
     if input_scale is None:
         if input_zero_point is not None:
             raise ArgumentError("input_zero_point: expected None, since there is no input_scale")
@@ -150,6 +151,8 @@ def input_scheme(
             raise ArgumentError("input_zero_point: expected one for a static, asymmetric input")
         return "static", extras
     zeros = raw.each("input_zero_point", input_zero_point, ("i8", "i32", "i64"))
+    if (zeros != zeros.astype(np.int32)).any():
+        raise ArgumentError(f"input_zero_point: expected integers that fit i32, got {zeros}")
     return "static_asymmetric", extras | {"input_zero": zeros}
 
 
