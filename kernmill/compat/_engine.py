@@ -8,6 +8,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
+from kernmill.compat._arguments import explained
+
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
@@ -63,7 +65,7 @@ class Engine:
         """All adapters by name, from the modules of the engine's package."""
         for module in pkgutil.iter_modules(importlib.import_module(self._package).__path__):
             importlib.import_module(f"{self._package}.{module.name}")
-        return {name: adapter.function for name, adapter in self.adapters.items()}
+        return {name: explained(name, own.function) for name, own in self.adapters.items()}
 
     def register(self) -> list[str]:
         for namespace in sorted({a.namespace for a in self.adapters.values()} - {*self._libraries}):
@@ -76,7 +78,7 @@ class Engine:
                 continue
             library = self._libraries[namespace] = torch.library.Library(namespace, "FRAGMENT")
             for name, adapter in own.items():
-                (_define_with_view if adapter.view else _define)(library, name, adapter)
+                _define(library, name, adapter)
         return sorted(self._libraries)
 
 
@@ -86,31 +88,29 @@ def _schema(adapter: Adapter) -> str:
 
 
 def _define(library: torch.library.Library, name: str, adapter: Adapter) -> None:
-    schema = _schema(adapter)
-    library.define(name + schema)
-    if adapter.composite:
-        library.impl(name, adapter.function, "CompositeImplicitAutograd")
-        return
-    library.impl(name, adapter.function, "CompositeExplicitAutograd")
-    returns_nothing = schema.endswith("-> ()")
-    fake = adapter.fake or (_nothing if returns_nothing else adapter.function)
-    torch.library.register_fake(f"{adapter.namespace}::{name}", fake, lib=library)
+    function, schema = explained(name, adapter.function), _schema(adapter)
+    if view := adapter.view:
+        # A custom op's results may not alias, so the view is taken outside, where torch sees it.
+        shorter, whole = schema.removesuffix(", Tensor)") + ")", function
+        _define_op(library, f"_{name}{shorter}", lambda *args: whole(*args)[:-1], adapter.fake)
+        op = getattr(getattr(torch.ops, adapter.namespace), f"_{name}")
+
+        def with_view(*args: Any) -> tuple[torch.Tensor, ...]:
+            results = op(*args)
+            return *results, view(results, args)
+
+        function = with_view
+    if view or adapter.composite:
+        library.impl(library.define(name + schema), function, "CompositeImplicitAutograd")
+    else:
+        fake = adapter.fake or (_nothing if schema.endswith("-> ()") else adapter.function)
+        _define_op(library, name + schema, function, fake)
 
 
-def _define_with_view(library: torch.library.Library, name: str, adapter: Adapter) -> None:
-    """A custom op's results may not alias, so the view is taken outside, where torch sees it."""
-    function, view, schema = adapter.function, adapter.view, _schema(adapter)
-    assert view is not None
-    shorter = schema.removesuffix(", Tensor)") + ")"
-    inner = adapter._replace(function=lambda *args: function(*args)[:-1], schema=shorter)
-    _define(library, f"_{name}", inner)
-    op = getattr(getattr(torch.ops, adapter.namespace), f"_{name}")
-
-    def with_view(*args: Any) -> tuple[torch.Tensor, ...]:
-        results = op(*args)
-        return *results, view(results, args)
-
-    _define(library, name, adapter._replace(function=with_view, schema=schema, composite=True))
+def _define_op(library: torch.library.Library, schema: str, function: Any, fake: Any) -> None:
+    name = library.define(schema)
+    library.impl(name, function, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"{library.ns}::{name}", fake, lib=library)
 
 
 def _nothing(*args: Any, **kwargs: Any) -> None:

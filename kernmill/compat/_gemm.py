@@ -39,13 +39,6 @@ def byte_weight(weight: Tensor, scales: Tensor, *, asymmetric: bool = False) -> 
     return formats.from_int8(weight, scales.flatten(), input_symmetric=not asymmetric)
 
 
-def per_row(name: str, values: Tensor, x: Tensor) -> Tensor:
-    """One value, or one for each row of x, as a view [rows, 1]."""
-    if values.numel() not in (1, len(x)):
-        raise ArgumentError(f"{name}: expected 1 or {len(x)} values, got {list(values.shape)}")
-    return values.reshape(-1, 1).expand(len(x), 1)
-
-
 def scaled_mm(
     out: Tensor,
     x: Tensor,

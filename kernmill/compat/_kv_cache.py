@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kernmill.compat._arguments import with_axes
 from kernmill.errors import ArgumentError, UnsupportedError
 
 _E4M3 = torch.float8_e4m3fn
@@ -35,12 +36,6 @@ def scales(kv_cache_dtype: str, k_scale: Tensor, v_scale: Tensor) -> dict[str, T
     return {"k_scales": k_scale.flatten(), "v_scales": v_scale.flatten()}
 
 
-def with_axes(name: str, tensor: Tensor, *axes: str) -> Tensor:
-    if tensor.dim() != len(axes):
-        raise ArgumentError(f"{name}: expected [{', '.join(axes)}], got {list(tensor.shape)}")
-    return tensor
-
-
 def split(key_cache: Tensor, value_cache: Tensor, size: int, kv_cache_dtype: str) -> dict[str, Any]:
     """The arguments that describe x-split caches with heads of `size`."""
     with_axes("key_cache", key_cache, "blocks", "kv_heads", "head_size / x", "block_size", "x")
@@ -61,6 +56,12 @@ def split(key_cache: Tensor, value_cache: Tensor, size: int, kv_cache_dtype: str
         ) from None
     keys, values = typed(keys, kv_cache_dtype), typed(values, kv_cache_dtype)
     return {"k_cache": keys, "v_cache": values, "piece": piece}
+
+
+def head_major(key_cache: Tensor, value_cache: Tensor) -> list[Tensor]:
+    axes = "blocks", "kv_heads", "block_size", "head_size"
+    named = {"key_cache": key_cache, "value_cache": value_cache}
+    return [with_axes(name, cache, *axes).transpose(1, 2) for name, cache in named.items()]
 
 
 def flat_blocks(name: str, cache: Tensor, like: Tensor) -> Tensor:

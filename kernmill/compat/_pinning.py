@@ -30,11 +30,11 @@ def _cores(text: str) -> list[int]:
     return cores
 
 
-def pin_threads(cpu_ids: str) -> str:
+def init_cpu_threads_env(cpu_ids: str) -> str:
     """One thread on each of the cores. Gives a line for each."""
     cores, (_, parallel), lines = _cores(cpu_ids), threads.pool(), {}
     if not parallel:
-        raise UnsupportedError("init_cpu_threads_env: kernels are not on torch's OpenMP threads")
+        raise UnsupportedError("kernels are not on torch's OpenMP threads")
     torch.set_num_threads(len(cores))
     threads.set_num_threads(len(cores))
     number = ctypes.CDLL(torch._C.__file__).omp_get_thread_num

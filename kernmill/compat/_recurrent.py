@@ -6,9 +6,9 @@ from torch import Tensor
 from kernmill.errors import UnsupportedError
 
 
-def check_padding(name: str, pad_slot_id: int) -> None:
+def check_padding(pad_slot_id: int) -> None:
     if pad_slot_id != -1:
-        raise UnsupportedError(f"{name}: pad_slot_id: expected -1, got {pad_slot_id}")
+        raise UnsupportedError(f"pad_slot_id: expected -1, got {pad_slot_id}")
 
 
 def resuming(has_initial_state: Tensor | None, x: Tensor, query_start: Tensor | None) -> Tensor:

@@ -1,6 +1,5 @@
 """Packed weights for the adapters that are handed raw tensors at every call."""
 
-import ctypes
 import threading
 import weakref
 from collections import Counter
@@ -8,30 +7,82 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from kernmill.errors import ArgumentError
-from kernmill.runtime import devices
+from kernmill.runtime import arrays, devices
 from kernmill.runtime.status import slow_path
 from kernmill.runtime.weight import Weight
 
 _Made = TypeVar("_Made")
-_SAMPLE = 32
+_FIRST, _SPREAD, _SMALL = 32, 64, 256  # Counts of elements: see `_sampled`.
 _MOST_WASTED = 100
+
+
+class _Witness:
+    """Tells whether a tensor has been written, and does not keep it alive.
+
+    torch counts writes, but not those through `.data`, to an inference tensor or by a kernel. On a
+    CPU a sample of the elements shows those too, if they put in another weight, shard or expert.
+    """
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._stamp = _stamp(tensor)
+        self._memory, self._places = np.empty(0), np.empty(0, np.intp)
+        if tensor.is_cpu and tensor.numel():
+            self._places, size = _sampled(tensor), tensor.element_size()
+            facts = arrays.Facts("u8", (size * (int(self._places.max()) + 1),), (1,), "cpu")
+            self._memory = arrays.view_of(tensor.data_ptr(), facts).view(f"u{size}")
+        self._sample = self._memory[self._places].tobytes()
+
+    def holds_for(self, tensor: Tensor) -> bool:
+        # The stamp comes first: the memory is there only while the address stays.
+        same = _stamp(tensor) == self._stamp
+        return same and self._memory[self._places].tobytes() == self._sample
+
+
+def _stamp(tensor: Tensor) -> tuple[int | None, int]:
+    return None if tensor.is_inference() else tensor._version, tensor.data_ptr()
+
+
+def _sampled(tensor: Tensor) -> Any:
+    """The offsets of all of a small tensor, or else of its first elements and of its diagonal.
+
+    That crosses every 64th of each axis, and each expert twice.
+    """
+    axes = sorted(zip(tensor.stride() or [1], tensor.shape or [1], strict=True), reverse=True)
+    strides, sizes = np.array(axes).T
+    first = np.arange(tensor.numel() if tensor.numel() <= _SMALL else _FIRST)
+    count = max(_SPREAD, 2 * len(tensor)) if tensor.dim() > 2 else _SPREAD
+    diagonal = (2 * np.arange(count)[:, None] + 1) * sizes // (2 * count)
+    return np.unique(np.vstack([np.stack(np.unravel_index(first, sizes), 1), diagonal]) @ strides)
 
 
 @dataclass
 class _Entry:
-    contents: list[Any]
     made: Any
+    witnesses: list[_Witness]
     watchers: list[Any]  # Weak references, which drop the entry with any of its tensors' storage.
+    repeats: int  # How many before it, for the same tensors, served one call each.
     reused: bool = False
+    stale: bool = False
+
+    def serves(self, tensors: list[Tensor]) -> bool:
+        return not self.stale and all(map(_Witness.holds_for, self.witnesses, tensors))
 
 
 _CACHE: dict[Hashable, _Entry] = {}
 _WASTED = Counter[Hashable]()  # Entries that served one call, by builder and shape.
 _BUILDING = threading.RLock()
+
+
+def weights_changed() -> None:
+    """Have the adapters repack each weight at its next use, after writes that they may not see."""
+    with _BUILDING:
+        for entry in list(_CACHE.values()):
+            entry.stale = True
 
 
 def packed(build: Callable[..., _Made], *tensors: Tensor | None, **options: Hashable) -> _Made:
@@ -42,8 +93,7 @@ def packed(build: Callable[..., _Made], *tensors: Tensor | None, **options: Hash
     """
     given = [tensor for tensor in tensors if tensor is not None]
     key = build, *map(_place, tensors), *options.items()
-    contents = [_contents(tensor) for tensor in given]
-    if (entry := _CACHE.get(key)) and entry.contents == contents:
+    if (entry := _CACHE.get(key)) and entry.serves(given):
         entry.reused = True
         return entry.made
     if devices.is_capturing(str(given[0].device)):
@@ -51,11 +101,12 @@ def packed(build: Callable[..., _Made], *tensors: Tensor | None, **options: Hash
             "a weight cannot be packed while a CUDA graph is being captured:"
             " call the op on it once beforehand"
         )
-    if _WASTED[kind := (build, given[0].shape)] >= _MOST_WASTED:
+    repeats = entry.repeats + 1 if entry and not entry.reused else 0
+    if _WASTED[kind := (build, given[0].shape)] >= _MOST_WASTED or repeats == _MOST_WASTED:
         del _WASTED[kind]
         slow_path(
             f"a weight {list(given[0].shape)} is repacked again and again, since it or its scales"
-            " are new tensors at each call: keep them, and pass the same ones"
+            " are new or written at each call: keep them, and pass the same ones"
         )
 
     # The defaults outlast the module's globals when Python exits.
@@ -64,36 +115,21 @@ def packed(build: Callable[..., _Made], *tensors: Tensor | None, **options: Hash
             wasted[kind] += 1
 
     with _BUILDING:
-        if (entry := _CACHE.get(key)) and entry.contents == contents:
+        if (entry := _CACHE.get(key)) and entry.serves(given):
             return entry.made
         made: Any = build(*tensors, **options)
         if isinstance(made, Weight):
             made = _refilled(entry.made if entry else None, made.to(made.device))
         watchers = [weakref.ref(tensor.untyped_storage(), drop) for tensor in given]
-        _CACHE[key] = _Entry(contents, made, watchers)
+        _CACHE[key] = _Entry(made, [*map(_Witness, given)], watchers, repeats)
     return made
 
 
 def _place(tensor: Tensor | None) -> Hashable:
     if tensor is None:
         return None
-    if not isinstance(tensor, Tensor):
-        raise ArgumentError(f"expected a tensor, got {type(tensor).__name__}")
     storage = id(tensor.untyped_storage())
     return storage, tensor.storage_offset(), tensor.dtype, tensor.shape, tensor.stride()
-
-
-def _contents(tensor: Tensor) -> tuple[Any, ...]:
-    """torch counts writes, but not those through `.data` or to an inference tensor.
-
-    On a CPU a sample of the bytes also shows that such a write has put in another weight.
-    """
-    version = None if tensor.is_inference() else tensor._version
-    if not (tensor.is_cpu and tensor.numel()):
-        return version, tensor.data_ptr()
-    count = tensor.numel() if 0 not in tensor.stride() else 1
-    size = min(count * tensor.element_size(), _SAMPLE)
-    return version, ctypes.string_at(tensor.data_ptr(), size)
 
 
 def _refilled(old: Weight | None, new: Weight) -> Weight:

@@ -1,63 +1,117 @@
-"""Sends the calls that these tests make through `torch.library.opcheck` too.
+"""Runs adapters on either device, and tries more with the calls that these tests make.
 
-Of a test's first case, that is each adapter's first call that succeeds on small CPU tensors.
+The first good call of each adapter also goes through `torch.library.opcheck`, and the first with
+each set of types is mutated. Their artifacts are there already, so that costs little.
 """
 
+import copy
 import functools
 import warnings
 
 import pytest
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
+from mutations import check_mutations, tensors_in
+from torch.utils._pytree import tree_map_only
 
 import kernmill as km
 from kernmill.compat import _engine, sglang, vllm
 
-# Handles do not outlive their test, and the top-k ops are told strides that opcheck's copies lack.
-LEFT_OUT = ("onednn", "top_k_per_row")
-_calls = []  # Holds one dictionary while a test is watched.
+# opcheck compares results, which new handles make differ, and its copies have other strides.
+_NO_OPCHECK = ("create_onednn", "top_k_per_row")
 
 
-def _tensors(values):
-    return [value for value in tree_leaves(values) if isinstance(value, torch.Tensor)]
+def _memory(tensor):
+    return torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
+
+
+class Caller:
+    """On a GPU, what counts is the replay of a graph.
+
+    Whole storages go there and back, so views keep their neighbours, and what they share.
+    """
+
+    def __init__(self, gpu):
+        self.gpu = gpu
+
+    def __call__(self, function, *args, **options):
+        if not self.gpu:
+            return function(*args, **options)
+        twins = {}
+
+        def move(tensor):
+            key, host = tensor.untyped_storage()._cdata, _memory(tensor)
+            storage = twins.setdefault(key, (host, host.to(self.gpu.device)))[1].untyped_storage()
+            moved = torch.empty(0, dtype=tensor.dtype, device=self.gpu.device)
+            return moved.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+        args, options = tree_map_only(torch.Tensor, move, (args, options))
+        function(*args, **options)
+        self.gpu.compiled()
+        km.check_errors()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            results = function(*args, **options)
+        for host, memory in twins.values():
+            memory.copy_(host)
+        graph.replay()
+        km.check_errors()
+        for host, memory in twins.values():
+            host.copy_(memory)
+        return tree_map_only(torch.Tensor, torch.Tensor.cpu, results)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def call(request):
+    """Calls an adapter on each device, with tensors that the test keeps on the CPU."""
+    return Caller(request.getfixturevalue("gpu") if request.param == "cuda" else None)
 
 
 def _is_ordinary(tensor):
-    return type(tensor) is torch.Tensor and tensor.is_cpu and 0 < tensor.numel() < 2**22
+    small = tensor.numel() and tensor.untyped_storage().nbytes() < 2**23
+    return type(tensor) is torch.Tensor and tensor.is_cpu and small
 
 
-def _watched(name, adapter):
-    @functools.wraps(adapter.function)
-    def call(*args, **kwargs):
-        key, tensors = (adapter.namespace, name), _tensors((args, kwargs))
-        if not _calls or key in _calls[0] or not tensors or not all(map(_is_ordinary, tensors)):
-            return adapter.function(*args, **kwargs)
-        before = tree_map_only(torch.Tensor, torch.clone, (args, kwargs))
-        results = adapter.function(*args, **kwargs)
-        if not any(result.isnan().any() for result in _tensors(results)):  # NaN equals nothing.
-            _calls[0][key] = before
+def _opcheck(name, adapter, args):
+    vllm.register(), sglang.register()
+    checks = ["test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"]
+    if not any(t.is_floating_point() and t.itemsize == 1 for t in tensors_in(args)):
+        checks.append("test_schema")  # It compares values, which torch cannot do for fp8.
+    op = getattr(getattr(torch.ops, adapter.namespace), name).default
+    torch.library.opcheck(op, args, test_utils=checks)
+
+
+def _watched(name, adapter, function, config):
+    mutated, opchecked = set(), any(word in name for word in _NO_OPCHECK)
+
+    @functools.wraps(function)
+    def call(*args):
+        nonlocal opchecked
+        types = tuple(getattr(value, "dtype", type(value)) for value in args)
+        tensors = tensors_in(args)
+        if (types in mutated and opchecked) or not tensors or not all(map(_is_ordinary, tensors)):
+            return function(*args)
+        before = copy.deepcopy(args)
+        results = function(*args)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", km.SlowPathWarning)
+            if types not in mutated:
+                mutated.add(types)
+                seeds = range(first := config.getoption("seed"), first + config.getoption("draws"))
+                check_mutations(name, function, adapter.writes, before, seeds)
+            # NaN equals nothing, and the schemas do not show that a result is an argument.
+            odd = (r.isnan().any() or any(r is t for t in tensors) for r in tensors_in(results))
+            if not (opchecked or any(odd)):
+                opchecked = True
+                _opcheck(name, adapter, before)
         return results
 
     return call
 
 
-for module, engine in ((vllm, _engine.vllm), (sglang, _engine.sglang)):
-    for name, adapter in engine.adapters.items():
-        if not any(word in name for word in LEFT_OUT):
-            setattr(module, name, _watched(name, adapter))
-
-
-@pytest.fixture(autouse=True)
-def _opcheck(request):
-    case = getattr(request.node, "callspec", None)
-    _calls[:] = [] if case and any(case.indices.values()) else [{}]
-    yield
-    for (namespace, name), (args, kwargs) in (_calls.pop() if _calls else {}).items():
-        vllm.register(), sglang.register()
-        checks = ["test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"]
-        if not any(t.is_floating_point() and t.itemsize == 1 for t in _tensors((args, kwargs))):
-            checks.append("test_schema")  # It compares values, which torch cannot do for fp8.
-        op = getattr(getattr(torch.ops, namespace), name).default
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", km.SlowPathWarning)
-            torch.library.opcheck(op, args, kwargs, test_utils=checks)
+@pytest.fixture(autouse=True, scope="session")
+def _watch(pytestconfig):
+    with pytest.MonkeyPatch.context() as patch:
+        for module, engine in ((vllm, _engine.vllm), (sglang, _engine.sglang)):
+            for name, adapter in engine.adapters.items():
+                watched = _watched(name, adapter, getattr(module, name), pytestconfig)
+                patch.setattr(module, name, watched)
+        yield

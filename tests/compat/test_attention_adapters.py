@@ -3,9 +3,9 @@
 import itertools
 import math
 
-import cache_calls
 import pytest
 import torch
+from tensors import ints
 from torch.nn.functional import scaled_dot_product_attention
 
 import kernmill as km
@@ -13,7 +13,6 @@ from kernmill._conformance import cases, reference
 from kernmill._conformance.cases import BF16, F16, randn
 from kernmill.compat import sglang, vllm
 
-call = cache_calls.call
 pytestmark = pytest.mark.filterwarnings("error::kernmill.SlowPathWarning")
 ONE = torch.tensor(1.0)
 
@@ -33,10 +32,6 @@ def hide(is_hidden):
 
 def assert_close(actual, rows):
     assert reference.error(actual, torch.cat(rows)) < reference.TOLERANCE[actual.dtype]
-
-
-def ints(*values):
-    return torch.tensor(values, dtype=torch.int32)
 
 
 def paged(lengths, block_size=16):

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from placing import call  # noqa: F401
+from tensors import ints
 from torch.nn import functional
 from torch.testing import assert_close
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssConfig, GptOssExperts
@@ -16,15 +16,10 @@ from kernmill._conformance import packers, reference
 from kernmill._conformance.cases import BF16, E4M3, randn
 from kernmill.compat import sglang, vllm
 
-# ruff: noqa: F811
 E, H, INNER = 3, 128, 64
 SHAPES = (2 * INNER, H), (H, INNER)
 FLOAT, ROUNDED = reference.TOLERANCE[BF16], 2 * reference.INT8_ACTIVATIONS
 pytestmark = pytest.mark.filterwarnings("error::kernmill.SlowPathWarning")
-
-
-def ints(*values):
-    return torch.tensor(values, dtype=torch.int32)
 
 
 def routing(tokens=7):
@@ -166,11 +161,20 @@ def test_cutlass_moe_mm(call, counts, each):
         call(vllm.cutlass_moe_mm, out, a, b, sa, sb, *ranges, *strides, each, each)
 
 
+def test_cutlass_moe_mm_transposes_only_what_lies_transposed():
+    a, b, out = randn(E4M3, 2, H), randn(E4M3, E, 48, H, 2)[..., 0], randn(BF16, 2, 48)
+    ranges, ones = (torch.arange(E), ints([1, 48, H], [1, 48, H], [0, 48, H])), torch.ones(E)
+    vllm.cutlass_moe_mm(out, a, b, ones[:1], ones, *ranges, *[ranges[0]] * 3, False, False)
+    assert reference.error(out, torch.einsum("rk,rnk->rn", a.double(), b[:2].double())) < FLOAT
+
+
 def test_shuffle_rows(call):
     for tokens, index in (3, ints(2, 0, 2, 1)), (1, ints(0)), (0, ints()):
         x, out = randn(BF16, tokens, H), torch.zeros(len(index), H, dtype=BF16)
         call(vllm.shuffle_rows, x, index, out)
         assert torch.equal(out, x[index])
+    with pytest.raises(km.ArgumentError, match=r"output: expected torch.bfloat16 \[0, 128\]"):
+        vllm.shuffle_rows(x, index, out.half())
 
 
 def nvfp4(rows):

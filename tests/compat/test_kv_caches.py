@@ -1,15 +1,12 @@
 """vLLM's cache ops, against torch's indexing."""
 
-import cache_calls
 import pytest
 import torch
-from cache_calls import opcheck
 
 import kernmill as km
 from kernmill._conformance.cases import BF16, E4M3, F16, randn
 from kernmill.compat import vllm
 
-call = cache_calls.call
 FP8 = {"fp8": E4M3, "fp8_e4m3": E4M3, "fp8_e5m2": torch.float8_e5m2}
 ONE = torch.tensor(1.0)
 SLOTS = torch.tensor([37, -1, 0, 15, -16, 63, 38])
@@ -112,7 +109,9 @@ def test_swap_blocks(gpu, places):
         vllm.swap_blocks(source, destination, 256, torch.tensor([[0, 0], [9, 1]]))
     torch.cuda.synchronize()
     assert torch.equal(destination.cpu(), expected)
-    opcheck(vllm.swap_blocks, source.clone(), destination.clone(), 256, torch.tensor(pairs))
+    vllm.register()
+    args = source.clone(), destination.clone(), 256, torch.tensor(pairs)
+    torch.library.opcheck(torch.ops._C_cache_ops.swap_blocks, args)
 
 
 def test_bad_arguments_are_refused():
@@ -127,6 +126,14 @@ def test_bad_arguments_are_refused():
         vllm.reshape_and_cache_flash(k, v, *flash, SLOTS + 1, "auto", ONE, ONE)
     with pytest.raises(km.ArgumentError, match="pairs: expected -1 or a block"):
         vllm.copy_blocks([flash[0]], [flash[1]], torch.tensor([[0, 4]]))
+    before, keys, values = (
+        flash.clone(),
+        [flash[0], flash[1, :2]],
+        [flash[1, 2:].repeat(2, 1, 1, 1)] * 2,
+    )
+    with pytest.raises(km.ArgumentError, match="layer 1: expected as many blocks"):
+        vllm.copy_blocks(keys, values, torch.tensor([[0, 1]]))
+    assert torch.equal(flash, before)
     odd = randn(BF16, 4, 2, 12, 16, 8), randn(BF16, 4, 2, 100, 16)
     with pytest.raises(km.ArgumentError, match=r"heads of 100.*use the flash layout"):
         vllm.reshape_and_cache(*keys_and_values(100), *odd, SLOTS, "auto", ONE, ONE)

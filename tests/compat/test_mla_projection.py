@@ -1,9 +1,7 @@
 """SGLang's absorbed MLA projections, against transformers' DeepSeek V3 attention."""
 
-import cache_calls
 import pytest
 import torch
-from cache_calls import opcheck
 from transformers import DeepseekV3Config
 from transformers.models.deepseek_v3 import modeling_deepseek_v3 as deepseek
 
@@ -12,7 +10,6 @@ from kernmill._conformance import reference
 from kernmill._conformance.cases import BF16, E4M3
 from kernmill.compat import sglang
 
-call = cache_calls.call
 HIDDEN, HEADS, RANK, LATENT, PLAIN, ROTARY = 256, 4, 128, 512, 128, 64
 POSITIONS = torch.tensor([3, 4, 9, 10, 11, 30, 31, 32, 77])
 
@@ -88,10 +85,10 @@ def test_absorbed_attention_equals_the_module(call, kind, fused):
 
 
 @pytest.mark.parametrize(("kind", "fused"), [("bf16", False), ("int8", True)])
-def test_v_is_a_view_of_k_and_the_torch_op_passes_opcheck(kind, fused):
+def test_v_is_a_view_of_k(kind, fused):
     layer = Layer(kind, fused)
     args = layer.arguments(torch.randn(9, HIDDEN).to(BF16))
-    opcheck(layer.function, *args)
+    sglang.register()
     op = getattr(torch.ops.sgl_kernel, layer.function.__name__)
     for function in (layer.function, op, torch.compile(op, backend="aot_eager", fullgraph=True)):
         _, k, v = function(*args)

@@ -1,41 +1,22 @@
 """The engines' matrix products, against float64 products of the decoded operands."""
 
-import gc
-import weakref
-
 import gguf
 import pytest
 import torch
 
 import kernmill as km
 from kernmill._conformance import packers, reference
-from kernmill.compat import _weights, sglang, vllm
+from kernmill.compat import sglang, vllm
 
 F16, BF16, E4M3 = torch.float16, torch.bfloat16, torch.float8_e4m3fn
 N, K = 48, 256
 pytestmark = pytest.mark.filterwarnings("error::kernmill.SlowPathWarning")
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def call(request):
-    """Runs an adapter on CPU tensors, and on a GPU also from a graph. Gives its result or `out`."""
-    gpu = request.getfixturevalue("gpu") if request.param == "cuda" else None
-
-    def run(function, *args):
-        if not gpu:
-            result = function(*args)
-            return args[0] if result is None else result
-        args = [gpu(value) for value in args]
-        function(*args)
-        gpu.compiled()
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-            result = function(*args)
-        result = (args[0] if result is None else result).fill_(torch.nan)
-        graph.replay()
-        km.check_errors()
-        return result.cpu()
-
-    return run
+@pytest.fixture
+def call(call):
+    """Gives an adapter's result, or else its first argument."""
+    return lambda function, *args: args[0] if (found := call(function, *args)) is None else found
 
 
 def codes(dtype, *shape):
@@ -222,60 +203,8 @@ def test_fused_linear_sigmoid_mul(call):
     assert reference.error(result, expected) < reference.TOLERANCE[BF16]
 
 
-def test_the_registered_ops():
-    vllm.register(), sglang.register()
+def test_the_probes():
+    vllm.register()
     assert torch.ops._C.cutlass_scaled_mm_supports_fp8(90)
     assert not torch.ops._C.is_onednn_acl_supported()
     assert not torch.ops._C.cutlass_sparse_scaled_mm_supported(75)
-    x, (awq, _), data = (
-        torch.randn(5, 96).half(),
-        packers.awq(40, 96, 32),
-        packers.ggml("Q4_0", 7, 256)[0],
-    )
-    awq = awq["qweight"], awq["scales"], awq["qzeros"]
-    a, b, bias = codes(torch.int8, 5, K), codes(torch.int8, N, K), torch.randn(N).half()
-    for op, args in (
-        (torch.ops._C.awq_gemm, (x, *awq, 1)),
-        (torch.ops._C.awq_dequantize, (*awq, 0, 0, 0)),
-        (torch.ops._C.ggml_dequantize, (data, 2, 7, 256, None)),
-        (
-            torch.ops._C.cutlass_scaled_mm,
-            (torch.zeros(5, N).half(), a, b.T, scales(5, 1), scales(N), bias),
-        ),
-        (torch.ops._C.cutlass_sparse_compress, (packers.two_of_four(8, 16, F16),)),
-        (torch.ops.sgl_kernel.int8_scaled_mm_cpu, (a, b, scales(5), scales(N), bias, F16, False)),
-    ):
-        torch.library.opcheck(op, args)
-
-
-def test_a_weight_is_packed_once_until_it_changes_or_is_freed():
-    builds = []
-
-    def build(b, sb):
-        builds.append(1)
-        return km.formats.from_int8(b.T, sb)
-
-    b, sb = codes(torch.int8, N, K), scales(N)
-    assert _weights.packed(build, b.T, sb) is _weights.packed(build, b.T, sb) and len(builds) == 1
-    for change in (
-        lambda: b[-1].zero_(),
-        lambda: sb.mul_(2),
-        lambda: b.data.copy_(codes(b.dtype, N, K)),
-    ):
-        change()
-        assert torch.equal(_weights.packed(build, b.T, sb).dequantize(), b * sb[:, None])
-    assert len(builds) == 4
-    gc.disable()
-    try:
-        watched = weakref.ref(_weights.packed(build, b.T, sb)), weakref.ref(b.untyped_storage())
-        b = None
-        assert [reference() for reference in watched] == [None, None]
-    finally:
-        gc.enable()
-
-
-def test_repacking_at_every_call_warns():
-    b = codes(torch.int8, N, K)
-    with pytest.warns(km.SlowPathWarning, match="repacked again and again"):
-        for _ in range(101):
-            _weights.packed(km.formats.from_int8, b[:, :64].contiguous(), scales(N))

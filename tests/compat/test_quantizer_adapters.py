@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from row_calls import call, sliced  # noqa: F401
+from tensors import sliced
 from torch.nn import functional
 
 import kernmill as km
@@ -10,8 +10,6 @@ from kernmill import ops
 from kernmill._conformance import reference
 from kernmill._conformance.cases import BF16, E4M3, F16, randn
 from kernmill.compat import sglang, vllm
-
-# ruff: noqa: F811
 
 I8, U8, I32 = torch.int8, torch.uint8, torch.int32
 SCALE = torch.tensor([0.0123])
@@ -125,23 +123,8 @@ def test_results_may_have_spare_rows_or_other_leading_axes():
     same(out.view(6, 67), over(x, scales).round().to(I8))
     with pytest.raises(km.ArgumentError, match=r"out: expected .* viewed as \[6, 67\]"):
         vllm.dynamic_scaled_int8_quant(out[:1], x, scales, None)
-
-
-def test_the_registered_fp8_ops_trace():
-    """opcheck's other checks compare values, which torch cannot do for fp8."""
-    vllm.register()
-    x, packed, bounds = (
-        randn(BF16, 7, 640),
-        torch.ones(2, 8, dtype=I32).T[:7],
-        (1e-10, -448.0, 448.0),
-    )
-    small = randn(BF16, 6, 96)
-    for name, *args in (
-        ("static_scaled_fp8_quant", like(small, E4M3), small, torch.ones(6), (1, -1)),
-        ("per_token_group_fp8_quant_packed", x, like(x, E4M3), packed, 128, *bounds),
-    ):
-        op = getattr(torch.ops._C, name).default
-        torch.library.opcheck(op, tuple(args), test_utils=["test_faketensor"])
+    with pytest.raises(km.ArgumentError, match=r"out: expected .* viewed as \[6, 67\]"):
+        vllm.dynamic_scaled_int8_quant(torch.ones(6, 2 * 67, dtype=I8), x, scales, None)
 
 
 def group_scales(x, group, top, ue8m0):
@@ -355,4 +338,6 @@ def test_what_is_not_implemented_is_refused():
         vllm.rms_norm_per_block_quant(out, x, x[0], scales, 1e-6, None, None, 48, False)
     with pytest.raises(km.ArgumentError, match="scale: expected one value, a group_shape"):
         vllm.static_scaled_fp8_quant(out, x, scales[0])
+    with pytest.raises(km.ArgumentError, match=r"group_shape: expected divisors of \[2, 96\]"):
+        vllm.static_scaled_fp8_quant(out, x, scales, [1, 40])  # Not groups of 48.
     assert out.float().eq(1).all()

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from placing import call  # noqa: F401
+from tensors import ints
 from torch.nn import functional
 from torch.testing import assert_close
 from transformers.models.mamba.modeling_mamba import mamba_selective_scan
@@ -16,14 +16,9 @@ from kernmill import ops
 from kernmill._conformance.cases import BF16, F32, randn
 from kernmill.compat import sglang, vllm
 
-# ruff: noqa: F811
 SDEF = {"atol": 1e-2, "rtol": 1e-2, "check_dtype": False}
 CONV = {"atol": 5e-2, "rtol": 1e-2, "check_dtype": False}
 SCAN = {"atol": 2e-3, "rtol": 6e-4}
-
-
-def ints(*values):
-    return torch.tensor(values, dtype=torch.int32)
 
 
 def spans(starts):

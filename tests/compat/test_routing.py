@@ -4,7 +4,6 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from placing import call  # noqa: F401
 from torch.testing import assert_close
 from transformers.models.deepseek_v2.modeling_deepseek_v2 import DeepseekV2TopkRouter
 from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3TopkRouter
@@ -13,8 +12,6 @@ from transformers.models.mixtral.modeling_mixtral import MixtralTopKRouter
 import kernmill as km
 from kernmill import ops
 from kernmill.compat import sglang, vllm
-
-# ruff: noqa: F811
 
 
 def ints(*shape):

@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 import torch
-from row_calls import SGLANG, VLLM, call, close, sliced  # noqa: F401
+from tensors import SGLANG, VLLM, close, sliced
 from torch.nn import functional
 from transformers import activations
 from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
@@ -18,8 +18,6 @@ import kernmill as km
 from kernmill import ops
 from kernmill._conformance.cases import BF16, F16, F32, randn
 from kernmill.compat import sglang, vllm
-
-# ruff: noqa: F811
 
 GELU_TANH = partial(functional.gelu, approximate="tanh")
 GATED = {
@@ -233,21 +231,9 @@ def test_fused_qk_norm_rope(call):
     close(qkv, expected, (2e-3, 2e-3))
 
 
-def test_the_registered_ops_pass_opcheck():
-    vllm.register(), sglang.register()
-    (x, residual), weight = randn(F16, 2, 5, 111), randn(F16, 111)
-    x, residual, own = x.clone(), residual.clone(), torch.ops.kernmill
-    codes, scales = torch.ones(5, 67, dtype=torch.int8), torch.ones(5, 1)
-    rotary = torch.tensor([1, 2]), randn(F32, 2, 2, 4), randn(F32, 2, 8), 4, angles(F32, 4), True
-    torch.library.opcheck(own.rms_norm.residual, (x, weight), {"residual": residual})
-    for op, *args in (
-        (torch.ops._C.fused_add_rms_norm, x, residual, weight, 1e-2),
-        (torch.ops._C.rotary_embedding, *rotary),
-        (torch.ops._C.dynamic_scaled_int8_quant, codes, randn(F16, 5, 67), scales, None),
-        (torch.ops._C.permute_cols, randn(F16, 5, 203), torch.randperm(203).int()),
-        (torch.ops.sgl_kernel.per_token_quant_int8_cpu, randn(BF16, 5, 67)),
-    ):
-        torch.library.opcheck(op.default, tuple(args))
+def test_the_overload_with_a_residual_passes_opcheck():
+    x, residual, weight = randn(F16, 5, 111), randn(F16, 5, 111), randn(F16, 111)
+    torch.library.opcheck(torch.ops.kernmill.rms_norm.residual, (x, weight), {"residual": residual})
 
 
 X, W = torch.ones(2, 32), torch.ones(32)

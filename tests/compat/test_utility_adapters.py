@@ -5,14 +5,12 @@ import gc
 import processes
 import pytest
 import torch
-from row_calls import VLLM, call, close, sliced  # noqa: F401
+from tensors import VLLM, close, sliced
 
 import kernmill as km
 from kernmill._conformance import reference
 from kernmill._conformance.cases import BF16, F16, F32, randn
 from kernmill.compat import vllm
-
-# ruff: noqa: F811
 
 
 def test_permute_cols(call):

@@ -5,8 +5,8 @@ from typing import Any
 from torch import Tensor
 
 from kernmill import ops
+from kernmill.compat._arguments import with_axes
 from kernmill.compat._engine import sglang
-from kernmill.compat._kv_cache import with_axes
 
 _EMPTY = "A sequence without keys gives zeros"
 
@@ -28,7 +28,8 @@ def _is_start_of(values: Tensor, keys: Tensor) -> bool:
     "write_kv",
     "paged_attention",
     writes="k_cache v_cache output attn_logits",
-    note=f"`attn_logits` stays unwritten. If V is a view of K, `value` is not read. {_EMPTY}",
+    note="`attn_logits` stays unwritten. If V is a view of K, `value` is not read. The key and"
+    f" value are stored even if the attention is then refused. {_EMPTY}",
 )
 def decode_attention_cpu(
     query: Tensor,

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from kernmill import formats, ops
 from kernmill.compat import _gemm
+from kernmill.compat._arguments import per_row
 from kernmill.compat._engine import sglang
 from kernmill.compat._gemm import AS_IT_IS, REPACKED, product_like
 from kernmill.compat._weights import packed
@@ -36,7 +37,7 @@ def int8_scaled_mm_cpu(
     is_vnni: bool,
 ) -> Tensor:
     out, weight = product_like(mat1, len(mat2), out_dtype), packed(_gemm.byte_weight, mat2, scales2)
-    _gemm.scaled_mm(out, mat1, _gemm.per_row("scales1", scales1, mat1), weight, bias)
+    _gemm.scaled_mm(out, mat1, per_row("scales1", scales1, mat1), weight, bias)
     return out
 
 

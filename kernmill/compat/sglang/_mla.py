@@ -7,9 +7,9 @@ from torch import Tensor
 
 from kernmill import ops
 from kernmill._jit import jit
+from kernmill.compat._arguments import with_axes
 from kernmill.compat._engine import sglang
 from kernmill.compat._experts import ACT_QUANT, FP8, method_of, weight_for
-from kernmill.compat._kv_cache import with_axes
 from kernmill.errors import ArgumentError
 from kernmill.runtime.weight import Weight
 

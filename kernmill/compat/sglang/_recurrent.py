@@ -29,7 +29,7 @@ def causal_conv1d_fwd_cpu(
     pad_slot_id: int,
     is_vnni: bool,
 ) -> Tensor:
-    check_padding("causal_conv1d_fwd_cpu", pad_slot_id)
+    check_padding(pad_slot_id)
     rows = x.mT if query_start_loc is None else x.mT[None]
     if conv_states is not None:
         has_initial_state = resuming(has_initial_state, rows, query_start_loc)
@@ -55,9 +55,9 @@ def causal_conv1d_update_cpu(
     pad_slot_id: int,
     is_vnni: bool,
 ) -> Tensor:
-    check_padding("causal_conv1d_update_cpu", pad_slot_id)
+    check_padding(pad_slot_id)
     if cache_seqlens is not None:
-        raise UnsupportedError("causal_conv1d_update_cpu: cache_seqlens: expected None")
+        raise UnsupportedError("cache_seqlens: expected None")
     return ops.causal_conv1d(
         *(x[:, None], weight, bias, conv_states),
         activation="silu" if silu_activation else None,
@@ -80,7 +80,7 @@ def chunk_gated_delta_rule_cpu(
     eps: float = 1e-5,
 ) -> tuple[Tensor, Tensor]:
     if head_first:
-        raise UnsupportedError("chunk_gated_delta_rule_cpu: head_first: expected False")
+        raise UnsupportedError("head_first: expected False")
     states = initial_state.clone(memory_format=torch.contiguous_format)
     out = ops.gated_delta_rule(
         *(query, key, value, g, beta, states),
@@ -146,7 +146,7 @@ def fused_qkvzba_split_reshape_cat_cpu(
     found = *mixed_qkvz.shape[1:], *mixed_ba.shape[1:]
     if found != due or num_heads_qk < 1 or num_heads_v % num_heads_qk:
         raise ArgumentError(
-            f"fused_qkvzba_split_reshape_cat_cpu: expected rows of {due} elements, and value heads"
+            f"expected rows of {due} elements, and value heads"
             f" that are a multiple of {num_heads_qk}, got {found} and {num_heads_v}"
         )
     by_head = (t.unflatten(1, (num_heads_qk, -1)) for t in (mixed_qkvz, mixed_ba))

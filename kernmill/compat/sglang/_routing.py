@@ -9,11 +9,10 @@ from kernmill.errors import UnsupportedError
 _ONLY = "As upstream, the last three must be 0, None or 1, and None."
 
 
-def _check_unused(name: str, shared: int, factor: float | None, tokens: Tensor | None) -> None:
+def _check_unused(shared: int, factor: float | None, tokens: Tensor | None) -> None:
     if shared or factor not in (None, 1) or tokens is not None:
         raise UnsupportedError(
-            f"{name}: expected no fused shared experts, routed_scaling_factor or"
-            " num_token_non_padded"
+            "expected no fused shared experts, routed_scaling_factor or num_token_non_padded"
         )
 
 
@@ -43,8 +42,7 @@ def grouped_topk_cpu(
     routed_scaling_factor: float | None,
     num_token_non_padded: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
-    unused = num_fused_shared_experts, routed_scaling_factor, num_token_non_padded
-    _check_unused("grouped_topk_cpu", *unused)
+    _check_unused(num_fused_shared_experts, routed_scaling_factor, num_token_non_padded)
     return ops.select_experts(
         gating_output, topk, groups=num_expert_group, top_groups=topk_group, renormalize=renormalize
     )
@@ -67,7 +65,7 @@ def biased_grouped_topk_cpu(
     routed_scaling_factor: float | None,
     num_token_non_padded: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
-    _check_unused("biased_grouped_topk_cpu", num_fused_shared_experts, None, num_token_non_padded)
+    _check_unused(num_fused_shared_experts, None, num_token_non_padded)
     return ops.select_experts(
         gating_output,
         topk,

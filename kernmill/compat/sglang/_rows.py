@@ -5,8 +5,9 @@ from torch import Tensor
 
 from kernmill import ops
 from kernmill.compat import _pinning
+from kernmill.compat._arguments import view
 from kernmill.compat._engine import sglang
-from kernmill.compat._rows import rotate, view
+from kernmill.compat._rotary import rotate
 
 
 @sglang("silu_and_mul")
@@ -101,6 +102,4 @@ def per_token_quant_int8_cpu(A: Tensor) -> tuple[Tensor, Tensor]:
     return codes, scales
 
 
-@sglang("set_num_threads", schema=_pinning.SCHEMA, note=_pinning.NOTE)
-def init_cpu_threads_env(cpu_ids: str) -> str:
-    return _pinning.pin_threads(cpu_ids)
+sglang("set_num_threads", schema=_pinning.SCHEMA, note=_pinning.NOTE)(_pinning.init_cpu_threads_env)

@@ -6,8 +6,8 @@ from torch import Tensor
 from kernmill import ops
 from kernmill._jit import jit
 from kernmill.compat import _kv_cache as views
+from kernmill.compat._arguments import check_isa, with_axes
 from kernmill.compat._engine import vllm
-from kernmill.compat.vllm._kv_cache import check_isa, head_major
 from kernmill.errors import ArgumentError
 
 
@@ -143,7 +143,7 @@ def cpu_attention_with_kv_cache(
     left, right = sliding_window_left, 0 if causal else sliding_window_right
     if min(left, right) < -1:
         raise ArgumentError(f"expected sliding windows of -1 or more, got {left} and {right}")
-    keys, values = head_major(key_cache, value_cache)
+    keys, values = views.head_major(key_cache, value_cache)
     ops._attention(
         *(query, keys, seq_lens, query_start_loc),
         v_cache=values,
@@ -168,7 +168,7 @@ def mla_decode_kvcache(
     block_tables: Tensor,
     seq_lens: Tensor,
 ) -> None:
-    keys = views.with_axes("kv_cache", kv_cache, "blocks", "block_size", "size").unsqueeze(2)
+    keys = with_axes("kv_cache", kv_cache, "blocks", "block_size", "size").unsqueeze(2)
     options = {"value_size": out.shape[-1], "scale": scale, "out": out}
     ops.paged_attention(query, keys, None, block_tables, seq_lens, **options)
 
@@ -191,7 +191,7 @@ def cutlass_mla_decode(
     page_table: Tensor,
     scale: float,
 ) -> None:
-    views.with_axes("q_nope", q_nope, "seqs", "heads", "size")
+    with_axes("q_nope", q_nope, "seqs", "heads", "size")
     if (q_pe.shape[:-1], q_pe.dtype) != (q_nope.shape[:-1], q_nope.dtype):
         raise ArgumentError(f"q_pe: expected the dtype and heads of q_nope, got {q_pe.shape}")
     mla_decode_kvcache(out, _joined(q_nope, q_pe), kv_c_and_k_pe_cache, scale, page_table, seq_lens)

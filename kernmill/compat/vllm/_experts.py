@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from kernmill import formats, ops
+from kernmill.compat._arguments import check_isa
 from kernmill.compat._engine import vllm
 from kernmill.compat._experts import ACT_QUANT, IN_PLACE, like_first, method_of, weight_for
 from kernmill.compat._gemm import REPACKED
 from kernmill.compat._weights import packed
-from kernmill.compat.vllm._kv_cache import check_isa
 from kernmill.errors import ArgumentError, UnsupportedError, _unknown
 from kernmill.runtime.weight import Weight
 
@@ -44,7 +44,7 @@ def fused_experts_cpu(
     is_vnni: bool,
 ) -> Tensor:
     if a1_scale is not None or a2_scale is not None:
-        raise UnsupportedError("fused_experts_cpu: expected no a1_scale or a2_scale")
+        raise UnsupportedError("expected no a1_scale or a2_scale")
     method = method_of(use_int8_w8a8, use_fp8_w8a16)
     return ops.fused_experts(
         hidden_states,
@@ -80,7 +80,7 @@ def cpu_fused_moe(
 ) -> None:
     check_isa(isa)
     if act not in _GATES:
-        raise UnsupportedError(f"cpu_fused_moe: {_unknown('activation', act, _GATES)}")
+        raise UnsupportedError(_unknown("activation", act, _GATES))
     ops.fused_experts(
         *(input, w13, w2, topk_weights, topk_id),
         activation=act,
@@ -96,7 +96,7 @@ def _int4_weight(flat: Tensor, *, n: int, k: int, group: int) -> Weight:
     sizes = [n * k // 2, n * (k // group)]
     if flat.dtype != torch.float32 or flat.shape[1:] != (sum(sizes),) or k % group or k % 8:
         raise UnsupportedError(
-            f"dynamic_4bit_int_moe: expected f32[experts, {sum(sizes)}], as torch packs [{n}, {k}]"
+            f"expected f32[experts, {sum(sizes)}], as torch packs [{n}, {k}]"
             f" in whole groups without KleidiAI or a bias, got {flat.dtype} {list(flat.shape)}"
         )
     experts = []

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from kernmill import ops
+from kernmill.compat._arguments import view
 from kernmill.compat._engine import vllm
-from kernmill.compat._rows import view
 from kernmill.errors import ArgumentError
 
 _EXPERTS = "Rows of no expert, and the padding of an expert's scales, are not written"

@@ -1,13 +1,12 @@
 """Products in which each row meets an expert's weight."""
 
-from functools import partial
-
 import torch
 from torch import Tensor
 
 from kernmill import formats, ops
 from kernmill._jit import jit
 from kernmill.compat import _gemm
+from kernmill.compat._arguments import per_row, with_axes
 from kernmill.compat._engine import vllm
 from kernmill.compat._gemm import REPACKED
 from kernmill.compat._weights import packed
@@ -36,7 +35,7 @@ def cutlass_moe_mm(
     per_act_token: bool,
     per_out_ch: bool,
 ) -> None:
-    if b.dim() == 3 and b.stride(2) != 1:
+    if b.dim() == 3 and b.stride(1) == 1 != b.stride(2):
         b = b.mT  # Its sizes are those of the product's right side.
     for name, scales, due in (
         ("a_scales", a_scales, len(a) if per_act_token else 1),
@@ -44,16 +43,21 @@ def cutlass_moe_mm(
     ):
         if scales.numel() != due:
             raise ArgumentError(f"{name}: expected {due} values, got {list(scales.shape)}")
-    weight, scales = packed(_fp8_weight, b, b_scales), _gemm.per_row("a_scales", a_scales, a)
+    weight, scales = packed(_fp8_weight, b, b_scales), per_row("a_scales", a_scales, a)
     ops._ranged_linear(a, weight, expert_offsets[: len(b)], problem_sizes, out, scales)
 
 
 @vllm("jit", writes="output", namespace="_moe_C", note="An index of -1 gives zeros.")
 def shuffle_rows(input: Tensor, dst2src_map: Tensor, output: Tensor) -> None:
+    due = (*with_axes("dst2src_map", dst2src_map, "rows").shape, *input.shape[1:])
+    if (output.dtype, output.shape) != (input.dtype, due):
+        raise ArgumentError(
+            f"output: expected {input.dtype} {list(due)}, got {output.dtype} {list(output.shape)}"
+        )
     _gather(input.view(torch.uint8), dst2src_map, output.view(torch.uint8))
 
 
-@partial(jit, dynamic={"x": {0: "tokens"}, "index": {0: "rows"}, "out": {0: "rows"}})
+@jit(dynamic={"x": {0: "tokens"}, "index": {0: "rows"}, "out": {0: "rows"}})
 def _gather(x: Tensor, index: Tensor, out: Tensor) -> None:
     out.copy_(x[index])
 

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from kernmill import ops
 from kernmill.compat import _kv_cache as views
+from kernmill.compat._arguments import check_isa, with_axes
 from kernmill.compat._engine import vllm
 from kernmill.errors import ArgumentError
 
@@ -61,21 +62,10 @@ def concat_and_cache_mla(
             *rows, views.typed(kv_cache, "fp8").view(torch.uint8), slot_mapping
         )
         return
-    views.with_axes("kv_cache", kv_cache, "blocks", "block_size", "size")
+    with_axes("kv_cache", kv_cache, "blocks", "block_size", "size")
     parts = views.typed(kv_cache, kv_cache_dtype).unsqueeze(2).tensor_split([kv_c.shape[-1]], 3)
     scales = views.scales(kv_cache_dtype, scale, scale)
     ops._write_rows(*(part.unsqueeze(1) for part in rows), *parts, slot_mapping, **scales)
-
-
-def head_major(key_cache: Tensor, value_cache: Tensor) -> list[Tensor]:
-    axes = "blocks", "kv_heads", "block_size", "head_size"
-    named = {"key_cache": key_cache, "value_cache": value_cache}
-    return [views.with_axes(name, cache, *axes).transpose(1, 2) for name, cache in named.items()]
-
-
-def check_isa(isa: str) -> None:
-    if isa not in (known := ("amx", "vec", "vec16", "neon")):
-        raise ArgumentError(f"isa: expected one of {', '.join(known)}, got {isa!r}")
 
 
 @vllm("write_kv", writes=_BOTH, note="A block lies as its shape says, for every `isa`")
@@ -88,8 +78,8 @@ def cpu_attn_reshape_and_cache(
     isa: str,
 ) -> None:
     check_isa(isa)
-    tokens = slot_mapping.numel()
-    ops._write_rows(key[:tokens], value[:tokens], *head_major(key_cache, value_cache), slot_mapping)
+    tokens, caches = slot_mapping.numel(), views.head_major(key_cache, value_cache)
+    ops._write_rows(key[:tokens], value[:tokens], *caches, slot_mapping)
 
 
 def _sized_blocks(name: str, cache: Tensor, size: int) -> Tensor:
@@ -108,16 +98,16 @@ def _sized_blocks(name: str, cache: Tensor, size: int) -> Tensor:
 )
 def swap_blocks(src: Tensor, dst: Tensor, block_size_in_bytes: int, block_mapping: Tensor) -> None:
     if not (src.is_cuda or dst.is_cuda):
-        raise ArgumentError("swap_blocks: expected src or dst on a GPU, got both on the host")
+        raise ArgumentError("expected src or dst on a GPU, got both on the host")
     if not block_mapping.is_cpu or block_mapping.shape[1:] != (2,):
-        raise ArgumentError("swap_blocks: block_mapping: expected [pairs, 2] on the host")
+        raise ArgumentError("block_mapping: expected [pairs, 2] on the host")
     source = _sized_blocks("src", src, block_size_in_bytes)
     destination = _sized_blocks("dst", dst, block_size_in_bytes)
     may_join = src.untyped_storage().data_ptr() != dst.untyped_storage().data_ptr()
     runs: list[list[int]] = []
     for start, end in block_mapping.tolist():
         if not (-1 <= start < len(source) and -1 <= end < len(destination)):
-            raise ArgumentError(f"swap_blocks: block_mapping: no such blocks as {[start, end]}")
+            raise ArgumentError(f"block_mapping: no such blocks as {[start, end]}")
         if may_join and runs and start - runs[-1][0] == end - runs[-1][1] == runs[-1][2]:
             runs[-1][2] += 1
         elif min(start, end) >= 0:
@@ -139,7 +129,15 @@ def copy_blocks(
         raise ArgumentError(f"value_caches: expected {len(key_caches)}, got {len(value_caches)}")
     keys = [views.block_bytes("key_caches", cache) for cache in key_caches]
     values = [views.block_bytes("value_caches", cache) for cache in value_caches]
-    for layer in zip(keys, values, strict=True):
+    layers = list(zip(keys, values, strict=True))
+    for number, (key, value) in enumerate(layers):  # So that no layer is copied, or all are.
+        if len(key) != len(value) or not key.device == value.device == block_mapping.device:
+            raise ArgumentError(
+                f"layer {number}: expected as many blocks of keys as of values, on"
+                f" {block_mapping.device}, got {len(key)} on {key.device} and {len(value)} on"
+                f" {value.device}"
+            )
+    for layer in layers:
         ops._copy_blocks(*layer, block_mapping)
 
 

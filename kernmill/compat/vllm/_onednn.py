@@ -8,9 +8,8 @@ from torch import Tensor
 
 from kernmill import ops
 from kernmill.compat import _gemm
+from kernmill.compat._arguments import per_row, view, with_axes
 from kernmill.compat._engine import vllm
-from kernmill.compat._gemm import per_row
-from kernmill.compat._rows import view
 from kernmill.errors import ArgumentError
 from kernmill.runtime.weight import Weight
 
@@ -35,9 +34,7 @@ def _like_rows(c: Tensor, a: Tensor) -> Tensor:
 
 
 def _matrix(b: Tensor) -> Tensor:
-    if b.dim() != 2:
-        raise ArgumentError(f"b: expected [K, N], got {list(b.shape)}")
-    return b.detach().T
+    return with_axes("b", b, "K", "N").detach().T
 
 
 @vllm("formats.from_int8", note="One handler serves every output type and count of scales.")

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from kernmill import ops
+from kernmill.compat._arguments import view
 from kernmill.compat._engine import vllm
-from kernmill.compat._rows import view
 from kernmill.errors import ArgumentError, UnsupportedError
 from kernmill.runtime.dtypes import FP8_MAX
 
@@ -29,6 +29,8 @@ def _fitted(name: str, tensor: Tensor, input: Tensor, columns: int) -> Tensor:
     """With the input's leading axes. vLLM's callers pass results with others, or spare rows."""
     if tensor.shape == (shape := (*input.shape[:-1], columns)):
         return tensor
+    if columns > 1 and tensor.shape[-1] != columns and tensor.dim() > 1:  # Then none are spare.
+        return view(name, tensor, *shape)
     matrix = view(name, tensor, tensor.numel() // max(columns, 1), columns)
     return view(name, matrix[: input.shape[:-1].numel()], *shape)
 
@@ -95,9 +97,12 @@ def static_scaled_fp8_quant(
     if scale.numel() == 1:
         scale = scale.view(1, 1)
     elif group_shape is not None:
-        if len(group_shape) != 2 or any(g != -1 and g < 1 for g in group_shape):
-            raise ArgumentError(f"group_shape: expected two sizes or -1, got {group_shape}")
-        blocks = tuple(1 if g == -1 else n // g for n, g in zip(sizes, group_shape, strict=True))
+        pairs = list(zip(sizes, group_shape, strict=False))
+        if len(group_shape) != 2 or any(g != -1 and (g < 1 or n % g) for n, g in pairs):
+            raise ArgumentError(
+                f"group_shape: expected divisors of {list(sizes)} or -1, got {group_shape}"
+            )
+        blocks = tuple(1 if g == -1 else n // g for n, g in pairs)
         if scale.dim() == 2 and scale.shape != blocks:
             raise ArgumentError(f"scale: expected shape {list(blocks)}, got {list(scale.shape)}")
         scale = view("scale", scale, *blocks)

@@ -32,7 +32,7 @@ def selective_scan_fwd(
     block_idx_last_scheduled_token: Tensor | None = None,
     initial_state_idx: Tensor | None = None,
 ) -> None:
-    check_padding("selective_scan_fwd", pad_slot_id)
+    check_padding(pad_slot_id)
     if query_start_loc is not None:
         u, delta, B, C, z = u[None], delta[None], B[None], C[None], None if z is None else z[None]
     has_initial_state = resuming(has_initial_state, u, query_start_loc)

@@ -58,7 +58,7 @@ def grouped_topk(
     scoring_func: int,
 ) -> tuple[Tensor, Tensor]:
     if scoring_func not in (0, 1):
-        raise ArgumentError(f"grouped_topk: scoring_func: expected 0 or 1, got {scoring_func}")
+        raise ArgumentError(f"scoring_func: expected 0 or 1, got {scoring_func}")
     return ops.select_experts(
         scores,
         topk,
@@ -116,8 +116,7 @@ def get_cutlass_moe_mm_data(
 ) -> None:
     if len(problem_sizes1) != num_experts:
         raise ArgumentError(
-            f"get_cutlass_moe_mm_data: problem_sizes1: expected {num_experts} rows,"
-            f" got {len(problem_sizes1)}"
+            f"problem_sizes1: expected {num_experts} rows, got {len(problem_sizes1)}"
         )
     results = expert_offsets, problem_sizes1, problem_sizes2, input_permutation, output_permutation
     ops._expert_problems(topk_ids, *results, n, k, blockscale_offsets)

@@ -3,8 +3,9 @@
 from torch import Tensor
 
 from kernmill import ops
+from kernmill.compat._arguments import view
 from kernmill.compat._engine import vllm
-from kernmill.compat._rows import rotate, view
+from kernmill.compat._rotary import rotate
 
 _gated, _plain = vllm("gated_activation", writes="out"), vllm("activation", writes="out")
 

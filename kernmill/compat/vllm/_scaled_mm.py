@@ -7,8 +7,9 @@ from torch import Tensor
 
 from kernmill import formats, ops
 from kernmill.compat import _gemm
+from kernmill.compat._arguments import per_row
 from kernmill.compat._engine import vllm
-from kernmill.compat._gemm import REPACKED, per_row
+from kernmill.compat._gemm import REPACKED
 from kernmill.compat._weights import packed
 from kernmill.errors import ArgumentError
 from kernmill.runtime import layouts

@@ -24,7 +24,7 @@ def _borrowed(address: int, like: Tensor, device: torch.device) -> Tensor:
 @vllm(fake=lambda input: input.new_empty_strided(input.shape, input.stride()))
 def weak_ref_tensor(input: Tensor) -> Tensor:
     if not input.is_cuda:
-        raise ArgumentError(f"weak_ref_tensor: input: expected device cuda, got {input.device}")
+        raise ArgumentError(f"input: expected device cuda, got {input.device}")
     return _borrowed(input.data_ptr(), input, input.device)
 
 
@@ -34,7 +34,7 @@ def weak_ref_tensor(input: Tensor) -> Tensor:
 )
 def get_cuda_view_from_cpu_tensor(cpu_tensor: Tensor) -> Tensor:
     if not cpu_tensor.is_cpu or (cpu_tensor.numel() and not cpu_tensor.is_pinned()):
-        raise ArgumentError("get_cuda_view_from_cpu_tensor: cpu_tensor: expected pinned memory")
+        raise ArgumentError("cpu_tensor: expected pinned memory")
     address, device = ctypes.c_void_p(), devices.nvidia_gpu("cuda", "a view of pinned memory")
     if cpu_tensor.numel():
         host = ctypes.c_void_p(cpu_tensor.data_ptr())
@@ -106,6 +106,6 @@ def top_k_per_row_decode(
     ops._top_k_indices(*used, seqLens[: numRows // max(next_n, 1)], rows_each=next_n)
 
 
-@vllm("set_num_threads", namespace="_C_utils", schema=_pinning.SCHEMA, note=_pinning.NOTE)
-def init_cpu_threads_env(cpu_ids: str) -> str:
-    return _pinning.pin_threads(cpu_ids)
+vllm("set_num_threads", namespace="_C_utils", schema=_pinning.SCHEMA, note=_pinning.NOTE)(
+    _pinning.init_cpu_threads_env
+)

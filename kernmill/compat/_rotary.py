@@ -1,20 +1,10 @@
-"""What both engines' adapters of row ops share."""
+"""Rotary embedding of heads that lie as the engines have them."""
 
 from torch import Tensor
 
 from kernmill import ops
+from kernmill.compat._arguments import view
 from kernmill.errors import ArgumentError
-
-
-def view(name: str, tensor: Tensor, *shape: int) -> Tensor:
-    """The same memory in another shape."""
-    try:
-        return tensor.view(shape)
-    except RuntimeError:
-        raise ArgumentError(
-            f"{name}: expected a tensor that can be viewed as {list(shape)},"
-            f" got shape {list(tensor.shape)} with strides {list(tensor.stride())}"
-        ) from None
 
 
 def _heads(name: str, tensor: Tensor, positions: Tensor, head_size: int) -> Tensor:
