@@ -1,13 +1,7 @@
-"""Ops as torch sees them: `torch.ops.kernmill.*`, whose schemas derive from the specs.
-
-A quantized `weight` is passed as its codes, with the rest in `weight_buffers` and its
-`Weight.descriptor` in `weight_descriptor`. Passing a keyword-only tensor that is written, such as
-`out`, or an option that asks for one more result, selects an overload. An output that is passed is
-not among the results.
-"""
+"""Ops as torch sees them: registered as `torch.ops.kernmill.*`, and recorded in traces."""
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
@@ -23,6 +17,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
+from kernmill.compiler import torch_schema
 from kernmill.compiler.specs import Op
 from kernmill.errors import ArgumentError
 from kernmill.runtime import devices
@@ -33,7 +28,6 @@ from kernmill.targets import Target
 TARGET: ContextVar[Target | None] = ContextVar("the target being traced for", default=None)
 _LIBRARY = torch.library.Library("kernmill", "DEF")
 _FAKE = torch._C._TorchDispatchModeKey.FAKE
-_OPTION_TYPES = {bool: "bool", int: "int", int | None: "int?", str: "str", str | None: "str?"}
 
 
 def is_tracing() -> bool:
@@ -48,11 +42,11 @@ def torch_dtype(name: str) -> torch.dtype:
 
 
 def define(op: Op, implementation: Callable[..., Any]) -> None:
-    switches = _switches(op)
+    switches = torch_schema.switches(op)
     for count in range(len(switches) + 1):
         for chosen in itertools.combinations(switches, count):
             name = f"{op.name}.{'_'.join(chosen)}".rstrip(".")
-            names, schema = _schema(op, chosen)
+            names, schema = torch_schema.overload(op, chosen)
             _LIBRARY.define(name + schema)
             real, fake = partial(_run, op, implementation, names), partial(_fake, op, names)
             _LIBRARY.impl(name, real, "CompositeExplicitAutograd")
@@ -77,8 +71,9 @@ def call(op: Op, values: tuple[Any, ...]) -> Any:
             args[f"{name}_descriptor"] = value.descriptor
         elif isinstance(value, Tensor | np.generic) and name in op.scalars:
             args[name] = value.item()
-    chosen = [name for name in _switches(op) if args[name] is not None and args[name] is not False]
-    given = {name: v for name, v in args.items() if name in chosen or name not in _switches(op)}
+    switches = torch_schema.switches(op)
+    chosen = [name for name in switches if args[name] is not None and args[name] is not False]
+    given = {name: v for name, v in args.items() if name in chosen or name not in switches}
     overload = getattr(getattr(torch.ops.kernmill, op.name), "_".join(chosen) or "default")
     made = list(_unbundle(overload(**given)))
     return bundle([args[n] if n in chosen else made.pop(0) for n in op.results_of(args)])
@@ -91,51 +86,6 @@ def bundle(results: Sequence[Any]) -> Any:
 
 def _unbundle(results: Any) -> tuple[Any, ...]:
     return results if isinstance(results, tuple) else () if results is None else (results,)
-
-
-def _switches(op: Op) -> list[str]:
-    formals = op.signature.parameters
-    written = [name for name in op.writes if formals[name].kind is formals[name].KEYWORD_ONLY]
-    return [*dict.fromkeys(op.result_flags.values()), *written, *op.outputs]
-
-
-def _written(op: Op) -> dict[str, str]:
-    """The types of the tensors that the op changes."""
-    labels = *zip(op.writes, "abcdefgh", strict=False), *zip(op.outputs, "zyxw", strict=False)
-    return {name: f"Tensor({label}!)" for name, label in labels}
-
-
-def _schema(op: Op, chosen: tuple[str, ...]) -> tuple[list[str], str]:
-    """An overload's positional names, and its schema."""
-    formals = dict(sorted(_formals(op), key=lambda formal: formal[0] in op.appended))
-    keywords = [f"{_written(op).get(name, 'bool')} {name}" for name in chosen]
-    returned = [
-        "Tensor"
-        for name in op.results
-        if name not in chosen and op.result_flags.get(name, "") in ("", *chosen)
-    ]
-    listed = ", ".join([*formals.values(), *["*"] * bool(keywords), *keywords])
-    return list(formals), f"({listed}) -> ({', '.join(returned)})"
-
-
-def _formals(op: Op) -> Iterator[tuple[str, str]]:
-    for name, parameter in op.signature.parameters.items():
-        if name in _switches(op):
-            continue
-        if name in op.writes:
-            kind = _written(op)[name] + "?" * op.is_optional(name)
-        elif name in op.types:
-            kind = "Tensor" + "?" * op.is_optional(name)
-        elif name in op.scalars:  # These types let a symbolic number through.
-            kind = "Scalar" if op.scalars[name].type == "f32" else "SymInt"
-            kind += "?" * op.is_optional(name)
-        else:
-            kind = _OPTION_TYPES[parameter.annotation]
-        default = "" if parameter.default is parameter.empty else f"={parameter.default!r}"
-        yield name, f"{kind} {name}{default}"
-    for name in op.quantizable:
-        yield f"{name}_buffers", f"Tensor[]? {name}_buffers=None"
-        yield f"{name}_descriptor", f"str? {name}_descriptor=None"
 
 
 def _bind(

@@ -79,7 +79,7 @@ class _Module:
         is_portable = self.target.device in portable.DEVICES
         written, described = (self._generated if is_portable else self._with_kernels)(selection)
         self.signatures[selection.graph.name] = described
-        last = signature.CPU_INPUTS if self.target.device == "cpu" else ()
+        last = signature.thread_inputs(self.target)
         inputs = [*described.moving, *signature.fixed_inputs(selection.graph), *last]
         taken = {*described.moving, *described.fixed, *last}
         integers = [(f"%input{n}", name) for n, name in enumerate(inputs) if name in taken]
@@ -94,7 +94,7 @@ class _Module:
             if not isinstance(step, Region):
                 self.sites |= {site.name: site for site in step[1]}
 
-        last = signature.CPU_INPUTS if self.target.device == "cpu" else ()
+        last = signature.thread_inputs(self.target)
         inputs = [*signature.moving_inputs(graph, placement), *signature.fixed_inputs(graph), *last]
         written = entry.write_entry(steps, placement, inputs, self._lower, self.target)
         return written, signature.describe(graph, placement, steps, written, selection.choices)

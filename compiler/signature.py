@@ -11,10 +11,10 @@ from kernmill.runtime.call import MAX_SIZE
 from kernmill.runtime.dtypes import TensorType
 from kernmill.runtime.expr import evaluate
 from kernmill.runtime.manifest import Check, Choice, ScalarParameter, Signature, TensorParameter
+from kernmill.targets import Target
 from kernmill.templates.operands import View
 from kernmill.templates.symbolic import Size, substitute, to_expr
 
-CPU_INPUTS = ("cpu.threads", "cpu.workgroups")
 _MAX_COUNT = 2**32 - 1
 
 
@@ -29,6 +29,11 @@ def fixed_inputs(graph: Graph) -> list[str]:
     tensors = [p for p in graph.parameters if isinstance(p, TensorParameter)]
     strides = [f"{p.name}.stride{axis}" for p in tensors for axis in range(len(p.type.shape) - 1)]
     return [*dynamic_sizes(graph), *strides]
+
+
+def thread_inputs(target: Target) -> tuple[str, ...]:
+    """A CPU entry's last inputs."""
+    return ("cpu.threads", "cpu.workgroups") if target.device == "cpu" else ()
 
 
 def describe(

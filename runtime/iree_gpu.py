@@ -51,6 +51,10 @@ class DeviceArray:
     """A result on a GPU, which any library takes over with its `from_dlpack`."""
 
     def __init__(self, shape: tuple[int, ...], dtype: str, gpu: Gpu) -> None:
+        if dtype not in _ELEMENT_TYPES:
+            raise UnsupportedError(
+                f"a result of {dtype} on a GPU needs torch tensors as arguments, or to be passed in"
+            )
         self.shape, self.dtype, self._gpu = shape, dtype, gpu
         buffer = _allocate(math.prod(shape) * DTYPES[dtype].size, gpu)
         element = getattr(rt.HalElementType, _ELEMENT_TYPES[dtype])

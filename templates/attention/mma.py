@@ -1,9 +1,9 @@
 """Sizes the GPU's mma.sync kernel."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kernmill.runtime.dtypes import DTYPES
 from kernmill.targets import Target
@@ -33,7 +33,7 @@ def unmet(shape: Shape, target: Target) -> Iterator[str]:
         yield f"needs more shared memory for such heads than {target.name} has"
 
 
-class _Cut(NamedTuple):
+class Cut(NamedTuple):
     """Warps share out a tile's rows and a head's columns. Those left over share out its keys."""
 
     shape: Shape
@@ -44,12 +44,15 @@ class _Cut(NamedTuple):
 
     @property
     def scratch(self) -> int:
+        return self.scratch_for(shares=self.warps // self.column_warps)
+
+    def scratch_for(self, shares: int) -> int:
+        """The stages and partial products, whose room later holds `shares` of results to merge."""
         shape, (keys, stages), padded = self.shape, self.ring, self.padded
         held, element = padded[:1] if shape.layout == "latent" else padded, _element(shape)
         stage = keys * sum(round_up(element * size, 128) for size in held) + 1024
         products = 64 * self.warps * keys * (self.column_warps > 1)
-        shares = 64 * self.warps // self.column_warps * (padded[1] + 12)
-        return max(stages * stage + products, shares)
+        return max(stages * stage + products, 64 * shares * (padded[1] + 12))
 
     @property
     def padded(self) -> list[int]:
@@ -62,14 +65,34 @@ class _Cut(NamedTuple):
     def resident(self, target: Target) -> int:
         return min(12 // self.warps, target.shared_bytes // (self.scratch + 2048))
 
+    def skeleton(
+        self, target: Target, resident: int, scratch: int, constants: Mapping[str, Any]
+    ) -> Skeleton:
+        fewest_copied = 16 if self.shape.layout == "split" else 8
+        own = self.ring._asdict() | {
+            "row_warps": self.row_warps,
+            "column_warps": self.column_warps,
+            "copied_keys": max(self.ring.keys // self.warps, fewest_copied),
+        }
+        return Skeleton(
+            "attention/mma.cc.j2",
+            tile_rows=16 * self.row_warps,
+            wanted_units=resident * target.processors,
+            shortest_split=128,
+            balanced=not self.shape.mixed,
+            team=32 * self.warps,
+            scratch=scratch,
+            constants=(*own.items(), *constants.items()),
+        )
+
 
 def _element(shape: Shape) -> int:
     return DTYPES[shape.cache_dtype].size
 
 
-def _cuts(shape: Shape, target: Target) -> Iterator[_Cut]:
+def _cuts(shape: Shape, target: Target) -> Iterator[Cut]:
     """The best first. Those after it take less shared memory."""
-    cut, columns = partial(_Cut, shape), shape.head_size + shape.value_size
+    cut, columns = partial(Cut, shape), shape.head_size + shape.value_size
     is_small = max(shape.head_size, shape.value_size) <= 128
     if shape.is_wide:
         if shape.layout == "latent" and (shape.mixed or shape.group > 16):
@@ -92,9 +115,9 @@ def _cuts(shape: Shape, target: Target) -> Iterator[_Cut]:
         yield cut(Ring(keys, 2))
 
 
-def _tuned(rule: _Cut, target: Target) -> _Cut:
+def _tuned(rule: Cut, target: Target) -> Cut:
     rings = map(Ring._make, itertools.product((64, 128), (2, 3, 4)))
-    others = {ring: cut for ring in rings if (cut := _Cut(rule.shape, ring)).resident(target)}
+    others = {ring: cut for ring in rings if (cut := Cut(rule.shape, ring)).resident(target)}
     ring = tuning.choose(f"decode: {rule.shape}", rule.ring, others, tokens=32, length=2048)
     return others.get(ring, rule)
 
@@ -104,19 +127,6 @@ def skeleton(shape: Shape, target: Target) -> Skeleton:
     if not (shape.is_wide or shape.mixed):
         cut = _tuned(cut, target)
     resident = max(1, cut.resident(target))
-    constants = cut.ring._asdict() | {
-        "row_warps": cut.row_warps,
-        "column_warps": cut.column_warps,
-        "copied_keys": max(cut.ring.keys // cut.warps, 16 if shape.layout == "split" else 8),
-        **({} if shape.mixed else {"resident": resident}),
-    }
-    return Skeleton(
-        "attention/mma.cc.j2",
-        tile_rows=16 * cut.row_warps,
-        wanted_units=resident * target.processors,
-        shortest_split=128,
-        balanced=not shape.mixed,
-        team=32 * cut.warps,
-        scratch=cut.scratch,
-        constants=tuple(constants.items()),
+    return cut.skeleton(
+        target, resident, cut.scratch, {} if shape.mixed else {"resident": resident}
     )

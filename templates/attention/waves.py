@@ -10,7 +10,6 @@ from kernmill.runtime.dtypes import DTYPES
 from kernmill.targets import Target
 from kernmill.templates.attention import mma
 from kernmill.templates.attention.skeleton import Shape, Skeleton
-from kernmill.templates.symbolic import round_up
 
 _STATIC_BYTES = 1024  # Of shared memory, beside the scratch.
 _MOST_RESIDENT = 4
@@ -45,30 +44,8 @@ def _warps(shape: Shape, target: Target, keys: int) -> tuple[int, int, int]:
 
 def _skeleton(shape: Shape, target: Target, keys: int) -> Skeleton:
     row_warps, key_warps, column_warps = _warps(shape, target, keys)
-    warps, element = row_warps * key_warps * column_warps, DTYPES[shape.cache_dtype].size
-    span = 32 // element * column_warps
-    padded = [round_up(size, span) for size in (shape.head_size, shape.value_size)]
-    held = padded[:1] if shape.layout == "latent" else padded
-    stage = keys * sum(round_up(element * size, 128) for size in held) + 1024
-    products = 64 * warps * keys * (column_warps > 1)
-    scratch = max(stage + products, 64 * key_warps * (padded[1] + 12))
-    constants = {
-        "uses_fragments": True,
-        "keys": keys,
-        "stages": 1,
-        "row_warps": row_warps,
-        "column_warps": column_warps,
-        "copied_keys": max(keys // warps, 16 if shape.layout == "split" else 8),
-        "merged_rows": 16,
-    }
+    warps = row_warps * key_warps * column_warps
+    cut = mma.Cut(shape, mma.Ring(keys, stages=1), warps, row_warps, column_warps)
+    scratch = cut.scratch_for(shares=key_warps)
     resident = max(1, min(target.shared_bytes // (scratch + _STATIC_BYTES), _MOST_RESIDENT))
-    return Skeleton(
-        "attention/mma.cc.j2",
-        tile_rows=16 * row_warps,
-        wanted_units=resident * target.processors,
-        shortest_split=128,
-        balanced=not shape.mixed,
-        team=32 * warps,
-        scratch=scratch,
-        constants=tuple(constants.items()),
-    )
+    return cut.skeleton(target, resident, scratch, {"uses_fragments": True, "merged_rows": 16})

@@ -43,7 +43,6 @@ def kernels(
     return (
         kernel("vector", "tuned", cpu.METHOD, "cpu", _for_vector),
         kernel("wgmma", "tuned", wgmma.METHOD, "cuda"),
-        kernel("mma", "tuned", waves.METHOD, "hip"),
         kernel("mma", "tuned", mma.METHOD, "cuda"),
         kernel("mma", "tuned", waves.METHOD, "hip"),
         kernel("simd", "portable", cpu.METHOD, "cpu"),

@@ -1,14 +1,14 @@
-"""What all matrix products share: their operands, and the preparation of their activations."""
+"""What all matrix products share: their operands, and what a way of multiplying offers."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from kernmill.runtime.dtypes import DTYPES
 from kernmill.targets import Target
-from kernmill.templates.kernel import Launch, team_for
-from kernmill.templates.operands import Packed, View, temporary
+from kernmill.templates.kernel import Launch
+from kernmill.templates.operands import Packed, View
 from kernmill.templates.symbolic import Size, ceil_div, round_up
 
 
@@ -128,51 +128,12 @@ class Product:
             "scatters": bool(self.groups and (self.groups.alone or not self.groups.first)),
         }
 
-    def prepare(self, depth: int, span: int) -> tuple[Launch, dict[str, Any]]:
-        """Quantize x, padded to a multiple of `depth`. Also gives the new operands."""
-        rows, padded = self.x.rows, round_up(self.k, depth)
-        # The extra columns keep rows out of each other's cache sets.
-        values = temporary(self.quantized_dtype, rows, round_up(padded, 64) + 64)
-        terms = temporary("f32", rows, padded // span, 2)
-        launch = Launch(
-            "gemm/prepare.cc.j2",
-            units=rows,
-            args={"x": self.x, "values": values, "terms": terms, **self.quantizer_args()},
-            writes=("values", "terms"),
-            constants={
-                **self.constants(span),
-                "n": 0,
-                "fanout": 0,
-                "scatters": False,
-                "padded": padded,
-            },
-            work=self.k,
-            team=team_for(8 * padded // span),
-            scratch=round_up(4 * padded // span, 16),  # Loads may widen.
-        )
-        return launch, {"x": values, "terms": terms}
-
-
-def first_encodings_only(product: Product, target: Target) -> Iterator[str]:
-    weight = product.weight.type if isinstance(product.weight, Packed) else None
-    if weight and (
-        weight.element not in ("int4", "int8", "fp8")
-        or weight.scale != "bf16"
-        or weight.sparse
-        or weight.zero_bias
-    ):
-        yield f"has no decoder for {weight}"
-    if weight and weight.groups > 1 and weight.group_size % 32:
-        yield f"needs a group size that is a multiple of 32, not {weight.group_size}"
-    if product.x_scale:
-        yield "needs activations whose scales it finds itself"
-
 
 class Method(NamedTuple):
     """One way of multiplying."""
 
     launches: Callable[[Product, Target], Iterable[Launch]]
     tile_rows: Callable[[Size, int], Size]  # For a grouped product of so many rows and experts.
-    unmet: Callable[[Product, Target], Iterable[str]] = first_encodings_only
+    unmet: Callable[[Product, Target], Iterable[str]]
     # Whether it arranges x itself: see inputs.py.
     arranges: Callable[[Product, Target], bool] = lambda product, target: False

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 
 import kernmill as km
+from kernmill.runtime import arrays
 
 CANARY = 0xFF  # NaN in every float type, so reading one spoils a result.
 HANG_SECONDS = 600
@@ -52,28 +53,30 @@ class Guards:
         self._device, self._at_end = device, at_end
         self._blocks = {}
 
-    def __call__(self, value):
-        """A copy with the same layout, strides and offset. Views of one storage still share it."""
+    def __call__(self, value, alignment=1):
+        """A tensor's copy has its strides and offset, and views of one storage still share it."""
         if isinstance(value, km.Weight):
-            return km.Weight(value._type, value.layout, list(map(self, value.buffers)))
+            value = value.to(self._device)
+            buffers = [self(buffer, arrays.ALIGNMENT) for buffer in value.buffers]
+            return km.Weight(value._type, value.layout, buffers)
         if not isinstance(value, torch.Tensor):
             return value
         source = bytes_of(value)
         if (key := value.untyped_storage()._cdata) not in self._blocks:
-            self._blocks[key] = self._place(source)
+            self._blocks[key] = self._place(source, alignment)
         _, memory, start, _ = self._blocks[key]
         offset = start // value.element_size() + value.storage_offset()
         return memory.view(value.dtype).as_strided(value.shape, value.stride(), offset)
 
-    def _place(self, source):
-        size = len(source)
+    def _place(self, source, alignment):
+        size = len(source) + -len(source) % alignment
         if self._device == "cpu":
             memory = fenced(size)
             start = len(memory) - size if self._at_end else 0
         else:
             start, total = _GPU_MARGIN, size + -size % 8 + 2 * _GPU_MARGIN
             memory = torch.full((total,), CANARY, dtype=torch.uint8, device=self._device)
-        memory[start : start + size] = source
+        memory[start : start + len(source)] = source
         return _Block(source, memory, start, memory.clone())
 
     def assert_only_wrote(self, *tensors):
