@@ -2,12 +2,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
-PYTEST := $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8
+# Idle OpenMP threads would spin on the cores that the other test processes need.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8
 
 .PHONY: demo test test-targets lint clean
 
 demo: .venv/examples.installed
-	$(BIN)/kernmill compile examples/layer.toml --target x86-amx,x86-avx512,x86-avx512vnni,x86-avx2,x86-generic,arm-neon,cuda-sm90 --out dist
+	$(BIN)/kernmill compile examples/layer.toml --target x86-amx,x86-avx512,x86-avx512vnni,x86-avx512f,x86-avx2,x86-generic,arm-neon,cuda-sm90 --out dist
 	$(BIN)/kernmill explain examples/layer.toml --target host,cuda-sm90
 	$(BIN)/python examples/generate.py
 

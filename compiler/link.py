@@ -1,9 +1,7 @@
 """Stage 7: compiles the microkernels, then has IREE generate the rest, plan memory and link."""
 
 import dataclasses
-import os
 import tempfile
-import urllib.parse
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -13,7 +11,7 @@ from kernmill.runtime.manifest import Plan, Signature
 from kernmill.targets import Target, host, toolchain
 
 _SOURCE = "module.mlir"
-_FOLDER = "$OBJECTS"  # Stands in the module for the folder of the objects: IREE needs it absolute.
+_FOLDER = "$OBJECTS"  # Stands in the stored module for the folder of the objects.
 _OBJECTS = {"cpu": "o", "cuda": "cubin", "hip": "hsaco"}
 # For the devices that have launch plans: IREE's name for its code, and the suffix of its files.
 _GENERATED = {"cuda": ("cuda_nvptx_fb", "ptx"), "hip": ("rocm_hsaco_fb", "hsaco")}
@@ -50,7 +48,7 @@ def link(
         for file, data in files.items():
             (folder / file).write_bytes(data)
         source, output = folder / _SOURCE, folder / "module.vmfb"
-        source.write_text(module.replace(_FOLDER, _escaped(folder)), encoding="utf-8")
+        source.write_text(module.replace(_FOLDER, "."), encoding="utf-8")
         if target.device not in _GENERATED:
             toolchain.iree_compile(target, source, "-o", output)
             return output.read_bytes(), dict(signatures), members
@@ -61,11 +59,6 @@ def link(
                 emit(f"kernels/{file}", image.decode())
         planned = {n: dataclasses.replace(s, plan=plans[n]) for n, s in signatures.items()}
         return output.read_bytes(), planned, members
-
-
-def _escaped(folder: Path) -> str:
-    """For a string of MLIR. TMPDIR may hold quotes, backslashes, and bytes in any encoding."""
-    return urllib.parse.quote(os.fsencode(folder.as_posix())).replace("%", "\\")
 
 
 def _link_with_plans(

@@ -20,13 +20,13 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from kernmill.compiler.function import Function
 from kernmill.compiler.opaque import TARGET, torch_dtype
 from kernmill.errors import Error, SpecError
-from kernmill.runtime import layouts
+from kernmill.runtime import forks, layouts
 from kernmill.runtime.dtypes import TensorType
 from kernmill.runtime.manifest import ScalarParameter, TensorParameter, WeightParameter
 from kernmill.runtime.weight import Weight
 from kernmill.targets import Target
 
-_TRACING = threading.Lock()  # torch keeps a trace's state in globals, so threads take turns.
+_TRACING = forks.lock()  # torch keeps a trace's state in globals, so threads take turns.
 # Values to trace regions with, for sizes on which torch.compile has conditions.
 EXAMPLE_SIZES: ContextVar[dict[str, int] | None] = ContextVar("example sizes", default=None)
 
@@ -49,7 +49,7 @@ def isolated(job: Callable[..., Any], *args: Any) -> Any:
 
     A first call may come from anywhere: from inside `torch.inference_mode` or a compiled graph.
     """
-    with _TRACING, ThreadPoolExecutor(1) as thread:
+    with forks.postponed(), _TRACING, ThreadPoolExecutor(1) as thread:
         return thread.submit(copy_context().run, job, *args).result()
 
 

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from generate import table
+from op_tables import table
 
 from kernmill._conformance import report
 from kernmill._conformance.cases import BY_NAME

@@ -3,7 +3,6 @@
 import functools
 import inspect
 import re
-import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +12,7 @@ from kernmill import _cache, _eager, ops  # noqa: F401  (ops registers what trac
 from kernmill.compiler import opaque, type_syntax
 from kernmill.compiler.function import Function, parameter
 from kernmill.errors import ArgumentError, SpecError, _unknown
-from kernmill.runtime import arrays, devices, memo
+from kernmill.runtime import arrays, devices, forks, memo
 from kernmill.runtime.artifact import Artifact
 from kernmill.runtime.dtypes import DTYPES, TensorType
 from kernmill.runtime.manifest import ScalarParameter
@@ -117,7 +116,7 @@ class _Compiled:
         label = getattr(function, "__name__", type(function).__name__)
         self._name = re.sub(r"\W", "", label, flags=re.ASCII)[:100] or "function"
         self._dynamic = _checked(dynamic, self._signature)
-        self._state_lock = threading.RLock()  # A trace puts stand-ins into the module for a while.
+        self._state_lock = forks.lock()  # A trace puts stand-ins into the module for a while.
         self._callers: dict[Hashable, memo.Caller] = {}
         self._programs: dict[Hashable, tuple[Program, list[Any]]] = {}
 

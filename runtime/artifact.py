@@ -5,8 +5,6 @@ The archive's comment, the last 64 bytes of the file, is the SHA-256 of all that
 
 import hashlib
 import io
-import os
-import uuid
 import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -24,6 +22,10 @@ _DIGEST_LENGTH = 64
 
 def _digest(data: bytes) -> bytes:
     return hashlib.sha256(data[:-_DIGEST_LENGTH]).hexdigest().encode()
+
+
+def is_intact(data: bytes) -> bool:
+    return data[-_DIGEST_LENGTH:] == _digest(data)
 
 
 def _manifest_in(data: bytes) -> Manifest:
@@ -60,7 +62,7 @@ class Artifact:
     def read(cls, path: Path) -> Self:
         try:
             data = path.read_bytes()
-            if data[-_DIGEST_LENGTH:] != _digest(data):
+            if not is_intact(data):
                 raise ArtifactError("it is damaged, or not kernmill's: its digest does not match")
             return cls(_manifest_in(data), data)
         except (ArtifactError, OSError, ValueError) as why:
@@ -73,15 +75,6 @@ class Artifact:
     def member(self, name: str) -> bytes:
         with zipfile.ZipFile(io.BytesIO(self.data)) as archive:
             return archive.read(name)
-
-    def write(self, path: Path) -> None:
-        """A reader sees the old file or the new one, whole."""
-        draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
-        try:
-            draft.write_bytes(self.data)
-            os.replace(draft, path)
-        finally:
-            draft.unlink(missing_ok=True)
 
 
 def read_library(path: Path) -> list[Artifact]:

@@ -61,6 +61,7 @@ class Call:
         self._copies: list[tuple[int, Callable[..., Any]]] = []
         self._allocations: list[tuple[int, Callable[..., Any]]] = []
         self._operands: dict[str, Operand] = {}  # By the symbols of their addresses.
+        self._weight_buffers: list[str] = []  # The same symbols, for these.
         self._floats: list[tuple[int, ConstantParameter]] = []
         try:
             self._check(values)
@@ -90,12 +91,12 @@ class Call:
         given = set(range(len(signature.parameters))) - dict(self._allocations).keys()
         code.add(f"try: {'; '.join(read(given)) or 'pass'}")
         code.add(f"except RuntimeError: {refuse}; raise")
-        if self._operands:
-            addresses = [inputs[symbol] for symbol in self._operands]
-            code.add(f"if not ({' and '.join(addresses)}): {refuse}")
-            if any(operand.parameter.written for operand in self._operands.values()):
-                guard = OverlapGuard(self._name, list(self._operands.values()))
-                code.add(f"{code.name(guard)}(({', '.join(addresses)},))")
+        addresses = [inputs[symbol] for symbol in self._operands]
+        if held := [*addresses, *(inputs[symbol] for symbol in self._weight_buffers)]:
+            code.add(f"if not ({' and '.join(held)}): {refuse}")
+        if any(operand.parameter.written for operand in self._operands.values()):
+            guard = OverlapGuard(self._name, list(self._operands.values()))
+            code.add(f"{code.name(guard)}(({', '.join(addresses)},))")
         for index, copy in self._copies:
             code.add(f"v{index} = {code.name(copy)}(v{index})")
         for index, allocate in self._allocations:
@@ -189,8 +190,8 @@ class Call:
         if value._flaw:
             raise ArgumentError(f"{parameter.name}: {value._flaw}")
         for number, part in enumerate(layouts.buffer_types(parameter.type, parameter.layout)):
-            read = _buffer_reader(value._family, number)
-            self._readers[f"{parameter.name}.{part}.address"] = index, read
+            self._weight_buffers.append(symbol := f"{parameter.name}.{part}.address")
+            self._readers[symbol] = index, _buffer_reader(value._family, number)
 
     def _home(self) -> tuple[Family, str]:
         """The kind of array that results are, and their device."""
@@ -223,8 +224,9 @@ class Call:
 
 def _check_memory(entry: str, signature: Signature, values: Sequence[Any]) -> None:
     for parameter, value in zip(signature.parameters, values, strict=True):
-        if arrays.family_of(value):
-            arrays.check_memory(f"{entry}: {parameter.name}", value)
+        for array in value.buffers if isinstance(value, Weight) else [value]:
+            if arrays.family_of(array):
+                arrays.check_memory(f"{entry}: {parameter.name}", array)
 
 
 def _check_constant(prefix: str, parameter: ConstantParameter, value: object) -> None:

@@ -4,18 +4,17 @@ As in torch, a process uses one maker's GPUs, and calls them "cuda:N" even if th
 """
 
 import sys
-import threading
 from contextlib import suppress
 from functools import cache
 
 from kernmill import targets
 from kernmill.errors import ArgumentError, UnsupportedError
-from kernmill.runtime import cuda, hip
+from kernmill.runtime import cuda, forks, hip
 from kernmill.runtime.gpu import Gpu
 from kernmill.targets import Target, host
 
 GPUS: dict[tuple[str, int], Gpu] = {}  # Those in use, by kind and number.
-_LOCK = threading.Lock()
+_LOCK = forks.lock()
 
 
 def maker() -> type[Gpu]:

@@ -21,7 +21,6 @@ _MEMORY = memoryview((ctypes.c_char * 2**56).from_address(arrays.ALIGNMENT))
 _STATUS, _GOMP_PARALLEL, _SCRATCH, _TAPE = 0, 1, 5, 6
 _DEVICE_LOCK = forks.lock()
 _REMEMBERED_INTEGERS = 1 << 16  # Over all the argument lists that a thread keeps.
-_MOST_TAPES = 64  # Of one call. Each value of an integer argument has its own.
 
 
 @cache
@@ -30,7 +29,10 @@ def _device(process: int, workers: int) -> Any:
     if workers:
         rt.flags.parse_flags(f"--task_topology_group_count={workers}")
     driver = rt._binding.create_hal_driver("local-task" if workers else "local-sync")
-    return driver, driver.create_default_device()
+    made = driver, driver.create_default_device()
+    # Never freed: at its exit a forked child would wait for its parent's workers, for ever.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(made))
+    return made
 
 
 def calling_thread() -> Any:
@@ -43,7 +45,7 @@ def import_memory(address: int, size: int) -> Any:
     return allocator.import_host_allocation(_MEMORY[start : start + size], vm.MEMORY, vm.USAGE)
 
 
-class _Workspace(threading.local):
+class _Workspace:
     """A thread's status block and scratch memory. Fresh scratch would page-fault at every call."""
 
     def __init__(self) -> None:
@@ -75,9 +77,16 @@ class _Workspace(threading.local):
         self._remembered = 0
 
 
-_WORKSPACE = _Workspace()
+class _Thread(threading.local):
+    """A call holds the workspace itself: at exit, Python drops a running daemon's locals."""
+
+    def __init__(self) -> None:
+        self.workspace = _Workspace()
+
+
+_THREAD = _Thread()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_WORKSPACE.forget)
+    os.register_at_fork(after_in_child=lambda: _THREAD.workspace.forget())
 
 
 class _Modules(threading.local):
@@ -120,7 +129,7 @@ class _Call:
         self._scratch_bytes: dict[int, int] = {}  # By the count of threads.
 
     def _bind(self, inputs: list[int], count: int, gomp_parallel: int) -> vm.Invocation:
-        module, workspace = self._module(count, gomp_parallel), _WORKSPACE
+        module, workspace = self._module(count, gomp_parallel), _THREAD.workspace
         buffers = [workspace.status, workspace.scratch]
         buffers += [import_memory(inputs[position], size) for position, size in self._spans]
         integers = [*inputs, *self._fixed, count, 1 if gomp_parallel else count]
@@ -132,7 +141,7 @@ class _Call:
         return module.bind(self._function, buffers, integers)
 
     def invoke(self, inputs: list[int]) -> None:
-        pool, workspace = threads.pool(), _WORKSPACE
+        pool, workspace = threads.pool(), _THREAD.workspace
         key = (self, pool, *inputs)
         if (invoke := workspace.invocations.get(key)) is None:
             workspace.remember(key, invoke := self._bind(inputs, *pool))
@@ -151,16 +160,16 @@ class _Call:
 
         def record(address: int) -> None:
             try:
-                _WORKSPACE.words[_TAPE] = address
+                _THREAD.workspace.words[_TAPE] = address
                 invoke()
             finally:
-                _WORKSPACE.words[_TAPE] = 0
+                _THREAD.workspace.words[_TAPE] = 0
 
         return tape.Tape(self._signature, self._module(*pool), self._scratch_bytes[pool[0]], record)
 
     def replaying(self) -> Run:
         tapes: dict[object, tape.Tape] = {}
-        integers, workspace = tape.integer_positions(self._signature), _WORKSPACE
+        integers = tape.integer_positions(self._signature)
 
         def run(inputs: list[int]) -> None:
             count, gomp_parallel = pool = threads.pool()
@@ -168,9 +177,8 @@ class _Call:
                 return self.invoke(inputs)
             key = (count, *[inputs[n] for n in integers]) if integers else count
             if (recorded := tapes.get(key)) is None:
-                if len(tapes) >= _MOST_TAPES:
-                    tapes.clear()
                 recorded = tapes[key] = self._record(inputs, pool)
+            workspace = _THREAD.workspace
             if recorded.scratch_bytes > workspace.scratch_bytes:
                 workspace.reserve(recorded.scratch_bytes)
             words = workspace.words

@@ -58,7 +58,7 @@ def _test_of(kind: Any) -> Callable[[Any], bool]:
             and all(test(item) for test, item in zip(tests, value, strict=True))
         )
     if dataclasses.is_dataclass(kind):
-        fields = {field.name: _test_of(field.type) for field in dataclasses.fields(kind)}
+        fields = {name: _test_of(hint) for name, hint in kind.__annotations__.items()}
 
         def test(value: Any) -> bool:
             if type(value) is not kind:
@@ -135,7 +135,7 @@ def _names(exprs: Iterable[object]) -> Iterator[str]:
     return (name for each in exprs for name in expr.names(each))
 
 
-def _indices(returns: object) -> Iterator[int]:
+def _indices(returns: Any) -> Iterator[int]:
     match returns:
         case None:
             pass
@@ -145,7 +145,7 @@ def _indices(returns: object) -> Iterator[int]:
             for item in items:
                 yield from _indices(item)
         case ("dict", *pairs) if all(isinstance(pair, tuple) and len(pair) == 2 for pair in pairs):
-            for _, item in pairs:
-                yield from _indices(item)
+            for pair in pairs:
+                yield from _indices(pair[1])
         case _:
             raise ValueError(f"{returns!r:.100} cannot be returned")

@@ -1,12 +1,17 @@
 """An artifact's module in IREE's virtual machine."""
 
+import atexit
+import threading
+import weakref
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import cache, partial
 from typing import Any
 
 import iree.runtime as rt
 
 from kernmill.errors import ArtifactError
+from kernmill.runtime import forks
 from kernmill.runtime.artifact import Artifact
 from kernmill.runtime.call import Layout
 from kernmill.runtime.manifest import Signature
@@ -17,6 +22,20 @@ Invocation = Callable[[], None]
 
 # Devices and modules live as long as the process, which IREE would report as leaks at exit.
 rt._binding.disable_leak_checker()
+
+
+_RUNNING = weakref.WeakValueDictionary[int, Any]()  # A lock for each module.
+_exiting = False
+
+
+@atexit.register
+def _finish_calls() -> None:
+    """A daemon thread that came back from IREE while Python ends would abort the process."""
+    global _exiting
+    _exiting = True
+    for reference in _RUNNING.valuerefs():
+        with reference() or nullcontext():
+            pass
 
 
 @cache
@@ -42,14 +61,20 @@ class Module:
             raise ArtifactError(f"the artifact lists {absent[0]!r}, but has no code for it")
         self._functions = {name: self._module.lookup_function(name) for name in names}
         self._no_results = rt.VmVariantList(0)
+        self._running = _RUNNING[id(self)] = forks.lock()
+
+    def _call(self, function: Any, arguments: Any, results: Any) -> None:
+        with self._running:
+            if _exiting and threading.current_thread().daemon:
+                raise SystemExit  # Which ends a thread in silence.
+            self._context.invoke(function, arguments, results)
 
     def invoke(self, entry: str, buffers: Sequence[Any], integers: Sequence[int]) -> None:
         self.bind(entry, buffers, integers)()
 
     def bind(self, entry: str, buffers: Sequence[Any], integers: Sequence[int]) -> Invocation:
-        """The context, which the invocation holds, keeps the function's module alive."""
         arguments = _pack(buffers, integers)
-        return partial(self._context.invoke, self._functions[entry], arguments, self._no_results)
+        return partial(self._call, self._functions[entry], arguments, self._no_results)
 
     def scratch_bytes(self, entry: str, buffers: Sequence[Any], integers: Sequence[int]) -> int:
         """IREE plans an entry's temporaries, and gives their size by a function beside it."""
@@ -57,7 +82,7 @@ class Module:
         if name is None:
             return 0
         results = rt.VmVariantList(1)
-        self._context.invoke(self._functions[name], _pack(buffers, integers), results)
+        self._call(self._functions[name], _pack(buffers, integers), results)
         return results.get_variant(0)
 
 

@@ -2,7 +2,6 @@
 
 import ast
 import math
-import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -12,7 +11,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from kernmill.errors import ArgumentError
-from kernmill.runtime import arrays, devices, layouts, resident
+from kernmill.runtime import arrays, devices, forks, layouts, resident
 from kernmill.runtime.arrays import Family
 from kernmill.runtime.decoding import values_of
 from kernmill.runtime.dtypes import DTYPES, TensorType, WeightType
@@ -22,7 +21,7 @@ _SLAB_ELEMENTS = 1 << 18
 _MOST_THREADS = 12
 _SLABS_A_THREAD = 16  # Each holds a few copies of one, and all those must be less than the weight.
 _GPU_ALIGNMENT = 16  # What a GPU loads at once. CPU kernels read from any address.
-_PACKING = threading.RLock()
+_PACKING = forks.lock()
 
 # Gives the arrays of some of an expert's rows, as `layouts.encode` takes them.
 RowSource = Callable[[int, slice], dict[str, Any]]

@@ -23,8 +23,13 @@ def pytest_addoption(parser):
         action="store_true",
         help="fill KERNMILL_CACHE for the GPU tests, for a GPU machine that has no compiler",
     )
-    parser.addoption("--seed", type=int, default=0, help="the first of test_dispatch's specs")
-    parser.addoption("--draws", type=int, default=12, help="how many specs test_dispatch draws")
+    parser.addoption("--seed", type=int, default=0, help="of the random tests' first draw")
+    parser.addoption("--draws", type=int, default=12, help="how many each random test makes")
+    parser.addoption(
+        "--every-case",
+        action="store_true",
+        help="draw calls from every conformance case, and not from one for each op",
+    )
 
 
 def pytest_generate_tests(metafunc):

@@ -123,7 +123,7 @@ def restamp(entry, tool, module=None):
     artifact = Artifact.read(entry)
     artifact.manifest.tools[tool] = "99.0"
     with warnings.catch_warnings(action="ignore"):  # Of two manifests, the later one counts.
-        Artifact.assemble(module or artifact.data, artifact.manifest, {}).write(entry)
+        entry.write_bytes(Artifact.assemble(module or artifact.data, artifact.manifest, {}).data)
     assert Artifact.read(entry).manifest.tools[tool] == "99.0"
 
 

@@ -64,7 +64,12 @@ def pages_with(*languages):
 
 @pytest.mark.filterwarnings("error::kernmill.SlowPathWarning")
 @pytest.mark.parametrize(
-    "page", [page for page in pages_with("python", "console") if page != "docs/specs.md"]
+    "page",
+    [
+        pytest.param(page, marks=[pytest.mark.targets] if "/targets/" in page else [])
+        for page in pages_with("python", "console")
+        if page != "docs/specs.md"
+    ],
 )
 def test_examples_run(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
@@ -139,5 +144,5 @@ def test_the_api_page_has_every_public_name_and_the_real_signatures():
 
 
 def test_the_generated_tables_are_current():
-    generate = runpy.run_path(str(ROOT / "docs/generate.py"))
-    assert generate["text"]() == generate["PAGE"].read_text(), "run python docs/generate.py"
+    generate = runpy.run_path(str(ROOT / "docs/op_tables.py"))
+    assert generate["text"]() == generate["PAGE"].read_text(), "run python docs/op_tables.py"

@@ -235,7 +235,7 @@ def test_an_artifact_that_the_host_cannot_run_is_refused(tiers, tmp_path, monkey
         km.load(tiers / "cuda-sm90.vmfb")
     artifact = Artifact.read(tiers / "x86-generic.vmfb")
     manifest = dataclasses.replace(artifact.manifest, target="arm-neon", features=("aarch64",))
-    Artifact.assemble(b"", manifest, {}).write(tmp_path / "arm-neon.vmfb")
+    (tmp_path / "arm-neon.vmfb").write_bytes(Artifact.assemble(b"", manifest, {}).data)
     with pytest.raises(km.ArtifactError, match="arm-neon needs aarch64"):
         km.load(tmp_path)
     monkeypatch.setenv("KERNMILL_CPU_TARGET", "x86-generic")
@@ -267,7 +267,7 @@ def test_a_newer_format_is_refused_with_both_versions(tmp_path):
 def test_a_module_that_iree_cannot_load_is_refused_with_both_versions(tiers, tmp_path):
     manifest = Artifact.read(tiers / "x86-generic.vmfb").manifest
     manifest.tools["iree-base-compiler"] = "99.0"
-    Artifact.assemble(bytes(256), manifest, {}).write(tmp_path / "a.vmfb")
+    (tmp_path / "a.vmfb").write_bytes(Artifact.assemble(bytes(256), manifest, {}).data)
     with pytest.raises(km.ArtifactError, match=r"runtime [\d.]+ cannot load .* IREE 99\.0"):
         km.load(tmp_path)
 

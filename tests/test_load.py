@@ -17,10 +17,8 @@ import torch
 from stand_in_entries import files
 
 import kernmill as km
-from kernmill._conformance import cases
-from kernmill._conformance.cases import F32
 from kernmill.compiler import pipeline
-from kernmill.runtime import forks, iree_cpu, memo, tape, threads
+from kernmill.runtime import forks, iree_cpu, memo, threads
 
 RANDOM = np.random.default_rng(0)
 X, WEIGHT = (RANDOM.integers(-4, 5, (rows, 64)).astype("f") for rows in (400, 256))
@@ -215,12 +213,3 @@ def test_what_is_kept_for_shapes_and_addresses_is_bounded(lib, monkeypatch):
     for tokens in range(1, 101):
         check(lib, tokens)
     assert alive(iree_cpu._Call) - before < 50  # Of 300.
-
-
-def test_the_tapes_for_an_integers_values_are_bounded(monkeypatch):
-    monkeypatch.setattr(threads, "_requested", 1)
-    args = next(cases.paged_attention(F32, 7, 1, 72, 1, [[30]], **cases.ALL_OPTIONS))
-    before = alive(tape.Tape)
-    results = [km.ops.paged_attention(**args | {"window": n})[0] for n in (*range(1, 200), 1)]
-    assert alive(tape.Tape) - before <= iree_cpu._MOST_TAPES
-    assert torch.equal(results[0], results[-1]) and not torch.equal(results[0], results[1])

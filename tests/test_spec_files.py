@@ -150,6 +150,7 @@ def test_names_that_mean_something_elsewhere_and_odd_folders_work(tmp_path, monk
     folder = tmp_path / "größe 模型 'a' \"b\" \\c $d"
     folder.mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(folder))
+    monkeypatch.setenv("TMPDIR", str(folder))
     with pytest.warns(UserWarning, match="void and Void differ only by case"):
         km.compile({"kernels": kernels}, out=folder / "out", emit=folder / "stages")
     lib, x, gain = km.load(folder / "out"), torch.randn(2, 3, 4, 8), torch.randn(5, 8)

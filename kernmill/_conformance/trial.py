@@ -75,7 +75,7 @@ def save(trials: Sequence[Trial], folder: Path) -> None:
 
     described = []
     for trial in trials:
-        trial.artifact.write(folder / (file := f"{trial.artifact.digest[:16]}.vmfb"))
+        (folder / (file := f"{trial.artifact.digest[:16]}.vmfb")).write_bytes(trial.artifact.data)
         expected = {name: store(array) for name, array in trial.expected.items()}
         memories = [store(memory) for memory in trial.memories]
         keys = {"artifact": file, "memories": memories, "expected": expected}

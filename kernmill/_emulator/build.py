@@ -116,12 +116,9 @@ def _made(stem: str, inputs: str, make: Callable[[Path], None]) -> Path:
     digest = hashlib.sha256(inputs.encode()).hexdigest()
     path = _cache.folder() / "emulator" / f"{stem}-{digest[:32]}"
     if not path.exists():
-        from filelock import FileLock
-
-        _cache.folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-        path.parent.mkdir(exist_ok=True)
-        with FileLock(path.with_suffix(".lock")):  # Of racing processes, one builds.
+        with _cache.building(path):
             if not path.exists():
                 make(draft := path.with_suffix(".draft"))
                 os.replace(draft, path)
+    _cache.note_use(path)
     return path.absolute()

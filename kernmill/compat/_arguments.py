@@ -41,7 +41,8 @@ def explained(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
                 raise ArgumentError(f"{name}: {cause}") from why
             raise
 
-    call.__code__ = call.__code__.replace(co_name=name)  # torch.compile counts graphs by code.
+    named: Any = call
+    named.__code__ = named.__code__.replace(co_name=name)  # torch.compile counts graphs by code.
     return call
 
 

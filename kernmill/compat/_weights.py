@@ -1,6 +1,5 @@
 """Packed weights for the adapters that are handed raw tensors at every call."""
 
-import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable
@@ -12,7 +11,7 @@ import torch
 from torch import Tensor
 
 from kernmill.errors import ArgumentError
-from kernmill.runtime import arrays, devices
+from kernmill.runtime import arrays, devices, forks
 from kernmill.runtime.status import slow_path
 from kernmill.runtime.weight import Weight
 
@@ -75,7 +74,7 @@ class _Entry:
 
 _CACHE: dict[Hashable, _Entry] = {}
 _WASTED = Counter[Hashable]()  # Entries that served one call, by builder and shape.
-_BUILDING = threading.RLock()
+_BUILDING = forks.lock()
 
 
 def weights_changed() -> None:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from kernmill.errors import ArgumentError
-from kernmill.formats._raw import Raw
+from kernmill.formats._raw import Raw, shape_of
 from kernmill.runtime.decoding import powers_of_two
 from kernmill.runtime.layouts import split_bits
 from kernmill.runtime.weight import Weight
@@ -13,8 +13,9 @@ from kernmill.runtime.weight import Weight
 
 def from_mxfp4(weight: Any, weight_scale: Any) -> Weight:
     """uint8 [N, K/2] of e2m1, or gpt-oss's [N, K/32, 16], and uint8 exponents [N, K/32]."""
-    if np.ndim(weight) == np.ndim(weight_scale) + 1 and np.shape(weight)[-1:] == (16,):
-        weight = weight.reshape(*weight.shape[:-2], -1)
+    shape, scales = shape_of("weight", weight), shape_of("weight_scale", weight_scale)
+    if len(shape) == len(scales) + 1 > 2 and shape[-1] == 16:
+        weight = weight.reshape(*shape[:-2], 16 * shape[-2])
     return _microscaled(Raw("weight", weight, "u8"), weight_scale, bits=4)
 
 

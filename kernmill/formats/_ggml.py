@@ -26,7 +26,10 @@ def from_gguf(data: Any, type: str, shape: Sequence[int]) -> Any:
     _, facts = arrays.describe("data", data)
     if facts.dtype != "u8":
         raise ArgumentError(f"data: expected dtype u8, got {facts.dtype}")
-    if np.ndim(shape) != 1 or not all(isinstance(n, int | np.integer) and n > 0 for n in shape):
+    sizes = shape.tolist() if isinstance(shape, np.ndarray) else shape
+    if not isinstance(sizes, Sequence) or not all(
+        isinstance(n, int | np.integer) and n > 0 for n in sizes
+    ):
         raise ArgumentError(f"shape: expected positive sizes, got {shape!r}")
     shape = [int(size) for size in shape]
     if (size := math.prod(facts.shape)) != (due := size_of(name, shape)):

@@ -55,7 +55,7 @@ def _one_file(path: Path) -> tuple[dict[str, Any], list[Item]]:
     try:
         header = _Header(path)
         config = {name: field.contents() for name, field in header.fields.items()}
-        listed = [(field.name, *(p.tolist() for p in field.parts[3:])) for field in header.listed]
+        listed: list[Any] = [(f.name, *(p.tolist() for p in f.parts[3:])) for f in header.listed]
     except (ValueError, IndexError, KeyError, OverflowError, RecursionError) as why:
         raise ArgumentError(f"its GGUF header is truncated or damaged ({why})") from None
     if header.byte_order != "I":
@@ -66,7 +66,7 @@ def _one_file(path: Path) -> tuple[dict[str, Any], list[Item]]:
     for name, sizes, [number], [offset] in listed:
         shape = sizes[::-1]
         with blaming(name):
-            if (kind := _NAMES.get(number, number)) not in (*DENSE, *BLOCKS):
+            if (kind := _NAMES.get(number, str(number))) not in (*DENSE, *BLOCKS):
                 raise UnsupportedError(_unknown("GGUF type", kind, (*DENSE, *BLOCKS)))
             start, size = first + offset, size_of(kind, shape)
             check_end(start + size, length)

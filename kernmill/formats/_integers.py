@@ -1,13 +1,15 @@
 """Integers in groups, packed into 32-bit words."""
 
 import math
+import numbers
 from typing import Any
 
 import numpy as np
 
 from kernmill.errors import ArgumentError, UnsupportedError
-from kernmill.formats._raw import Raw, check_flags, group_of
+from kernmill.formats._raw import Raw, check_flags, group_of, shape_of
 from kernmill.formats._scaled import input_scheme
+from kernmill.runtime import arrays
 from kernmill.runtime.dtypes import FLOATS, short_name
 from kernmill.runtime.layouts import split_bits
 from kernmill.runtime.weight import RowSource, Weight
@@ -97,10 +99,17 @@ def from_compressed_tensors(
     """
     _check_bits(bits, 2, 3, 4, 5, 6, 8)
     raw = Raw("weight_packed", weight_packed, *_WORDS)
-    shape = weight_shape.tolist() if hasattr(weight_shape, "tolist") else weight_shape
-    if np.ndim(shape) == 2 and list(shape) == [shape[0]] * raw.experts:
-        shape = shape[0]
-    n, k = shape[-2:] if np.ndim(shape) == 1 and len(shape) > 1 else (0, 0)
+    shape = weight_shape
+    if arrays.family_of(shape):
+        shape = raw.host("weight_shape", shape, ("i32", "i64")).tolist()
+    match shape:
+        case [[_, _] as first, *_] if list(shape) == [first] * raw.experts:
+            shape = first
+    match shape:
+        case [*_, numbers.Integral(), numbers.Integral()]:
+            n, k = map(int, shape[-2:])
+        case _:
+            n, k = 0, 0
     if (n, _words(k, bits)) != (raw.rows, raw.columns):
         raise ArgumentError(
             f"weight_shape: expected the sizes (N, K) of {raw.rows} rows of {raw.columns} words"
@@ -131,7 +140,7 @@ class _Groups:
     ) -> None:
         self.permutation: Any = None
         self._picks: Any = None
-        if g_idx is None or 0 in np.shape(g_idx) or raw.device == "meta":
+        if g_idx is None or 0 in shape_of(names[1], g_idx) or raw.device == "meta":
             self.fields: dict[str, Any] = {"group": group_of(names[0], k, count, group)}
             return
         most = k if group is None else group_of(names[0], k, count, group) or k

@@ -98,6 +98,10 @@ def _number(name: str, value: Any, dtypes: Sequence[str]) -> Any:
     return np.array(value, limits.dtype)
 
 
+def shape_of(name: str, tensor: Any) -> tuple[int, ...]:
+    return arrays.describe(name, tensor)[1].shape
+
+
 def check_flags(**flags: object) -> None:
     for name, value in flags.items():
         if not isinstance(value, numbers.Integral | np.bool_) or value not in (False, True):

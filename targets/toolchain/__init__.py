@@ -5,6 +5,7 @@ Each kind of device has a module here, with `PACKAGES`, `iree_flags` and, if it 
 """
 
 import importlib.metadata
+import os
 from functools import lru_cache
 from pathlib import Path
 from types import ModuleType
@@ -22,6 +23,7 @@ PACKAGES = {
 
 _IREE_FLAGS = (
     "--iree-opt-level=O3",
+    "--iree-hal-executable-object-search-path=.",
     # One straight line of launches per call, which is what a launch plan is read from.
     "--iree-hal-indirect-command-buffers=false",
     "--iree-hal-memoization=false",
@@ -52,8 +54,16 @@ def compile_kernel(source: str, target: Target) -> bytes:
     return _DEVICES[target.device].compile_kernel(source, target)
 
 
-def iree_compile(target: Target, *arguments: str | Path) -> None:
+def iree_compile(target: Target, source: Path, *arguments: str | Path) -> None:
+    """The source is in a scratch folder, with the objects that it names.
+
+    IREE hands a shell the paths for its linker without quotes, so they are all made relative.
+    """
     from iree.compiler.tools.binaries import find_tool
 
-    flags = *_IREE_FLAGS, *_DEVICES[target.device].iree_flags(target)
-    programs.run("iree-compile", find_tool("iree-compile"), *flags, *arguments)
+    flags = [*_IREE_FLAGS, *_DEVICES[target.device].iree_flags(target)]
+    if target.device == "cpu" and os.name == "posix":
+        source.with_name("iree-lld").symlink_to(find_tool("iree-lld"))
+        flags.append("--iree-llvmcpu-embedded-linker-path=./iree-lld")
+    command = find_tool("iree-compile"), *flags, source, *arguments
+    programs.run("iree-compile", *command, cwd=source.parent, env=os.environ | {"TMPDIR": "."})

@@ -4,12 +4,13 @@ import importlib.util
 import subprocess
 import sys
 from pathlib import Path
+from typing import Any
 
 from kernmill.errors import CompileError
 
 
-def run(tool: str, *command: str | Path) -> None:
-    done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+def run(tool: str, *command: str | Path, **options: Any) -> None:
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace", **options)
     if done.returncode:
         raise CompileError(f"{tool} failed with status {done.returncode}:\n{done.stderr[:4000]}")
 

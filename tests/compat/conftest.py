@@ -6,6 +6,7 @@ each set of types is mutated. Their artifacts are there already, so that costs l
 
 import copy
 import functools
+import inspect
 import warnings
 
 import pytest
@@ -83,8 +84,10 @@ def _watched(name, adapter, function, config):
     mutated, opchecked = set(), any(word in name for word in _NO_OPCHECK)
 
     @functools.wraps(function)
-    def call(*args):
+    def call(*given, **named):
         nonlocal opchecked
+        (bound := inspect.signature(function).bind(*given, **named)).apply_defaults()
+        args = bound.args
         types = tuple(getattr(value, "dtype", type(value)) for value in args)
         tensors = tensors_in(args)
         if (types in mutated and opchecked) or not tensors or not all(map(_is_ordinary, tensors)):

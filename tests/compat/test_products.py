@@ -106,12 +106,13 @@ def test_sparse(call, dtype):
         assert_product(c, a.float() * sa, b.float() * sb[:, None], bias)
 
 
-def test_awq(call):
-    tensors, weight = packers.awq(40, 96, 32)
+@pytest.mark.parametrize(("n", "k", "group"), [(40, 96, 32), (8, 192, 64)])
+def test_awq(call, n, k, group):
+    tensors, weight = packers.awq(n, k, group)
     args = tensors["qweight"], tensors["scales"], tensors["qzeros"]
     assert torch.equal(call(vllm.awq_dequantize, *args, 0, 0, 0), weight.T.half())
     for m in (1, 40, 0):
-        x = torch.randn(m, 96).half()
+        x = torch.randn(m, k).half()
         assert_product(call(vllm.awq_gemm, x, *args, 8), x, weight)
 
 

@@ -104,5 +104,5 @@ def test_torchs_indexing_takes_strides_and_positions_beyond_32_bits(place):
 def test_more_rows_than_a_launch_can_count_are_refused():
     x = torch.ones(8, dtype=BF16).expand(2**16, 2**16 + 1, 8)
     out = untouched(x.numel(), BF16, "cpu").view(x.shape)
-    with pytest.raises(km.ArgumentError, match="at most 4294967295 .*, got 4295032832"):
+    with pytest.raises(km.ArgumentError, match=r"at most 4294967295 .*, got 4295032832"):
         ops.rms_norm(x, x[0, 0], out=out)

@@ -57,7 +57,7 @@ class Bench:
         written = {name: args[name] for name in draw.written}
         if self._on_cpu:
             km.set_num_threads(draw.random.choice((1, 1, 1, 2, 3, 7)))
-            iree_cpu._WORKSPACE.reserve(arrays.ALIGNMENT)
+            iree_cpu._THREAD.workspace.reserve(arrays.ALIGNMENT)
         try:
             with no_hang(), warnings.catch_warnings(action="ignore", category=km.SlowPathWarning):
                 values = list(prepare.in_order(draw.op.name, args).values())

@@ -185,4 +185,6 @@ def test_a_bad_argument(draw):
         except km.Error as why:
             assert change not in ALIKE and str(why).partition(": ")[0] in args
         else:
-            assert torch.equal(weight.dequantize(), function(**args).dequantize()), (name, odd)
+            is_absent = name.endswith("g_idx") and not len(odd)  # As the engines spell None.
+            expected = function(**args | {name: None} if is_absent else args)
+            assert torch.equal(weight.dequantize(), expected.dequantize()), (name, odd)

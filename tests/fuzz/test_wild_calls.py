@@ -19,7 +19,7 @@ _COLLECTIVES = {"_all_gather", "_all_reduce", "_broadcast"}  # They need several
 
 def pytest_generate_tests(metafunc):
     if "case" in metafunc.fixturenames:
-        every = metafunc.config.getoption("every_case", False)
+        every = metafunc.config.getoption("every_case")
         metafunc.parametrize("case", CASES if every else FIRST_CASES.values(), ids=str)
 
 

@@ -72,7 +72,7 @@ def altered(artifact, path, steps=None, **changes):
         for name, entry in artifact.manifest.entries.items()
     }
     manifest = dataclasses.replace(artifact.manifest, entries=entries, **changes)
-    Artifact.assemble(b"", manifest, {}).write(path)
+    path.write_bytes(Artifact.assemble(b"", manifest, {}).data)
 
 
 @forked

@@ -1,6 +1,5 @@
 """What runs in place of a module's `forward`."""
 
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import chain, repeat
@@ -15,6 +14,7 @@ from kernmill.errors import ArgumentError, UnsupportedError
 from kernmill.integrations.transformers import _attention, _describe, _room
 from kernmill.integrations.transformers import _parts as parts
 from kernmill.integrations.transformers._describe import Quantized, Unsuited
+from kernmill.runtime import forks
 
 _GLOBAL_HOOKS = nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks
 
@@ -83,7 +83,7 @@ class Replacement:
         self.module: Any = module
         self.part: Any = None
         self._run: Callable[..., Tensor] | None = None
-        self._watch, self._lock = _Watch(module), threading.Lock()
+        self._watch, self._lock = _Watch(module), forks.lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.module,)

@@ -22,7 +22,7 @@ from kernmill.runtime.program import Program
 from kernmill.targets import TARGETS, Target, host
 
 _HOST = TARGETS["x86-avx2"]
-_AVX512 = ("broadcast", "dpbf16", "dpbusd", "permutexvar", "shuffle")
+_AVX512 = ("broadcast", "dpbf16", "dpbusd", "madd", "maddubs", "permutexvar", "shuffle")
 _HEADERS = ("f16c", *(f"avx512/{name}" for name in _AVX512))
 _PROGRAMS: dict[str, Program] = {}
 

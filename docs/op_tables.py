@@ -8,7 +8,7 @@ from kernmill.compat import _engine
 from kernmill.compiler.specs import Op, public_ops
 
 PAGE = Path(__file__).with_name("ops.md")
-_MARK = "<!-- generate.py writes all that follows. -->\n"
+_MARK = "<!-- op_tables.py writes all that follows. -->\n"
 
 
 def table(header: str, rows: Iterable[Iterable[str]]) -> Iterator[str]:
