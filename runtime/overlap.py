@@ -35,6 +35,12 @@ def _reach(facts: Facts) -> tuple[int, int]:
     return sum(step for step in steps if step < 0), sum(step for step in steps if step > 0) + size
 
 
+def _placement(facts: Facts) -> tuple[object, ...]:
+    """An axis of one element may have any stride, and another at the next call."""
+    strides = [stride for n, stride in zip(facts.shape, facts.strides, strict=True) if n > 1]
+    return facts.dtype, facts.shape, strides
+
+
 class OverlapGuard:
     """Checks the addresses of operands, none empty, whose shapes and strides stay the same."""
 
@@ -66,7 +72,7 @@ class OverlapGuard:
         (a, a_facts), (b, b_facts) = self._operands[i], self._operands[j]
         if not (a.written or b.written) or (i, j, distance) in self._safe_pairs:
             return
-        coincide = distance == 0 and a_facts[:3] == b_facts[:3]
+        coincide = distance == 0 and _placement(a_facts) == _placement(b_facts)
         if not (coincide and (a.may_be == b.name or b.may_be == a.name)):
             base = 1 << 60  # The views are compared, never read.
             views = arrays.view_of(base, a_facts), arrays.view_of(base + distance, b_facts)

@@ -1,7 +1,9 @@
 """Makes a case's draws in guarded memory, on one kind of kernel, and judges each outcome."""
 
+import traceback
 import warnings
 from functools import partial
+from unittest import mock
 
 import backends
 import torch
@@ -18,8 +20,6 @@ from kernmill.runtime import arrays, iree_cpu, memo
 from kernmill.runtime.program import Program
 from kernmill.runtime.weight import pack
 from kernmill.targets import TARGETS
-
-_FROM_A_KERNEL = "got a value out of that range"
 
 
 class Bench:
@@ -40,7 +40,6 @@ class Bench:
         self._layout = TARGETS[artifact.manifest.target].weight_layout
         self._on_cpu = place not in ("cuda", "emulated")
         monkeypatch.setenv("KERNMILL_JIT", "0")  # What needs another artifact is then refused.
-        monkeypatch.setattr(arrays.torch_family(), "allocator", self._allocator)
         monkeypatch.setattr(iree_cpu._Workspace, "reserve", _reserve_fenced)
 
     def _allocator(self, shape, dtype, device):
@@ -59,13 +58,18 @@ class Bench:
             km.set_num_threads(draw.random.choice((1, 1, 1, 2, 3, 7)))
             iree_cpu._THREAD.workspace.reserve(arrays.ALIGNMENT)
         try:
-            with no_hang(), warnings.catch_warnings(action="ignore", category=km.SlowPathWarning):
+            with (
+                no_hang(),
+                warnings.catch_warnings(action="ignore", category=km.SlowPathWarning),
+                mock.patch.object(arrays.torch_family(), "allocator", self._allocator),
+            ):
                 values = list(prepare.in_order(draw.op.name, args).values())
                 results = _unbundle(draw.random.choice(self._routes)(values))
                 km.check_errors()
         except km.Error as refusal:
             assert draw.may_fail, f"a sound call was refused: {refusal}"
-            ran = _FROM_A_KERNEL in str(refusal)  # Any other refusal comes before the first write.
+            # Only a kernel's own report may follow a write.
+            ran = traceback.extract_tb(refusal.__traceback__)[-1].name == "raise_fault"
             self._guards.assert_only_wrote(*[*written.values(), *self._made] * ran)
             return False
         self._guards.assert_only_wrote(*written.values(), *self._made)

@@ -108,7 +108,7 @@ class Draw:
         elif "slots" in self.args:  # Two writes to one slot would race.
             slots = self.args["slots"].tolist()
             self.args["slots"][[slots.index(s) < n for n, s in enumerate(slots)]] = -1
-        self.may_fail = self.op.name in _SIZED_BY_ROWS or label == "batch"
+        self.may_fail = self.op.name in _SIZED_BY_ROWS or label == "batch" or "counts" in self.args
         self.steps.append(f"{label} resized")
 
     def _labels(self, name):
@@ -139,10 +139,10 @@ class Draw:
 
 # Ops with sizes or offsets that follow from the count of rows. They may refuse another.
 _SIZED_BY_ROWS = (
-    *("_align_blocks", "_expert_problems", "_fp4_linear", "_ids_of_blocks", "_quantize_swizzled"),
+    *("_align_blocks", "_expert_problems", "_fp4_linear", "_ids_of_blocks"),
     *("_ranged_linear", "_top_k_indices", "_widen_ranges"),
 )
-_RIGID = ("_quantize_static",)
+_RIGID = ("_quantize_static", "_quantize_swizzled")
 
 
 def nothing(draw):
@@ -208,7 +208,9 @@ def alias(draw):
         return
     name, other = draw.random.choice(draw.written), draw.random.choice(draw.tensors())
     if name == "out" and draw.op.out_may_be and draw.random.random() < 0.5:
-        return draw.change(name, draw.args[draw.op.out_may_be], f"is {draw.op.out_may_be}")
+        twin = draw.args[draw.op.out_may_be]
+        draw.may_fail |= twin.stride(-1) != 1
+        return draw.change(name, twin, f"is {draw.op.out_may_be}")
     a, b = draw.args[name], draw.args[other]
     draw.may_fail = True
     if name == other:

@@ -134,6 +134,12 @@ def test_an_input_that_is_copied_may_not_overlap_an_output():
             norm(x, out=memory[ROWS - 1 : -1])
 
 
+def test_one_row_may_be_its_own_output_after_a_call_with_other_strides():
+    x = torch.randn(1, HIDDEN)
+    expected = norm(x, out=torch.empty(1, 2 * HIDDEN)[:, :HIDDEN])
+    assert torch.equal(norm(x, out=x), expected)
+
+
 @pytest.fixture
 def product():
     args = next(cases.linear(cases.F32, 50, 576, cases.INT4))

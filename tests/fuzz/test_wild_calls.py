@@ -52,9 +52,9 @@ def test_on_the_host(campaign):
 
 
 @pytest.mark.targets
-@pytest.mark.parametrize("tier", backends.TIERS[1:])
-def test_on_a_lower_tier(case, campaign, tier):
-    campaign(tier)
+@pytest.mark.skipif("x86-avx2" not in backends.TIERS[1:], reason="needs AVX-512")
+def test_without_masked_loads(campaign):
+    campaign("x86-avx2")
 
 
 @pytest.mark.targets

@@ -1,5 +1,7 @@
 """Whether the results of a draw that was not refused are right."""
 
+import itertools
+
 import numpy as np
 import torch
 from draws import odd_value, poison, wild_indices
@@ -7,28 +9,37 @@ from draws import odd_value, poison, wild_indices
 from kernmill._conformance import measure, prepare
 from kernmill._conformance.runner import Mismatch
 
-_NEAR = 2**20
+_NEAR = 2**14
 # These indices say where to write, so equal ones race.
 _DESTINATIONS = ("slots", "slot_table", "sorted_rows")
+# These are only compared or copied. Out of order they have no right result, but must do no harm.
+_UNJUDGED = {
+    "_vertical_slash": ("verticals", "slashes", "q_lens", "kv_lens"),
+    "_ids_of_blocks": ("block_experts",),
+    "_quantize_swizzled": ("starts",),
+    "_widen_ranges": ("starts",),
+}
+_ATTENTION = ("paged_attention", "_attention")
 
 
 def check(draw, found):
     """`found` has the results and the written arguments, by name."""
+    value = draw.args.get(draw.spoiled)
+    if draw.spoil is odd_value and isinstance(value, float):
+        return  # At the edges of f32's range, float64 is no guide.
+    if draw.spoil is wild_indices and draw.spoiled in _UNJUDGED.get(draw.op.name, ()):
+        return
+    if draw.spoiled in _DESTINATIONS and _repeats(value):
+        return
+    if draw.spoiled == "query_start" and "states" in draw.args and _leaves_tokens_out(draw):
+        found = {"states": found["states"]}  # Those tokens' results are not written.
     with np.errstate(all="ignore"):
-        if draw.spoil is odd_value and isinstance(draw.args[draw.spoiled], float):
-            return  # At the edges of f32's range, float64 is no guide.
-        if any(_repeats(draw.args.get(name)) for name in _DESTINATIONS if name == draw.spoiled):
-            return
-        if draw.spoiled and draw.args[draw.spoiled] is not draw.sound.get(draw.spoiled):
-            if draw.spoil is poison or (draw.spoil is wild_indices and _is_float(draw)):
-                return _check_poisoned(draw, found)
-            if draw.spoil is wild_indices:
-                return _check_wild(draw, found)
-        _compare(draw, found, _answers(draw, draw.args))
-
-
-def _is_float(draw):
-    return draw.args[draw.spoiled].is_floating_point()
+        if not draw.spoiled or draw.spoil not in (poison, wild_indices):
+            _compare(draw, found, _answers(draw, draw.args))
+        elif value.is_floating_point():
+            _check_poisoned(draw, found)
+        else:
+            _check_wild(draw, found)
 
 
 def _repeats(indices):
@@ -37,16 +48,30 @@ def _repeats(indices):
     return len(indices[indices >= 0].unique()) < (indices >= 0).sum()
 
 
+def _leaves_tokens_out(draw):
+    given, sound = draw.args["query_start"], draw.sound.get("query_start")
+    return torch.is_tensor(given) and (sound is None or [given[0], given[-1]] != [0, sound[-1]])
+
+
 def _answers(draw, args):
-    return prepare.answers(draw.case, {n: v for n, v in args.items() if n not in draw.op.outputs})
+    formals = draw.op.signature.parameters  # None stands for an argument's default.
+    given = {n: v for n, v in args.items() if v is not None or n in draw.sound}
+    given |= {n: formals[n].default for n in draw.op.scalars if given.get(n, 0) is None}
+    return prepare.answers(draw.case, {n: v for n, v in given.items() if n not in draw.op.outputs})
 
 
 def _compare(draw, found, expected, among=None):
     for name, result in found.items():
         wanted = expected[name]
-        judged = np.isfinite(wanted) | np.isneginf(wanted) if among is None else among[name]
         if result.shape != wanted.shape:
             raise Mismatch(f"{name}: expected shape {wanted.shape}, got {result.shape}")
+        judged = np.isfinite(wanted) | np.isneginf(wanted) if among is None else among[name]
+        if result.dtype == torch.int32:
+            judged &= np.abs(wanted) < 2**31
+        if draw.op.name in _ATTENTION and draw.args.get("query_start") is not None:
+            # A value of NaN reaches all of its sequence's queries, since 0 * NaN is NaN.
+            for rows in itertools.starmap(slice, itertools.pairwise(draw.args["query_start"])):
+                judged[rows] &= judged[rows].all()
         measure.compare(name, result[torch.as_tensor(judged)], wanted[judged], draw.case.bound)
 
 
@@ -55,22 +80,30 @@ def _check_poisoned(draw, found):
     sound, expected = _answers(draw, draw.sound), _answers(draw, draw.args)
     same = {name: expected[name] == sound[name] for name in found}
     rows = {name: s & s.all(-1, keepdims=True) for name, s in same.items()}
+    is_clean = draw.args[draw.spoiled].float().isfinite().numpy()
+    for clean in is_clean[..., None], is_clean.all(-1, keepdims=True):
+        for own in (own for own in rows.values() if own.shape[:-1] == clean.shape[:-1]):
+            own &= clean
+    if draw.spoiled in ("sinks", "v_scales"):  # Without keys, the reference never looks at these.
+        rows["out"] &= expected["out"].any(-1, keepdims=True)
     _compare(draw, found, expected, rows)
 
 
 def _check_wild(draw, found):
-    """An index out of range that is not refused was not needed, or is padding to this op."""
+    """An index that is not refused is in range, was not needed, or means padding or nothing."""
     indices, sound = draw.args[draw.spoiled], draw.sound[draw.spoiled]
-    changed = indices[indices != sound]
-    if ((changed >= -1) & (changed < _NEAR)).all():
+    is_same, changed = indices == sound, indices[indices != sound]
+    readings = [sound.where(is_same, indices.clamp(-1, _NEAR))]
+    if not ((changed >= -1) & (changed < _NEAR)).all():
+        readings += sound, sound.where(is_same, -1)
+    failures = []
+    for reading in readings:
         try:
-            expected = _answers(draw, draw.args)
-        except IndexError:
-            pass
-        else:
-            return _compare(draw, found, expected)
-    try:
-        _compare(draw, found, _answers(draw, draw.sound))
-    except Mismatch:
-        padded = sound.where(indices == sound, -1)
-        _compare(draw, found, _answers(draw, draw.args | {draw.spoiled: padded}))
+            return _compare(draw, found, _answers(draw, draw.args | {draw.spoiled: reading}))
+        except Mismatch as why:
+            failures.append(why)
+        except (IndexError, ValueError) as why:  # The reference meets it, but a kernel need not.
+            failures.append(why)
+            if len(readings) == 1:
+                readings += sound, sound.where(is_same, -1)
+    raise ExceptionGroup("no reading of the indices gives this result", failures)

@@ -72,7 +72,10 @@ def altered(artifact, path, steps=None, **changes):
         for name, entry in artifact.manifest.entries.items()
     }
     manifest = dataclasses.replace(artifact.manifest, entries=entries, **changes)
-    path.write_bytes(Artifact.assemble(b"", manifest, {}).data)
+    plans = [entry.plan for entry in entries.values() if entry.plan]
+    names = {step.image for plan in plans for step in plan.steps if hasattr(step, "image")}
+    images = {name: artifact.member(name) for name in names}
+    path.write_bytes(Artifact.assemble(b"", manifest, images).data)
 
 
 @forked
@@ -316,7 +319,8 @@ def test_load_takes_the_newest_cubins_that_the_card_runs(tmp_path, chip, offered
 @forked
 def test_an_older_chips_artifact_must_fit_in_shared_memory(built, tmp_path):
     def enlarged(entry):
-        return Plan((), 0, (dataclasses.replace(entry.plan.steps[1], shared_bytes=100 << 10),))
+        launch = dataclasses.replace(entry.plan.steps[1], shared_bytes=100 << 10)
+        return dataclasses.replace(entry.plan, steps=(launch,))
 
     altered(Artifact.read(built / "cuda-sm80.vmfb"), tmp_path / "a.vmfb", enlarged)
     Machine("sm_80", "sm_86")

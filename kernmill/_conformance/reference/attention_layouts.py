@@ -31,15 +31,19 @@ def _attention(
     starts = np.arange(len(q) + 1) if query_start is None else query_start
     for seq, count in enumerate(np.diff(starts) if query_counts is None else query_counts):
         rows, first = starts[seq] + np.arange(count), 0 if first_key is None else first_key[seq]
+        row = seq if table_rows is None else table_rows[seq]
+        if not count or row == -1:
+            continue
         keys = np.arange(seq_lens[seq] - first)
-        pages = (first + keys[: len(keys) - count * (k_new is not None)]) // block_size
+        fresh = rows[max(count - len(keys), 0) :] if k_new is not None else []
+        pages = (first + keys[: len(keys) - len(fresh)]) // block_size
         if block_table is not None:
-            pages = block_table[seq if table_rows is None else table_rows[seq], pages]
+            pages = block_table[row, pages]
         positions = np.arange(count) + (0 if top_left else len(keys) - count)
         place = pages[pages >= 0], ((first + keys[: len(pages)]) % block_size)[pages >= 0]
         keys = np.delete(keys, np.flatnonzero(pages < 0))
 
-        def gathered(cache: Array, new: Array, place: Array = place, rows: Array = rows) -> Array:
+        def gathered(cache: Array, new: Array, place: Array = place, rows: Array = fresh) -> Array:
             return cache[place] if new is None else np.concatenate([cache[place], new[rows]])
 
         k = gathered(k_cache, k_new)

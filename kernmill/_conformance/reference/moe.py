@@ -44,7 +44,7 @@ def sum_experts(x: Array, weights: Array = None) -> Array:
 
 
 def _ranges(starts: Array, sizes: Array) -> list[slice]:
-    return [slice(start, start + m) for start, (m, _, _) in zip(starts, sizes, strict=True)]
+    return [slice(start, start + max(m, 0)) for start, (m, _, _) in zip(starts, sizes, strict=True)]
 
 
 def _ranged_linear(x: Array, weight: Array, starts: Array, sizes: Array, y: Array) -> None:
@@ -61,7 +61,7 @@ def _widen_ranges(
     tiles = scales.reshape(-1, scales.shape[1] // 4, 32, 4, 4).transpose(0, 3, 2, 1, 4)
     plain = tiles.reshape(scales.shape).repeat(16, 1)[:, : x.shape[1]]
     for first, rows in zip(scale_starts, _ranges(starts, sizes), strict=True):
-        x[rows] = values.reshape(x.shape)[rows] * plain[first:][: rows.stop - rows.start]
+        x[rows] = values.reshape(x.shape)[rows] * plain[first:][: len(x[rows])]
 
 
 def _ids_of_blocks(

@@ -111,7 +111,7 @@ def _quantize_dynamic(
         exponents = np.zeros((*found.shape[:-1], 4 * scales.shape[-2]), np.uint8)
         exponents[..., : found.shape[-1]] = np.log2(found) + 127
         found = exponents.view("<i4")
-    for own in [...] if counts is None else [(e, slice(n)) for e, n in enumerate(counts)]:
+    for own in [...] if counts is None else [(e, slice(max(n, 0))) for e, n in enumerate(counts)]:
         out[own], scales[own] = codes[own], found[own][..., None]
 
 

@@ -89,7 +89,7 @@ def _scan_in_place(
     first_column: Array, last_column: Array, block_size: int, **options: Any,
 ) -> None:  # fmt: skip
     for s, (row, tokens) in enumerate(_spans(len(u), u.shape[2], query_start)):
-        if (final := slot_table[s, last_column[s]]) < 0:
+        if last_column[s] == -1 or (final := slot_table[s, last_column[s]]) < 0:
             continue
         h = states[slot_table[s, initial_column[s]]] if has_state[s] else np.zeros_like(A)
         for done, t in enumerate(tokens, 1):
@@ -103,11 +103,11 @@ def _scan_in_place(
 
 def gated_delta_rule(
     q: Array, k: Array, v: Array, g: Array, beta: Array, states: Array = None,
-    scale: float | None = None, normalize: bool = False, **sequences: Any,
+    scale: float | None = None, normalize: bool = False, eps: float = 1e-6, **sequences: Any,
 ) -> Array:  # fmt: skip
     out, shape = np.zeros_like(v), (v.shape[2], k.shape[3], v.shape[3])
     if normalize:
-        q, k = (t / np.sqrt((t * t).sum(-1, keepdims=True) + 1e-6) for t in (q, k))
+        q, k = (t / np.sqrt((t * t).sum(-1, keepdims=True) + eps) for t in (q, k))
     q, k = (np.repeat(t, v.shape[2] // k.shape[2], 2) for t in (q, k))
 
     def step(state: Array, row: int, t: int) -> Array:

@@ -118,5 +118,7 @@ def get_cutlass_moe_mm_data(
         raise ArgumentError(
             f"problem_sizes1: expected {num_experts} rows, got {len(problem_sizes1)}"
         )
+    if n >= 2**30:
+        raise ArgumentError(f"n: expected a size that fits int32 twice, got {n}")
     results = expert_offsets, problem_sizes1, problem_sizes2, input_permutation, output_permutation
     ops._expert_problems(topk_ids, *results, n, k, blockscale_offsets)
