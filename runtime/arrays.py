@@ -48,6 +48,9 @@ def aligned_empty(shape: Shape, dtype: str) -> Any:
 class Family:
     """Arrays of any library that speaks DLPack. Results come back as NumPy or device arrays."""
 
+    # Given some arrays, makes a quick test that others have their types, shapes and strides.
+    make_test: Callable[..., Callable[..., bool]] | None = None
+
     def key(self, array: Any) -> Hashable:
         """Equal for arrays with equal facts, and quick to make."""
         return self.facts(array)
@@ -118,6 +121,10 @@ class _Torch(Family):
     def __init__(self) -> None:
         self._torch = sys.modules["torch"]
         self.address = self._torch.Tensor.data_ptr  # type: ignore[method-assign]
+        if guards := getattr(self._torch._C._dynamo.guards, "TensorGuards", None):
+            # What torch.compile checks its own inputs with, in one native call.
+            static = {"dynamic_dims_sizes": None, "dynamic_dims_strides": None}
+            self.make_test = lambda *tensors: guards(*tensors, **static).check
 
     def key(self, array: Any) -> Hashable:
         try:

@@ -24,7 +24,7 @@ def _attention(
     table_rows: Array = None, query_counts: Array = None, k_new: Array = None,
     v_new: Array = None, first_key: Array = None, top_left: bool = False,
     lookahead: int = 0, window: float = np.inf, softcap: float | None = None,
-    return_lse: bool = False,
+    causal: bool = True, return_lse: bool = False,
 ) -> Array | tuple[Array, ...]:  # fmt: skip
     size, block_size = value_size or v_cache.shape[3], k_cache.shape[1]
     out, lse = np.zeros((*q.shape[:2], size)), np.full(q.shape[:2], -np.inf)
@@ -49,7 +49,7 @@ def _attention(
         k = gathered(k_cache, k_new)
         v = k[..., :size] if value_size else gathered(v_cache, v_new)
         ahead = keys - positions[:, None, None]
-        bias = np.where((-window < ahead) & (ahead <= lookahead), 0, -np.inf)
+        bias = np.where((-window < ahead) & ((ahead <= lookahead) | (not causal)), 0, -np.inf)
         out[rows], lse[rows] = _attend_masked(q[rows], k, v, bias, softcap=softcap)
     return (out, lse) if return_lse else out
 
@@ -93,7 +93,7 @@ def _walk(
     parked = top if causal else keys
     blocks, columns, verticals = list[int](), list[int](), list(verticals)
     start = next((i for i, slash in enumerate(slashes) if slash < top), len(slashes) - 1)
-    slash, *rest = slashes[start:]
+    slash, *rest = slashes[start:] if len(slashes) else [top + 1]
     low = parked if slash > top else max(top - slash, height) - height
     high = low + (width if slash > top else height)
     while True:

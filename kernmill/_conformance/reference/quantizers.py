@@ -125,6 +125,8 @@ def _quantize_swizzled(
     x: Array, out: Array, scales: Array, global_scale: Array, starts: Array = None,
     scale_starts: Array = None, **source: Any,
 ) -> None:  # fmt: skip
+    if not len(x):
+        return
     y = _numbers(x, **source)
     tiles = scales.reshape(-1, -(-y.shape[1] // 64), 32, 4, 4)
     matrix = tiles.transpose(0, 3, 2, 1, 4).reshape(-1, 4 * tiles.shape[1]).copy()
