@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 # Idle OpenMP threads would spin on the cores that the other test processes need.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8
 
-.PHONY: demo test test-targets lint clean
+.PHONY: demo test test-long test-targets lint clean
 
 demo: .venv/examples.installed
 	$(BIN)/kernmill compile examples/layer.toml --target x86-amx,x86-avx512,x86-avx512vnni,x86-avx512f,x86-avx2,x86-generic,arm-neon,cuda-sm90 --out dist
@@ -13,7 +13,10 @@ demo: .venv/examples.installed
 	$(BIN)/python examples/generate.py
 
 test: .venv/dev.installed
-	$(PYTEST) -m 'not targets' $(ARGS)
+	$(PYTEST) -m 'not long and not targets' $(ARGS)
+
+test-long: .venv/dev.installed
+	$(PYTEST) -m 'long and not targets' $(ARGS)
 
 test-targets: .venv/dev.installed
 	$(PYTEST) -m targets $(ARGS)

@@ -30,6 +30,7 @@ SERVE = """
 """
 
 
+@pytest.mark.long
 def test_the_folder_serves_any_batch_without_a_compiler_or_a_trace(tmp_path, capsys):
     source, out, settings = tmp_path / "model", tmp_path / "out", dict(os.environ)
     tiny.config("qwen3", dtype="bfloat16").save_pretrained(source)
@@ -44,6 +45,7 @@ def test_the_folder_serves_any_batch_without_a_compiler_or_a_trace(tmp_path, cap
     assert processes.python(SERVE, source, **settings).split() == ["False"]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", tiny.CONFIGS)
 def test_the_config_alone_names_every_artifact_that_the_model_uses(name, tmp_path, monkeypatch):
     tiny.config(name).save_pretrained(tmp_path)

@@ -62,6 +62,7 @@ def pages_with(*languages):
     return [page for page in PAGES if any(kind in languages for kind, _, _ in fences(page))]
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("error::kernmill.SlowPathWarning")
 @pytest.mark.parametrize(
     "page",

@@ -27,6 +27,7 @@ def test_64_greedy_tokens_equal_those_of_transformers():
     assert list(sequence.greedy(prompt, 64)) == expected.tolist()
 
 
+@pytest.mark.long
 def test_the_script_answers_with_quantized_weights():
     options = "--quantize", "int8", "--tokens", 16, "--prompt", "What is the capital of France?"
     output = processes.run(sys.executable, SCRIPT, *options)

@@ -32,6 +32,7 @@ def torchrun(*arguments, nodes=1):
     return "".join(processes.finish(process)[0] for process in started)
 
 
+@pytest.mark.long
 def test_two_processes_give_the_tokens_of_one(tmp_path):
     """SmolLM2 has three KV heads. Its first layers compile faster than all, and tie more often."""
     layers = transformers.AutoModelForCausalLM.from_pretrained(MODEL, num_hidden_layers=4)
@@ -43,6 +44,7 @@ def test_two_processes_give_the_tokens_of_one(tmp_path):
     assert re.sub(r"[\d.]+ tokens/s", "", together) == re.sub(r"[\d.]+ tokens/s", "", alone)
 
 
+@pytest.mark.long
 def test_the_manuals_script_on_two_nodes(tmp_path):
     (script := tmp_path / "script.py").write_text(blocks("docs/distributed.md", "py"))
     assert torchrun(script, nodes=2) == "4 ranks, and shares_memory is False\n"

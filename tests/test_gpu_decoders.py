@@ -39,7 +39,11 @@ PRODUCTS = [
 EXPERTS = [(BF16, "q4_k", None), (BF16, "block_fp8", "fp8"), (F16, "sparse_fp8", "fp8")]
 
 pytestmark = pytest.mark.parametrize(
-    "where", ["emulated", pytest.param("cuda", marks=pytest.mark.gpu)]
+    "where",
+    [
+        pytest.param("emulated", marks=pytest.mark.targets),
+        pytest.param("cuda", marks=pytest.mark.gpu),
+    ],
 )
 
 

@@ -75,6 +75,7 @@ def test_the_wheel_holds_every_source_file(repository, wheel):
         assert {name for name in archive.namelist() if ".dist-info/" not in name} == expected
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("origin", ["wheel", "git"])
 def test_an_installation_compiles_and_a_bare_runtime_loads(origin, repository, wheel, tmp_path):
     everything = [d for d in importlib.metadata.distributions() if d.name != "kernmill"]

@@ -19,7 +19,8 @@ def _runs():
     for case in CASES:
         op, names = OPS[case.op], ["host", "emulated", "cuda", "definition"]
         if op.heavy or case.portable:  # The other ops' templates are the same on every tier.
-            names += LOWER_TIERS
+            # x86-avx512f is x86-avx512vnni, but for its products of integers.
+            names += [n for n in LOWER_TIERS if n != "x86-avx512f" or "int8" in str(case)]
         if case.portable:
             names += ["x86-generic", *["host:plain"] * op.heavy]
             names += ["host:generated"] * op.generated
