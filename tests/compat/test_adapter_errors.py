@@ -32,7 +32,7 @@ def test_other_errors_pass_as_they_are(error, monkeypatch):
     monkeypatch.setattr(ops, "rms_norm", fail)
     with pytest.raises(error):
         vllm.rms_norm(X, X, X[0], 1e-6)
-    with pytest.raises(TypeError, match="missing 1 required positional argument"):
+    with pytest.raises(TypeError, match=r"missing .* argument: 'epsilon'"):
         vllm.rms_norm(X, X, X[0])
 
 
