@@ -9,6 +9,7 @@ import torch._functorch.config
 
 import kernmill as km
 from kernmill._conformance.slice import SLICE
+from kernmill.runtime import status
 from kernmill.targets import toolchain
 
 HAS_GPU = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
@@ -75,6 +76,12 @@ def _cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _no_warning_given_yet():
+    """A slow path warns once in a process, and another test may have taken it."""
+    status._warned.clear()
 
 
 @pytest.fixture

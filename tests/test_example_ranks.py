@@ -88,6 +88,7 @@ def _precompile(rank):
             _logits(Model(small_model(), "meta", "int8", ranks=communicator))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("hosts", [1, 2])
 def test_uneven_shares_give_the_logits_of_one_process(hosts):
     ranks.run(_same_logits, 2, "cpu", hosts)
