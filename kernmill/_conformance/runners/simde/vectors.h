@@ -65,6 +65,10 @@ INSTRUCTION __m512 _mm512_scalef_ps(__m512 x, __m512 power) {
   return x;
 }
 
+#undef _mm512_madd_epi16
+INSTRUCTION __m512i _mm512_madd_epi16(__m512i a, __m512i b) { return simde_mm512_madd_epi16(a, b); }
+#undef _mm512_maddubs_epi16
+INSTRUCTION __m512i _mm512_maddubs_epi16(__m512i a, __m512i b) { return simde_mm512_maddubs_epi16(a, b); }
 #undef _mm512_dpbusd_epi32
 INSTRUCTION __m512i _mm512_dpbusd_epi32(__m512i sums, __m512i a, __m512i b) { return simde_mm512_dpbusd_epi32(sums, a, b); }
 
