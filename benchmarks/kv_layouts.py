@@ -64,10 +64,10 @@ class _Batch:
         wide = ([x.transpose(0, 1)[None].float() for x in seq] for seq in each)
         return torch.cat([sdpa(*x, mask, enable_gqa=True)[0].transpose(0, 1) for x in wide])
 
-    def native(self, writes: bool) -> Run:
+    def native(self, writes: bool, mixed: bool = False) -> Run:
         (caches, table), out = _shuffled(self.kv, PAGE), torch.empty_like(self.q)
         (k, v), new, slots = caches.to(self.dtype), list(self.new), table[:, -1] * PAGE + PAGE - 1
-        batch = table, self.lengths, self.starts if self.queries > 1 else None
+        batch = table, self.lengths, self.starts if mixed or self.queries > 1 else None
 
         def run() -> Tensor:
             if writes:
@@ -75,6 +75,9 @@ class _Batch:
             return ops.paged_attention(self.q, k, v, *batch, out=out)
 
         return run
+
+    def query_start(self) -> Run:
+        return self.native(writes=False, mixed=True)
 
     def x_split(self) -> Run:
         (caches, table), out = _shuffled(self.kv, PAGE), torch.empty_like(self.q)
@@ -93,14 +96,19 @@ class _Batch:
         rest = self.starts, self.lengths, SCALE, True, None, -1, -1, table, 0.0, self.one, None
         return giving(out, vllm.cpu_attention_with_kv_cache, self.q, *caches, out, *rest)
 
-    def token_pool(self) -> Run:
-        (pools, slots), out = _shuffled(self.kv, 1), torch.empty_like(self.q)
+    def token_pool_in_runs(self) -> Run:
+        return self.token_pool(PAGE)
+
+    def token_pool(self, run: int = 1) -> Run:
+        (pools, runs), out = _shuffled(self.kv, run), torch.empty_like(self.q)
+        pools = pools.flatten(1, 2)
+        slots = (runs[..., None] * run + torch.arange(run, device=out.device)).flatten(1).int()
         batch = slots, torch.arange(len(slots), device=out.device), self.lengths.long()
         if self.queries == 1:
-            args = *pools[:, :, 0], out, *self.new, slots[:, -1].long(), self.one, *batch
+            args = *pools, out, *self.new, slots[:, -1].long(), self.one, *batch
             return giving(out, sglang.decode_attention_cpu, self.q, *args, SCALE, 0.0)
         rows = self.starts.diff(), self.starts[:-1], self.queries
-        args = *self.new, out, *pools[:, :, 0], *batch, *rows
+        args = *self.new, out, *pools, *batch, *rows
         return giving(out, sglang.extend_attention_cpu, self.q, *args, SCALE, 0.0)
 
     def packed(self) -> Run:
@@ -113,7 +121,7 @@ def attention(layout: str, seqs: int, length: int, queries: int, device: str) ->
     dtype = torch.float8_e4m3fn if layout.endswith(" fp8") else torch.bfloat16
     batch = _Batch(seqs, length, queries, dtype, device)
     method = layout.removesuffix(" fp8").replace("-", "_").replace(" ", "_")
-    native = partial(batch.native, layout == "token pool" and queries == 1)
+    native = partial(batch.native, layout.startswith("token pool") and queries == 1)
     pairs = seqs * queries * (2 * length - queries + 1) // 2
     sizes = batch.kv.numel() * dtype.itemsize, 4 * pairs * HEADS * SIZE
     return Work(batch.reference, {"kernmill": getattr(batch, method), NATIVE: native}, *sizes)

@@ -12,8 +12,8 @@ from kernmill.runtime.weight import Weight
 _CAPACITY = 1024
 
 
-def _itself(value: Hashable) -> Hashable:
-    return value
+def _typed(value: Hashable) -> Hashable:
+    return type(value), value  # True equals 1, but a check accepts only one of them.
 
 
 class _KeyMakers(dict[type, Callable[[Any], Hashable]]):
@@ -26,7 +26,7 @@ class _KeyMakers(dict[type, Callable[[Any], Hashable]]):
         elif issubclass(kind, float):
             maker = type  # A run-time value.
         elif issubclass(kind, int | str | None):
-            maker = _itself
+            maker = _typed
         elif arrays.is_wrapper(kind):
             maker = type  # Always refused.
         elif family := arrays.family_of_type(kind):

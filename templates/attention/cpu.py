@@ -23,9 +23,9 @@ def skeleton(shape: Shape, target: Target) -> Skeleton:
         return _split(shape)
     lanes = target.lanes
     widths = round_up(shape.head_size, 2 * lanes) + round_up(shape.value_size, lanes)
+    run = 8 if shape.kv_heads * shape.head_size >= 512 else 16  # A run is several KiB.
     if not shape.mixed and not (shape.is_wide and shape.group > 32):  # Else MLA: like prefill.
-        rule = 8 if shape.kv_heads * shape.head_size >= 512 else 16  # A run is several KiB.
-        run = tuning.choose(f"decode: {shape}", rule, (4, 8, 16), tokens=16, length=1024)
+        run = tuning.choose(f"decode: {shape}", run, (4, 8, 16), tokens=16, length=1024)
         return Skeleton(
             "attention/cpu.cc.j2",
             tile_rows=shape.group,
@@ -33,7 +33,7 @@ def skeleton(shape: Shape, target: Target) -> Skeleton:
             wanted_units=16 * _THREADS,  # To even out a ragged batch.
             most_splits=4 * _THREADS,  # Each starts with nothing fetched.
             shortest_split=64,
-            scratch=4 * shape.heads * (widths + 2 * lanes + 16),
+            scratch=_row_states(shape, widths, lanes),
             constants=(("uneven", True), ("run", run), ("many_rows", False), ("matrix", 0)),
         )
     wide = 3 if target.vector_registers >= 16 else 1  # The vectors across a band's rows.
@@ -49,14 +49,22 @@ def skeleton(shape: Shape, target: Target) -> Skeleton:
     if matrix:
         rows, wide = round_up(rows, matrix), matrix // lanes
         widths = round_up(shape.head_size, matrix) + round_up(shape.value_size, matrix)
-    constants = {"uneven": True, "run": 16, "many_rows": True, "keys": keys, "wide": wide}
+    constants = {"uneven": True, "run": run, "many_rows": True, "keys": keys, "wide": wide}
+    bands = 4 * ((rows + keys) * widths + wide * lanes * keys + 4 * rows)
     return Skeleton(
         "attention/cpu.cc.j2",
         tile_rows=rows,
         wanted_units=(4 if shape.mixed else 2) * _THREADS,  # MLA has large parts to merge.
-        scratch=4 * ((rows + keys) * widths + wide * lanes * keys + 4 * rows),
+        most_splits=4 * _THREADS,
+        gathers_heads=shape.mixed and shape.kv_heads > 1 and shape.group <= wide * lanes // 2,
+        scratch=max(bands, _row_states(shape, widths, lanes)),
         constants=(*constants.items(), ("matrix", matrix)),
     )
+
+
+def _row_states(shape: Shape, widths: int, lanes: int) -> int:
+    """The bytes for all heads of one query: see cpu_few_rows.h.j2."""
+    return 4 * shape.heads * (widths + 2 * lanes + 16)
 
 
 def split_unmet(shape: Shape) -> Iterator[str]:

@@ -37,6 +37,7 @@ class Skeleton(NamedTuple):
     template: str
     tile_rows: int
     heads_together: int = 1  # KV heads in a unit.
+    gathers_heads: bool = False  # In a mixed batch, a unit may take all KV heads of one query.
     wanted_units: Size = 64  # Keys are split until there are about this many.
     most_splits: Size = MOST_SPLITS
     shortest_split: int = 256

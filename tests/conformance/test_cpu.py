@@ -68,3 +68,17 @@ def test_attention_splits_for_many_threads(backend, batches):
             assert error_of(backend, "paged_attention", args) < reference.TOLERANCE[F16]
     finally:
         km.set_num_threads(None)
+
+
+@pytest.mark.parametrize("head_major", [False, True])
+def test_single_queries_of_a_mixed_batch_take_all_heads_at_once(backend, head_major):
+    """With one thread, each of these batches has enough units for that."""
+    decode, among_others = [(1, 1100)], [(1, 300), (40, 45), (1, 1), (0, 9), (2, 70), (1, 37)]
+    km.set_num_threads(1)
+    try:
+        for args in cases.paged_attention(F16, 12, 4, 80, 16, (decode, among_others)):
+            for name in ("k_cache", "v_cache") * head_major:
+                args[name] = args[name].transpose(1, 2).contiguous().transpose(1, 2)
+            assert error_of(backend, "paged_attention", args) < reference.TOLERANCE[F16]
+    finally:
+        km.set_num_threads(None)

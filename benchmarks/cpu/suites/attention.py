@@ -32,12 +32,16 @@ def _row(name: str, work: Callable[[str], Work], *peers: str) -> Row[_Shared]:
 
 _TORCH = "torch eager", "torch.compile"
 _SDPA = "torch sdpa", "torch sdpa, whole keys as values"
+_LAYOUTS = "query start", "x-split", "x-split fp8", "head-major", "token pool", "token pool in runs"
 ROWS = [
     *(
         _row(f"layout {layout} 16x1024", partial(attention, layout, 16, 1024, 1), NATIVE)
-        for layout in ("x-split", "x-split fp8", "head-major", "token pool")
+        for layout in _LAYOUTS
     ),
-    _row("layout x-split 1x4096", partial(attention, "x-split", 1, 4096, 1), NATIVE),
+    *(
+        _row(f"layout {layout} 1x4096", partial(attention, layout, 1, 4096, 1), NATIVE)
+        for layout in _LAYOUTS[:2]
+    ),
     _row("layout token pool extend", partial(attention, "token pool", 1, 1024, 512), NATIVE),
     _row("layout packed prefill", partial(attention, "packed", 1, 1024, 1024), NATIVE),
     _row("mla 16 heads 16x1024", partial(kv_layouts.mla, 16, 16, 1024), *_SDPA),

@@ -10,7 +10,7 @@ from benchmarks.kv_layouts import Work, attention
 _WORK: dict[str, Callable[[str], Work]] = {
     **{
         f"layout {layout} {seqs}x{length}": partial(attention, layout, seqs, length, 1)
-        for layout in ("x-split", "x-split fp8", "head-major", "token pool")
+        for layout in ("query start", "x-split", "x-split fp8", "head-major", "token pool")
         for seqs, length in ((1, 8192), (32, 2048))
     },
     "layout token pool, extend 4x1024 of 2048": partial(attention, "token pool", 4, 2048, 1024),
