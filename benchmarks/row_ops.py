@@ -1,4 +1,4 @@
-"""Memory-bound ops on 2048 tokens in bf16, each as kernmill's call and as plain torch.
+"""Memory-bound ops on 2048 tokens in bf16, or on logits, as kernmill's call and as plain torch.
 
 Both allocate their results, and return them with whatever they changed in place. The first is
 checked, fp8 codes as their bytes.
@@ -17,6 +17,7 @@ from kernmill.compat import vllm
 
 TOKENS, HIDDEN, HEADS, KV_HEADS, HEAD = 2048, 4096, 32, 8, 128
 EXPERTS, FP8 = 16, torch.float8_e4m3fn
+LOGITS, BEST = (256, 32768), 2048
 
 
 class Work(NamedTuple):
@@ -65,6 +66,10 @@ _INPUTS: dict[str, Callable[[], Tensor]] = {
     "global_scale": partial(torch.full, (1,), 497.3),
     "order": partial(torch.randperm, HIDDEN, dtype=torch.int32),
     "global_scales": partial(torch.full, (EXPERTS,), 97.3),
+    "logits": partial(torch.randn, LOGITS),
+    "marks": lambda: torch.rand(LOGITS) < 0.02,
+    "penalties": partial(torch.full, LOGITS[:1], 1.1),
+    "lengths": partial(torch.full, LOGITS[:1], LOGITS[1], dtype=torch.int32),
     "starts": lambda: torch.arange(0, TOKENS + 1, TOKENS // EXPERTS, dtype=torch.int32),
 }
 
@@ -175,6 +180,22 @@ def _packed(x: Tensor) -> tuple[Tensor, Tensor]:
     return results
 
 
+def _penalized(logits: Tensor, prompt: Tensor, output: Tensor, penalties: Tensor) -> Tensor:
+    factors = torch.where(prompt | output, penalties[:, None], 1)
+    return logits.copy_(torch.where(logits > 0, logits / factors, logits * factors))
+
+
+def _our_penalized(logits: Tensor, *more: Tensor) -> Tensor:
+    vllm.apply_repetition_penalties_(logits, *more)
+    return logits
+
+
+def _our_top_k(logits: Tensor, lengths: Tensor) -> Tensor:
+    indices = lengths.new_empty(len(logits), BEST)
+    vllm.top_k_per_row_decode(logits, 1, lengths, indices, len(logits), *logits.stride(), BEST)
+    return indices
+
+
 _silu_and_mul = partial(_gated, functional.silu)
 _gelu_tanh = partial(functional.gelu, approximate="tanh")
 _to_fp8, _to_int8 = (partial(ops.quantize_rows, format=name) for name in ("fp8", "int8"))
@@ -237,4 +258,8 @@ WORK = {
     ),
     "vllm-fp8-packed": Work("x", _packed, partial(_fp8, group=128, power_of_two=True)),
     "vllm-permute_cols": Work("x order", vllm.permute_cols, lambda x, order: x[:, order]),
+    "vllm-penalties": Work("logits marks marks penalties", _our_penalized, _penalized),
+    "vllm-top-k": Work(
+        "logits lengths", _our_top_k, lambda x, _: x.topk(BEST, sorted=False).indices.sort().values
+    ),
 }

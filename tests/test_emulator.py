@@ -50,3 +50,11 @@ def test_a_missing_barrier_gives_a_wrong_result():
 def test_a_barrier_that_only_some_threads_reach_is_caught():
     with pytest.raises(emulator.Failure, match="only some threads reach a barrier"):
         rms_norm(r"(?m)^\s+team_sync\(\);$", "if (warp() == 0) team_sync();")
+
+
+def test_a_kernel_that_never_ends_is_stopped(monkeypatch):
+    barrier = r"(?m)^\s+team_sync\(\);$"
+    emulator.build.machine()  # Its own build is not to be cut short.
+    monkeypatch.setattr(emulator.build, "_MOST_SECONDS", 3)
+    with pytest.raises(emulator.Failure, match="did not end within 3 s"):
+        rms_norm(barrier, "for (volatile int zero = 0; zero == 0;) {}")

@@ -185,6 +185,7 @@ def with_manifest(artifact, document):
     return with_digest(stream.getvalue())
 
 
+@pytest.mark.filterwarnings("ignore::kernmill.SlowPathWarning")
 def test_a_damaged_manifest_with_a_right_digest_is_refused_or_usable(rng, original, tmp_path):
     path, text, refused = tmp_path / "a.vmfb", original.member(MANIFEST), 0
     for _ in range(12):

@@ -27,6 +27,7 @@ _KERNEL_FLAGS = (
     *("-shared", "-fPIC", "-fvisibility=hidden", "-nostdlib"),
 )
 _MACHINE_FLAGS = ("-O2", "-fno-builtin-memmove", "-rdynamic", "-Wl,--no-as-needed")
+_MOST_SECONDS = 900  # Of one run. The cases take seconds.
 _MACROS = re.compile(r"(?m)^#define (INLINE|OUTLINED|UNROLL|SHARED|KERNEL)\b.*\n")
 _STATIC_SHARED = re.compile(r"(?m)^( *SHARED [^;,]*?)(\w+)(\[[^;,]*\])?;")
 
@@ -48,7 +49,10 @@ def obstacle() -> str | None:
 
 
 def execute(*command: str | Path, given: bytes = b"") -> bytes:
-    done = subprocess.run(command, input=given, capture_output=True)
+    try:
+        done = subprocess.run(command, input=given, capture_output=True, timeout=_MOST_SECONDS)
+    except subprocess.TimeoutExpired:
+        raise Failure(f"{command[0]} did not end within {_MOST_SECONDS} s") from None
     if done.returncode:
         raise Failure(f"status {done.returncode}: {done.stderr.decode(errors='replace')[:4000]}")
     return done.stdout

@@ -1,4 +1,4 @@
-"""The Hadamard transform, and the ops on logits. Each is one template for CPUs and GPUs alike."""
+"""The Hadamard transform, and the ops on logits."""
 
 from collections.abc import Iterator
 
@@ -77,7 +77,7 @@ def _top_k_indices(call: Call, target: Target) -> Iterator[Launch]:
         constants={"k": call["indices"].shape[1], "bins": _BINS},
         faults={"BAD_RANGE": bad_index(call.op, "starts and ends", "columns of logits")},
         team=512,
-        scratch=4 * (_BINS + 2),
+        scratch=0 if target.device == "cpu" else 4 * (_BINS + 2),
     )
 
 
@@ -85,5 +85,5 @@ KERNELS = (
     Kernel("hadamard_transform", "rows", "tuned", _hadamard_transform),
     Kernel("_select_columns", "rows", "tuned", _select_columns),
     Kernel("_penalize", "rows", "tuned", _penalize),
-    Kernel("_top_k_indices", "rows", "portable", _top_k_indices),
+    Kernel("_top_k_indices", "rows", "tuned", _top_k_indices),
 )

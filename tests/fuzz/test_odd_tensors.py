@@ -191,3 +191,11 @@ def test_a_misaligned_weight_is_refused_on_a_gpu(gpu):
     shifted = codes.new_empty(codes.numel() + 4)[4:].view(codes.shape).copy_(codes)
     with pytest.raises(km.ArgumentError, match="multiples of 16 bytes"):
         ops.linear(x, restore(weight.descriptor, [shifted, *others]))
+
+
+def test_one_is_not_taken_for_a_remembered_true():
+    x, cache = torch.randn(1, 1, 8), torch.randn(1, 4, 1, 8)
+    args = x, cache, cache, torch.zeros(1, 1).int(), torch.ones(1).int()
+    km.ops.paged_attention(*args, causal=True)
+    with pytest.raises(km.ArgumentError, match="causal"):
+        km.ops.paged_attention(*args, causal=1)

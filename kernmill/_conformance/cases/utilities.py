@@ -39,5 +39,5 @@ CASES = [
     case(hadamard_transform, BF16, 4, strided=True),
     case(_select_columns, F16, 203, strided=True, bound=IDENTICAL),
     case(_penalize, F32, 4203, strided=True),
-    case(_top_k_indices, F32, 100, strided=True),
+    case(_top_k_indices, F32, 100, strided=True, portable=True),
 ]

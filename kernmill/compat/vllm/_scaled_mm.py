@@ -7,7 +7,7 @@ from torch import Tensor
 
 from kernmill import formats, ops
 from kernmill.compat import _gemm
-from kernmill.compat._arguments import per_row
+from kernmill.compat._arguments import per_row, with_axes
 from kernmill.compat._engine import vllm
 from kernmill.compat._gemm import REPACKED
 from kernmill.compat._weights import packed
@@ -19,9 +19,10 @@ from kernmill.targets import TARGETS
 
 
 def _weight(b: Tensor, scales: Tensor, *, blocks: bool) -> Weight:
+    rows = with_axes("b", b, "K", "N").T
     if blocks:
-        return formats.from_fp8(b.T, scales.T, block=(128, 128))
-    return _gemm.byte_weight(b.T, scales)
+        return formats.from_fp8(rows, scales.T, block=(128, 128))
+    return _gemm.byte_weight(rows, scales)
 
 
 @vllm("linear", writes="out", note=REPACKED)
@@ -36,7 +37,8 @@ def cutlass_scaled_mm(
 
 def _adjusted_weight(b: Tensor, scales: Tensor, azp_adj: Tensor) -> Weight:
     """The caller's column sums, which may include a zero point, take the place of the weight's."""
-    weight = formats.from_int8(b.T, scales.flatten(), input_symmetric=False)
+    rows = with_axes("b", b, "K", "N").T
+    weight = formats.from_int8(rows, scales.flatten(), input_symmetric=False)
     if azp_adj.numel() != b.shape[1] or azp_adj.dtype != torch.int32:
         raise ArgumentError(
             f"azp_adj: expected {b.shape[1]} of int32, got {azp_adj.numel()} of {azp_adj.dtype}"
