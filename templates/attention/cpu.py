@@ -10,6 +10,7 @@ from kernmill.templates.attention.skeleton import Shape, Skeleton
 from kernmill.templates.symbolic import round_up, symbol
 
 _THREADS = symbol("cpu.threads")
+_MOST_ROW_STATES = 256  # They stay in L2.
 _MATRIX_BLOCK = 32  # A matrix unit takes multiples of so many rows, keys and columns.
 
 
@@ -33,7 +34,7 @@ def skeleton(shape: Shape, target: Target) -> Skeleton:
             wanted_units=16 * _THREADS,  # To even out a ragged batch.
             most_splits=4 * _THREADS,  # Each starts with nothing fetched.
             shortest_split=64,
-            scratch=_row_states(shape, widths, lanes),
+            scratch=_row_states(shape.heads, widths, lanes),
             constants=(("uneven", True), ("run", run), ("many_rows", False), ("matrix", 0)),
         )
     wide = 3 if target.vector_registers >= 16 else 1  # The vectors across a band's rows.
@@ -50,21 +51,23 @@ def skeleton(shape: Shape, target: Target) -> Skeleton:
         rows, wide = round_up(rows, matrix), matrix // lanes
         widths = round_up(shape.head_size, matrix) + round_up(shape.value_size, matrix)
     constants = {"uneven": True, "run": run, "many_rows": True, "keys": keys, "wide": wide}
+    gathered = min(wide * lanes // 2, _MOST_ROW_STATES // shape.kv_heads)
+    gathered *= shape.mixed and shape.kv_heads > 1 and gathered >= shape.group
     bands = 4 * ((rows + keys) * widths + wide * lanes * keys + 4 * rows)
     return Skeleton(
         "attention/cpu.cc.j2",
         tile_rows=rows,
         wanted_units=(4 if shape.mixed else 2) * _THREADS,  # MLA has large parts to merge.
         most_splits=4 * _THREADS,
-        gathers_heads=shape.mixed and shape.kv_heads > 1 and shape.group <= wide * lanes // 2,
-        scratch=max(bands, _row_states(shape, widths, lanes)),
+        gathered_rows=gathered,
+        scratch=max(bands, _row_states(shape.kv_heads * gathered, widths, lanes)),
         constants=(*constants.items(), ("matrix", matrix)),
     )
 
 
-def _row_states(shape: Shape, widths: int, lanes: int) -> int:
-    """The bytes for all heads of one query: see cpu_few_rows.h.j2."""
-    return 4 * shape.heads * (widths + 2 * lanes + 16)
+def _row_states(count: int, widths: int, lanes: int) -> int:
+    """Their bytes: see cpu_few_rows.h.j2."""
+    return 4 * count * (widths + 2 * lanes + 16)
 
 
 def split_unmet(shape: Shape) -> Iterator[str]:

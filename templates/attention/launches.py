@@ -94,7 +94,7 @@ def _cuts(call: Call, shape: Shape, skeleton: Skeleton) -> _Cuts:
         spared = tiles + seqs if call["query_counts"] else tiles
     splits = most(1, least(div(skeleton.wanted_units, most(tiles * across, 1)), possible))
     args = {"tiles": spared}
-    if skeleton.gathers_heads and not call["k_new"]:  # Whose heads lie otherwise than a cache's.
+    if skeleton.gathered_rows and not call["k_new"]:  # Whose heads lie otherwise than a cache's.
         for_decode = least(ceil_div(4 * skeleton.wanted_units, most(seqs, 1)), possible)
         splits = most(splits, for_decode * at_most(tokens, seqs))
         args["gathers"] = at_most(skeleton.wanted_units, seqs * splits)  # If enough units remain.

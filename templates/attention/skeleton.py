@@ -37,7 +37,7 @@ class Skeleton(NamedTuple):
     template: str
     tile_rows: int
     heads_together: int = 1  # KV heads in a unit.
-    gathers_heads: bool = False  # In a mixed batch, a unit may take all KV heads of one query.
+    gathered_rows: int = 0  # In a mixed batch, a unit of so few rows may take all KV heads.
     wanted_units: Size = 64  # Keys are split until there are about this many.
     most_splits: Size = MOST_SPLITS
     shortest_split: int = 256

@@ -71,9 +71,9 @@ def test_attention_splits_for_many_threads(backend, batches):
 
 
 @pytest.mark.parametrize("head_major", [False, True])
-def test_single_queries_of_a_mixed_batch_take_all_heads_at_once(backend, head_major):
+def test_few_queries_of_a_mixed_batch_take_all_heads_at_once(backend, head_major):
     """With one thread, each of these batches has enough units for that."""
-    decode, among_others = [(1, 1100)], [(1, 300), (40, 45), (1, 1), (0, 9), (2, 70), (1, 37)]
+    decode, among_others = [(1, 1100)], [(1, 300), (40, 45), (1, 1), (0, 9), (2, 70), (8, 37)]
     km.set_num_threads(1)
     try:
         for args in cases.paged_attention(F16, 12, 4, 80, 16, (decode, among_others)):
