@@ -99,7 +99,7 @@ def _few_rows(decoder: Decoder | None, target: Target) -> int:
 def _register_rows(dtype: str, target: Target) -> int:
     if target.isa == "avx512" and not target.dot_products:
         # Pairs of small codes have 16-bit sums of their own. Larger codes are split in two.
-        return {"i8": 3, "i16": 5}.get(dtype, 6)
+        return {"i8": 3, "i16": 4}.get(dtype, 6)
     return 6 if target.vector_registers >= 16 else 2
 
 
