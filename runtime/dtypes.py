@@ -209,10 +209,11 @@ class WeightType:
             return Part(name, dtype, 8 * DTYPES[dtype].size, step)
 
         k, group, mins = self.shape[-1], self.group_size, FORMATS[self.format].mins
+        zero_bits = 4 if self.bits < 4 and group <= 16 else 8  # Where a byte would be much.
         candidates = (
             (True, Part("codes", "u8", self.low_bits, 2 if self.sparse else 1)),
             (True, array("scales", self.scale, group)),
-            (not self.symmetric and not mins, array("zeros", "u8", group)),
+            (not self.symmetric and not mins, Part("zeros", "u8", zero_bits, group)),
             (self.bits > self.low_bits, Part("high", "u8", self.bits - self.low_bits, 1)),
             (self.sparse, Part("positions", "u8", 4, 4, padding=0b0100)),
             (mins, array("mins", "u8", group)),

@@ -1,7 +1,7 @@
 """The layout "mma16.v1", for NVIDIA's tensor cores. A block stands for 64 columns."""
 
 from kernmill.runtime.dtypes import Part, WeightType
-from kernmill.runtime.tiling import SIDE_BY_SIDE, Tiling
+from kernmill.runtime.tiling import Tiling, side_by_side
 
 # By the width of a code. Each lane of a warp reads its part of mma's A operands at once. Bytes lie
 # in cores of 8 rows by 16 instead, which wgmma reads from shared memory as they are.
@@ -21,5 +21,5 @@ PER_BLOCK = ("codes", "high", "positions")
 
 def tiling(weight: WeightType, part: Part) -> Tiling:
     if part.name not in PER_BLOCK:
-        return SIDE_BY_SIDE
+        return side_by_side(part.bits)
     return (_SPARSE if weight.sparse else _DENSE)[part.bits]

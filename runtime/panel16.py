@@ -1,7 +1,7 @@
 """The layout "panel16.v1", for CPUs."""
 
 from kernmill.runtime.dtypes import Part, WeightType
-from kernmill.runtime.tiling import SIDE_BY_SIDE, Tiling
+from kernmill.runtime.tiling import Tiling, side_by_side
 
 # A row has a 32-bit lane. Its bytes, or the same bits of each, are consecutive columns, which is
 # what the dot products of VNNI, AMX and NEON take.
@@ -21,5 +21,5 @@ _SPARSE = {
 
 def tiling(weight: WeightType, part: Part) -> Tiling:
     if weight.sparse:
-        return _SPARSE.get((part.name, part.bits), SIDE_BY_SIDE)
-    return _BY_BITS[part.bits] if part.name in ("codes", "high") else SIDE_BY_SIDE
+        return _SPARSE.get((part.name, part.bits), side_by_side(part.bits))
+    return _BY_BITS[part.bits] if part.name in ("codes", "high") else side_by_side(part.bits)

@@ -41,4 +41,6 @@ class Tiling:
         return np.arange(PANEL * self.depth).reshape(self.n + self.k).transpose(self.order).ravel()
 
 
-SIDE_BY_SIDE = Tiling(n=(PANEL,), k=(1,), order=(1, 0))  # One entry of each row.
+def side_by_side(bits: int) -> Tiling:
+    """One entry of each row, or of narrow entries, a byte of each."""
+    return Tiling(n=(PANEL,), k=(max(8 // bits, 1),), order=(0, 1))

@@ -50,6 +50,13 @@ def test_gptq(bits, v2, order):
         assert formats.from_gptq(**tensors, bits=bits, v2=v2).descriptor == weight.descriptor
 
 
+@pytest.mark.parametrize("bits", [2, 3])
+def test_gptq_in_groups_of_16_stays_small(bits):
+    tensors, expected = packers.gptq(32, 256, torch.arange(256) // 16, bits, False, False)
+    del tensors["g_idx"]
+    check(formats.from_gptq(**tensors, bits=bits), expected, *tensors.values())
+
+
 @pytest.mark.parametrize("name", packers.GGUF_TYPES)
 def test_gguf(name):
     data, expected = packers.ggml(name, 32, 512)

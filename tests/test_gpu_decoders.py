@@ -17,6 +17,7 @@ from kernmill.runtime.program import Program
 # Each has partial tiles, and all but the K-quants' a partial step or group.
 PRODUCTS = [
     (BF16, 448, "int2", {}, None),
+    (BF16, 200, "int2_fine", {}, None),
     (F16, 200, "int3", {}, None),
     (BF16, 330, "awq", {}, None),
     (F16, 200, "awq", {"group": 16, "scale": "f32"}, None),

@@ -12,6 +12,7 @@ from kernmill.runtime.dtypes import WeightType
 # Of the layouts "plain", "panel16.v1" and "mma16.v1".
 CHECKSUMS = {
     "int2": "f2376f98 e76a9f2d df865299",
+    "int2_fine": "30570008 63facfee 212c8752",
     "int3": "41265af3 8f917da0 b1c693a0",
     "awq": "888ceb67 b38a56bd 50adbed3",
     "act_order": "46f6b02e 47505f50 fa864c07",

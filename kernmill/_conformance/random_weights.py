@@ -15,6 +15,7 @@ from kernmill.runtime.weight import Weight, assemble
 # Each way of decoding: the fields of a `WeightType`, but for its shape.
 ENCODINGS: dict[str, dict[str, Any]] = {
     "int2": {"format": "int2", "group": 64, "symmetric": False, "scale": "f16"},
+    "int2_fine": {"format": "int2", "group": 16, "symmetric": False, "scale": "f16"},
     "int3": {"format": "int3", "group": 32, "symmetric": False, "scale": "f16"},
     "awq": {"format": "int4", "group": 128, "symmetric": False, "scale": "f16"},
     "act_order": {"format": "int4", "group": 32, "scale": "f16", "permuted": True},

@@ -92,6 +92,7 @@ class Decoder:
             "lowered": 64
             * (weight.reduce_range and self.integers and not self.target.dot_products),
             "has_minimum": self.has_minimum,
+            "paired_zeros": any(p.name == "zeros" and p.bits == 4 for p in weight.parts.values()),
             "biased": self._is_biased,
             # A vector can be the table of all elements.
             "tabled": not self.integers and weight.bits <= 4 and self.target.lanes == 16,

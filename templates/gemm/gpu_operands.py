@@ -61,6 +61,7 @@ class Array(NamedTuple):
     bytes: int
     columns: int  # That an entry stands for.
     in_block: int  # The most entries of a row.
+    is_paired: bool  # An entry has four bits for each of two groups.
 
 
 def per_block(product: Product) -> tuple[Array, ...]:
@@ -77,9 +78,11 @@ def per_group(product: Product) -> tuple[Array, ...]:
 
 def _arrays(product: Product) -> Iterator[Array]:
     for part in product.weight.type.parts.values() if isinstance(product.weight, Packed) else ():
-        is_whole = part.name not in PER_BLOCK and part.step >= product.k
-        entries = 1 if is_whole or part.step % STEP == 0 else max(2, ceil_div(STEP, part.step))
-        yield Array(part.name, PANEL * entries * part.bits // 8, part.step, entries)
+        is_paired = part.name not in PER_BLOCK and part.bits == 4
+        bits, step = part.bits << is_paired, part.step << is_paired
+        is_whole = part.name not in PER_BLOCK and step >= product.k
+        entries = 1 if is_whole or step % STEP == 0 else max(2, ceil_div(STEP, step))
+        yield Array(part.name, PANEL * entries * bits // 8, step, entries, is_paired)
 
 
 def _is_row_scaled(product: Product) -> bool:

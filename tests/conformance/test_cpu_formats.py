@@ -15,6 +15,7 @@ ROWS = (1, 2, 3, 4, 5, 7, 8, 11, 17, 100)
 # Each way of unpacking codes and of scaling sums, at least once.
 DECODERS = [
     ("int2", None, 1100),
+    ("int2_fine", "int8", 1100),
     ("int3", "int8", 1100),
     ("q3_k", "int8", 1040),
     ("q4_k", None, 1024),

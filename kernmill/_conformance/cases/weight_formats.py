@@ -14,6 +14,7 @@ def _product(dtype: torch.dtype, k: int, encoding: str, **options: Any) -> Case:
 
 CASES = [
     _product(BF16, 448, "int2"),
+    _product(BF16, 200, "int2_fine"),
     _product(F16, 200, "int3"),
     _product(BF16, 330, "awq"),
     _product(F16, 224, "q4_0", act_quant="int8"),
