@@ -148,6 +148,7 @@ def _multiply(
         "integers": integers,
         "matrix_depth": matrix_depth,
     }
+    constants["carries"] = bool(decoder and decoder.carries and constants["act_group"] == k)
     x = product.x
     if matrix_depth or product.act_quant or dtype != x.dtype or k != padded:
         yield (preparation := _prepare(product, dtype, constants, when))

@@ -10,6 +10,7 @@ from kernmill.templates.symbolic import ceil_div
 
 BLOCK = 32  # Columns of K in a block of the weight's layout.
 _SHORTEST_SPAN = BLOCK // 2
+_LONGEST_EXACT_K = 1 << 16  # For a whole row's products of bytes, summed in 32 bits.
 _FP4_ZERO = 12  # Twice an e2m1 number, plus this, is a byte.
 
 
@@ -59,6 +60,12 @@ class Decoder:
             return int(block * ceil_div(ceil_div(k, block), ceil_div(k, longest)))
         step = _SHORTEST_SPAN if weight.group_size % BLOCK else BLOCK
         return max(n for n in range(step, longest + 1, step) if weight.group_size % n == 0)
+
+    @property
+    def carries(self) -> bool:
+        """Whether integer sums can go on from span to span, and be scaled once."""
+        is_whole = self.weight.groups == 1 and self.span < self.weight.shape[-1] <= _LONGEST_EXACT_K
+        return self.integers and is_whole and not self.on_matrices
 
     @property
     def step(self) -> int:

@@ -17,14 +17,14 @@ def error_of(backend, op, args):
     return reference.error(backend(op, args), expected)
 
 
-@pytest.mark.parametrize("bits", [4, 7, 8])
-def test_integer_sums_are_exact_at_the_limits(backend, bits):
+@pytest.mark.parametrize(("bits", "k"), [(4, 2048), (7, 2048), (8, 2048), (8, 65536), (8, 140032)])
+def test_integer_sums_are_exact_at_the_limits(backend, bits, k):
     """Every product is as large as it can be, and those of a row all have one sign."""
     low, high = -(2 ** (bits - 1)), 2 ** (bits - 1) - 1
-    dense = torch.tensor([low, high] * 8, dtype=F32)[:, None].repeat(1, 2048)
+    dense = torch.tensor([low, high] * 8, dtype=F32)[:, None].repeat(1, k)
     dense[:, 0] = low
     weight = km.quantize(dense, "int4" if bits == 4 else "int8", reduce_range=bits == 7)
-    x = torch.tensor([127.0, -127.0] * 4)[:, None].repeat(1, 2048)
+    x = torch.tensor([127.0, -127.0] * 4)[:, None].repeat(1, k)
     assert torch.equal(weight.dequantize(), dense)
     y = backend("linear", {"x": x, "weight": weight, "act_quant": "int8"})
     assert reference.error(y, x.double() @ dense.double().T) < 1e-7

@@ -23,7 +23,7 @@ _ON_MATRICES = {
     "neon": {"i8": "usmmla", "bf16": "bfmmla"},
 }
 _MULTIPLYING = re.compile(r"(gemm_cpu|attention_cpu|attention_cpu_split)_[0-9a-f]{10}")
-_MANY_ROWS = re.compile(r"multiply_decoded|multiply_block|IntegerSpans<[^4]>|attend_band")
+_MANY_ROWS = re.compile(r"multiply_decoded|multiply_block|IntegerSpans<true>|attend_band")
 _SOFTMAX = ("vmax", "vcmp", "vscalef", "fmax", "fcm")
 _SHORT_OF_REGISTERS = ("x86-avx2",)  # Its integer products for many rows are known to spill.
 
