@@ -85,7 +85,7 @@ def test_matrix_products_of_small_integers_are_exact():
 
 @pytest.mark.parametrize("target", ARM)
 def test_integer_sums_are_exact_at_the_limits(target):
-    limits.test_integer_sums_are_exact_at_the_limits(backend(target), bits=8)
+    limits.test_integer_sums_are_exact_at_the_limits(backend(target), bits=8, k=2048)
 
 
 @pytest.mark.parametrize(
