@@ -7,9 +7,9 @@ from kernmill.runtime.dtypes import DTYPES
 from kernmill.targets import Target
 from kernmill.templates.kernel import Call, Kernel, Launch, bad_index, team_for
 from kernmill.templates.operands import temporary
-from kernmill.templates.symbolic import ceil_div, most, round_up
+from kernmill.templates.symbolic import Size, ceil_div, most, round_up
 
-_SPLIT_TOKENS = 16
+_TEAM, _SPLIT_TOKENS = 256, 16
 _CONVERTED_SPAN, _COPIED_SPAN = 4096, 4096
 
 
@@ -29,21 +29,28 @@ def _bad_slot(call: Call) -> dict[str, str]:
     return {"BAD_SLOT": bad_index(call.op, "slots", "-1 or a slot of the cache")}
 
 
+def _crews(tokens: Size, crew: int, target: Target) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A launch's grid and constants, for tokens.h.j2. A block for each short token is slow."""
+    on_gpu = target.device != "cpu"
+    in_unit = max(1, _TEAM // crew) if on_gpu else 1
+    grid = {"units": ceil_div(tokens, in_unit), "team": in_unit * crew}
+    return grid, {"tokens": in_unit, "looks_ahead": on_gpu}
+
+
 def _write(call: Call, target: Target) -> Iterator[Launch]:
     (tokens, kv_heads, head_size), (_, block_size, _, size) = call["k"].shape, call["v_cache"].shape
     sizes = {"kv_heads": kv_heads, "head_size": head_size, "block_size": block_size}
     sizes["value_size"] = size
-    options = {"skips_negatives": call.op != "write_kv", "looks_ahead": target.device != "cpu"}
     along = members_along(max(head_size, size))
+    grid, crews = _crews(tokens, round_up(min(kv_heads * along, 512), 32), target)
     yield Launch(
         "kv_cache/write.cc.j2",
-        units=tokens,
         args={**call.args, **scales(call, kv_heads)},
         writes=call.writes,
-        constants={**sizes, **options, "along": along},
+        constants={**sizes, **crews, "along": along, "skips_negatives": call.op != "write_kv"},
         faults=_bad_slot(call),
         work=kv_heads * (head_size + size),
-        team=round_up(min(kv_heads * along, 512), 32),
+        **grid,
     )
 
 
@@ -65,15 +72,15 @@ def _write_split(call: Call, target: Target) -> Iterator[Launch]:
 
 def _write_scaled_latent(call: Call, target: Target) -> Iterator[Launch]:
     tokens, width = call["latent"].shape
+    grid, crews = _crews(tokens, width // 8, target)
     yield Launch(
         "kv_cache/write_scaled_latent.cc.j2",
-        units=tokens,
         args=call.args,
         writes=call.writes,
-        constants={"block_size": call["cache"].shape[1]},
+        constants={**crews, "block_size": call["cache"].shape[1]},
         faults=_bad_slot(call),
         work=2 * width,
-        team=team_for(width),
+        **grid,
     )
 
 
