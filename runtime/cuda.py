@@ -84,8 +84,11 @@ class Device(Gpu):
 
     @staticmethod
     def current_ordinal() -> int:
-        current = c_int()
-        return 0 if driver().cuCtxGetDevice(byref(current)) else current.value
+        context, ordinal = c_void_p(), c_int()
+        driver().cuCtxGetCurrent(byref(context))
+        if context.value:  # Without one, this call would fail, and compute-sanitizer report it.
+            check(driver().cuCtxGetDevice(byref(ordinal)))
+        return ordinal.value
 
     @contextmanager
     def current(self) -> Iterator[None]:
