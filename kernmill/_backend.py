@@ -4,12 +4,14 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from kernmill import _jit, ops  # noqa: F401  (ops registers what traces are made of)
+from kernmill import _cache, _jit, ops  # noqa: F401  (ops registers what traces are made of)
 from kernmill.compiler import dynamo, trace
 from kernmill.compiler.read import read
 from kernmill.errors import UnsupportedError
 from kernmill.runtime import devices, memo
+from kernmill.runtime.artifact import Artifact
 from kernmill.runtime.program import Program
+from kernmill.targets import Target
 
 
 def compile_graph(module: Any, inputs: Sequence[Any], **options: Any) -> Callable[..., Any]:
@@ -17,13 +19,19 @@ def compile_graph(module: Any, inputs: Sequence[Any], **options: Any) -> Callabl
     if options:
         raise UnsupportedError(f"the kernmill backend takes no mode or options, got {options}")
     found = dynamo.retrace(module)
-    device = devices.canonical(found.device)
     graph = read(found.function, found.trace)
-    token = trace.EXAMPLE_SIZES.set(found.examples)
-    try:
-        program = Program(_jit.artifact_of(graph, devices.target_of(device)), device)
-    finally:
-        trace.EXAMPLE_SIZES.reset(token)
+
+    def artifact(target: Target) -> Artifact:
+        token = trace.EXAMPLE_SIZES.set(found.examples)
+        try:
+            return _jit.artifact_of(graph, target)
+        finally:
+            trace.EXAMPLE_SIZES.reset(token)
+
+    if found.device.type == "meta":
+        return lambda *args: _cache.on_meta(artifact, partial(module, *args))
+    device = devices.canonical(found.device)
+    program = Program(artifact(devices.target_of(device)), device)
     run = memo.memoized(partial(program.check, graph.name))
     select, finish = found.select, found.finish
     captured = [tensor.to(device) for tensor in graph.captured]

@@ -12,6 +12,7 @@ from functools import cache
 from importlib import resources
 from importlib.resources.abc import Traversable
 from pathlib import Path
+from typing import TypeVar
 
 from kernmill import _files, _tuning_file
 from kernmill.errors import ArtifactError, CompileError
@@ -20,6 +21,7 @@ from kernmill.runtime.artifact import Artifact
 from kernmill.runtime.manifest import FORMAT
 from kernmill.targets import Target, host, toolchain
 
+T = TypeVar("T")
 PRECOMPILING: ContextVar[tuple[Target, ...]] = ContextVar("targets to precompile for", default=())
 PLUGINS: dict[str, list[str]] = {}  # By op: what plug-ins have added to it, with their digests.
 
@@ -30,6 +32,17 @@ def precompile(target: str, *more_targets: str) -> Iterator[None]:
     token = PRECOMPILING.set(tuple(host.resolve(name) for name in (target, *more_targets)))
     try:
         yield
+    finally:
+        PRECOMPILING.reset(token)
+
+
+def on_meta(build: Callable[[Target], object], body: Callable[[], T]) -> T:
+    """A function's call on meta tensors. The ops in its body need no artifacts of their own."""
+    for target in PRECOMPILING.get():
+        build(target)
+    token = PRECOMPILING.set(())
+    try:
+        return body()
     finally:
         PRECOMPILING.reset(token)
 

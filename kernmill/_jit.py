@@ -233,13 +233,8 @@ class _Compiled:
         return read(function, trace(function, target, device))
 
     def _on_meta(self, structure: Any, types: dict[str, Any], leaves: Sequence[Any]) -> Any:
-        for target in _cache.PRECOMPILING.get():
-            self._precompile(structure, types, target)
-        token = _cache.PRECOMPILING.set(())  # The ops inside need no artifacts of their own.
-        try:
-            return self._body(structure, *leaves)
-        finally:
-            _cache.PRECOMPILING.reset(token)
+        build = functools.partial(self._precompile, structure, types)
+        return _cache.on_meta(build, functools.partial(self._body, structure, *leaves))
 
     def _precompile(self, structure: Any, types: dict[str, Any], target: Target) -> None:
         try:  # torch traces some code, such as `x[0] = 1`, differently on the meta device.

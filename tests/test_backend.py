@@ -131,11 +131,12 @@ def test_on_cuda(gpu, graphs):
     def function(x, norm, weight):
         return ops.silu_and_mul(functional.linear(ops.rms_norm(x, norm), weight))
 
-    gpu.compiled()
-    norm, weight = (torch.randn(s, device="cuda").bfloat16() for s in ((64,), (96, 64)))
+    norm, weight = (gpu(torch.randn(s).bfloat16()) for s in ((64,), (96, 64)))
     fast = torch.compile(function, backend=_backend.compile_graph, fullgraph=True, dynamic=True)
     for tokens in (3, 40):
-        x = torch.randn(tokens, 64, device="cuda").bfloat16()
+        x = gpu(torch.randn(tokens, 64).bfloat16())
         expected = ops.silu_and_mul(ops.linear(ops.rms_norm(x, norm), weight))
-        assert torch.equal(fast(x, norm, weight), expected)
+        actual = fast(x, norm, weight)
+        gpu.compiled()
+        assert torch.equal(actual, expected)
     assert len(graphs) == 1
