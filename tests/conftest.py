@@ -111,3 +111,4 @@ class Gpu:
 def gpu(request):
     with km.precompile("cuda-sm90"):
         yield Gpu(request.config.getoption("precompile"))
+    torch.cuda.empty_cache()  # Some tests take 24 GiB, which other processes need back.

@@ -39,13 +39,16 @@ PRODUCTS = [
 ]
 EXPERTS = [(BF16, "q4_k", None), (BF16, "block_fp8", "fp8"), (F16, "sparse_fp8", "fp8")]
 
-pytestmark = pytest.mark.parametrize(
-    "where",
-    [
+
+@pytest.fixture(
+    params=[
         pytest.param("emulated", marks=pytest.mark.targets),
         pytest.param("cuda", marks=pytest.mark.gpu),
-    ],
+    ]
 )
+def where(request):
+    is_precompiling = request.param == "cuda" and request.config.getoption("precompile")
+    return "precompiled" if is_precompiling else request.param
 
 
 def name(value):
@@ -65,6 +68,10 @@ def run(where, op, args, kernel):
 
 def check(where, op, args, factor=1):
     """Rounded activations are compared with those of the portable kernel, which rounds alike."""
+    if where == "precompiled":
+        for kernel in ("mma", "wgmma", *["plain"] * bool(args["act_quant"])):
+            backends.artifact_for(op, args, "cuda-sm90", kernel)
+        pytest.skip("only precompiled")
     if args["act_quant"]:
         expected = reference.exact(run(where, op, args, "plain"))
     else:
@@ -76,7 +83,7 @@ def check(where, op, args, factor=1):
 
 @pytest.mark.parametrize(("dtype", "k", "encoding", "changes", "mode"), PRODUCTS, ids=name)
 def test_linear(where, dtype, k, encoding, changes, mode):
-    n, counts = (150, (1, 13, 30, 100, 300, 2100)) if where == "cuda" else (40, (1, 13, 35))
+    n, counts = (40, (1, 13, 35)) if where == "emulated" else (150, (1, 13, 30, 100, 300, 2100))
     args = {"weight": random_weight((n, k), encoding, **changes), "bias": randn(dtype, n)}
     for rows in counts:
         check(where, "linear", args | {"x": randn(dtype, rows, k), "act_quant": mode})
@@ -84,7 +91,7 @@ def test_linear(where, dtype, k, encoding, changes, mode):
 
 def test_fp8_in_blocks_that_share_a_scale(where):
     """K is long enough to be split among blocks."""
-    n, k, counts = (300, 4200, (30, 100, 300, 2100)) if where == "cuda" else (40, 300, (13,))
+    n, k, counts = (40, 300, (13,)) if where == "emulated" else (300, 4200, (30, 100, 300, 2100))
     codes, scales = randn(E4M3, n, k), torch.rand(-(-n // 128), -(-k // 128)) * k**-0.5
     args = {"weight": formats.from_fp8(codes, scales, block=(128, 128)), "bias": randn(BF16, n)}
     for rows in counts:

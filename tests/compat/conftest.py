@@ -45,9 +45,11 @@ class Caller:
             moved = torch.empty(0, dtype=tensor.dtype, device=self.gpu.device)
             return moved.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
 
+        on_the_host = functools.partial(function, *args, **options)
         args, options = tree_map_only(torch.Tensor, move, (args, options))
         function(*args, **options)
-        self.gpu.compiled()
+        if self.gpu.device == "meta":  # The test goes on, to precompile its later calls too.
+            return on_the_host()
         km.check_errors()
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
             results = function(*args, **options)
@@ -68,7 +70,7 @@ def call(request):
 
 def _is_ordinary(tensor):
     small = tensor.numel() and tensor.untyped_storage().nbytes() < 2**23
-    return type(tensor) is torch.Tensor and tensor.is_cpu and small
+    return type(tensor) is torch.Tensor and tensor.is_cpu and small and not tensor.is_pinned()
 
 
 def _opcheck(name, adapter, args):

@@ -31,6 +31,8 @@ def check(draw, found):
         return
     if draw.spoiled in _DESTINATIONS and _repeats(value):
         return
+    if draw.op.name == "_ids_of_blocks" and _padding_became_a_row(draw):
+        return
     if draw.spoiled == "query_start" and "states" in draw.args and _leaves_tokens_out(draw):
         found = {"states": found["states"]}  # Those tokens' results are not written.
     with np.errstate(all="ignore"):
@@ -46,6 +48,12 @@ def _repeats(indices):
     if not isinstance(indices, torch.Tensor):
         return False
     return len(indices[indices >= 0].unique()) < (indices >= 0).sum()
+
+
+def _padding_became_a_row(draw):
+    """Once `ids` has grown, the number that pads the blocks is a row that several of them write."""
+    listed = draw.args["sorted_rows"][: draw.args["total"][0]]
+    return _repeats(listed[listed < len(draw.args["ids"])])
 
 
 def _leaves_tokens_out(draw):

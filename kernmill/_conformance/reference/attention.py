@@ -42,7 +42,8 @@ def merge_attention(
 ) -> Array | tuple[Array, ...]:
     out, lse = x.copy(), np.full(x_lse.shape, -np.inf)
     for row in np.ndindex(lse.shape):
-        sides = [(z[row], own[row]) for z, own in ((x, x_lse), (y, y_lse)) if np.isfinite(own[row])]
+        both = (x[row], x_lse[row]), (y[row], y_lse[row])
+        sides = [(z, own) for z, own in both if not np.isinf(own)]
         if sides:
             lse[row] = np.logaddexp.reduce([own for _, own in sides])
             out[row] = sum(z * np.exp(own - lse[row]) for z, own in sides)
