@@ -16,7 +16,7 @@ from kernmill.templates.operands import Packed, temporary
 from kernmill.templates.symbolic import Size, at_most, ceil_div, least, most, round_up, symbol
 
 _EXPERT_ROWS, _LOWEST_TILE = 96, 16
-_PIECE_KIB = 24
+_PIECE_KIB, _FEW_COLUMNS = 24, 128
 _MATRIX_BLOCK = 32  # A multiple of the rows, and of the columns, that a matrix unit sums at once.
 
 
@@ -53,7 +53,8 @@ def _operand_dtype(product: Product, target: Target) -> str:
         return "f32"
     if dtype in target.dot_products:
         return dtype if weight.dtype == dtype else "f32"
-    return dtype if product.n <= PANEL else "f32"  # So few columns do not repay a pass to widen x.
+    # Few columns do not repay a pass to widen x, so each strip widens it as it goes.
+    return dtype if product.n <= (PANEL if target.paired_registers else _FEW_COLUMNS) else "f32"
 
 
 def _prepare(product: Product, dtype: str, constants: dict[str, Any], when: Size) -> Launch:
