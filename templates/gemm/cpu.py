@@ -17,6 +17,7 @@ from kernmill.templates.symbolic import Size, at_most, ceil_div, least, most, ro
 
 _EXPERT_ROWS, _LOWEST_TILE = 96, 16
 _PIECE_KIB, _FEW_COLUMNS = 24, 128
+_STREAMS = 4  # Memory is fastest when a core reads at least so many at once.
 _MATRIX_BLOCK = 32  # A multiple of the rows, and of the columns, that a matrix unit sums at once.
 
 
@@ -118,9 +119,19 @@ def _matrix_depth(product: Product, target: Target) -> int:
     return BLOCK if serves else 0
 
 
+def _has_narrow_strips(product: Product, target: Target) -> bool:
+    """Whether memory limits one row's product, and a strip of one panel would not keep it busy."""
+    return target.isa == "avx2" and product.act_quant == "int8" and product.n > PANEL
+
+
 def _launches(product: Product, target: Target) -> Iterator[Launch]:
     if not (depth := _matrix_depth(product, target)):
-        yield from _multiply(product, target, _tile(product))
+        tile, one = _tile(product), 0
+        if _has_narrow_strips(product, target):
+            experts = product.weight.shape[0] if product.groups else 1
+            one = at_most(product.out.rows, max(experts // 4, 1))
+            yield from _multiply(product, target, tile, when=one, only_few=True, panels=_STREAMS)
+        yield from _multiply(product, target, tile, when=1 - one)
         return
     limit = max(_few_rows(_decoder(product, target), target), _LOWEST_TILE // 2)
     if product.groups:  # Some experts get far more than their share.
@@ -138,6 +149,7 @@ def _multiply(
     when: Size = 1,
     only_few: bool = False,
     matrix_depth: int = 0,
+    panels: int = 1,
 ) -> Iterator[Launch]:
     n, k, integers = product.n, product.k, product.act_quant == "int8"
     dtype = "bf16" if matrix_depth and not integers else _operand_dtype(product, target)
@@ -156,10 +168,10 @@ def _multiply(
         x = preparation.args["values"]
 
     # A strip is as wide as four vectors with 32 registers, and two with 16.
-    strip = min(max(target.lanes * target.vector_registers // 8, PANEL), round_up(n, PANEL))
+    strip = min(max(target.lanes * target.vector_registers // 8, panels * PANEL), round_up(n, PANEL))
     form, block = "integer dot products" if integers else "GEMV for a few rows, else GEMM", 1
     if only_few:
-        form = "vector dot products for a few rows"
+        form = f"vector dot products for {'one row' if panels > 1 else 'a few rows'}"
     if matrix_depth:
         form, block = "matrix products for many rows", _MATRIX_BLOCK
         strip = block * min(round_up(n, PANEL) // block, 2)
