@@ -55,7 +55,7 @@ def _operand_dtype(product: Product, target: Target) -> str:
     if dtype in target.dot_products:
         return dtype if weight.dtype == dtype else "f32"
     # Few columns do not repay a pass to widen x, so each strip widens it as it goes.
-    return dtype if product.n <= (PANEL if target.paired_registers else _FEW_COLUMNS) else "f32"
+    return dtype if product.n <= (_FEW_COLUMNS if target.isa == "avx2" else PANEL) else "f32"
 
 
 def _prepare(product: Product, dtype: str, constants: dict[str, Any], when: Size) -> Launch:
