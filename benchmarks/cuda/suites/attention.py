@@ -21,7 +21,10 @@ _WORK: dict[str, Callable[[str], Work]] = {
         for seqs, length in ((4, 8192), (128, 2048))
     },
     **{f"cache write {kind}": partial(kv_writes.write, kind, 2048) for kind in kv_writes.LAYOUTS},
-    "cache write mla, 16384 tokens": partial(kv_writes.write, "mla", 16384),
+    **{
+        f"cache write {kind}, 16384 tokens": partial(kv_writes.write, kind, 16384)
+        for kind in ("mla", "mla fp8")
+    },
     "cache merge": partial(kv_writes.merge, 2048),
 }
 
