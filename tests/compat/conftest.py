@@ -34,6 +34,11 @@ class Caller:
     def __init__(self, gpu):
         self.gpu = gpu
 
+    @property
+    def on_gpu(self):
+        """Whether the results are a GPU's. With --precompile they are the CPU's."""
+        return bool(self.gpu) and self.gpu.device != "meta"
+
     def __call__(self, function, *args, **options):
         if not self.gpu:
             return function(*args, **options)
@@ -48,7 +53,7 @@ class Caller:
         on_the_host = functools.partial(function, *args, **options)
         args, options = tree_map_only(torch.Tensor, move, (args, options))
         function(*args, **options)
-        if self.gpu.device == "meta":  # The test goes on, to precompile its later calls too.
+        if not self.on_gpu:  # The test goes on, to precompile its later calls too.
             return on_the_host()
         km.check_errors()
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):

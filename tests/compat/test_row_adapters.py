@@ -111,7 +111,7 @@ def test_vllm_rms_norm_with_65536_rows_on_either_axis(call):
         x, out = sliced(BF16, *leading, 8), randn(BF16, *leading, 8)
         call(vllm.rms_norm, out, x, weight, 1e-2)
         close(out, llama_norm(weight, x), VLLM[BF16])
-        assert not call.gpu or (out != llama_norm(weight, x)).sum() <= out.numel() // 1000
+        assert not call.on_gpu or (out != llama_norm(weight, x)).sum() <= out.numel() // 1000
 
 
 def test_sglang_norms():
@@ -172,7 +172,7 @@ def test_vllm_rotary_embedding(call, neox, with_key):
         expected = qkv.reshape(-1, 8, 48).clone()
         turned = expected[:, : 6 if with_key else 4]
         turned.copy_(
-            rotated(positions.flatten(), turned.to(BF16 if call.gpu else F32), cache, neox)
+            rotated(positions.flatten(), turned.to(BF16 if call.on_gpu else F32), cache, neox)
         )
         q, k, _ = qkv.split([4 * 48, 2 * 48, 2 * 48], -1)
         key = k.unflatten(-1, (2, 48)) if with_key else None
