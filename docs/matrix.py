@@ -1,7 +1,7 @@
 """Rewrites the tables of targets.md from reports of `kernmill conform --json`."""
 
 import argparse
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from op_tables import table
@@ -15,6 +15,7 @@ from kernmill.targets import REFUSED, TARGETS
 PAGE = Path(__file__).with_name("targets.md")
 _MARK = "<!-- matrix.py writes all that follows. -->\n"
 _LABELS = {name: label for label, name in SLICE.items()}
+_Rows = Callable[[str, Sequence[Cell]], Iterator[list[str]]]
 
 
 def _distinct(texts: Iterable[str | None], joint: str = ", ") -> str:
@@ -41,41 +42,49 @@ def _coverage(cells: Sequence[Cell]) -> str:
     return _distinct(parts, ", and ") or "none"
 
 
-def _totals(target: str, cells: Sequence[Cell]) -> list[str]:
+def _totals(target: str, cells: Sequence[Cell]) -> Iterator[list[str]]:
     counts = [count if count != "0" else "" for count in report.counts(cells)]
-    return [f"`{target}`", _coverage(cells), *counts, _distinct(c.by for c in cells)]
+    yield [f"`{target}`", _coverage(cells), *counts, _distinct(c.by for c in cells)]
 
 
-def _slice(target: str, cells: Sequence[Cell]) -> list[str]:
+def _slice(target: str, cells: Sequence[Cell]) -> Iterator[list[str]]:
     statuses = {cell.case: cell.status for cell in cells}
     found = sorted(name for cell in cells for name in cell.instructions)
-    return [f"`{target}`", *(statuses.get(name, "") for name in SLICE.values()), _code(found)]
+    yield [f"`{target}`", *(statuses.get(name, "") for name in SLICE.values()), _code(found)]
 
 
-def _reasons(cells: Iterable[Cell]) -> Iterator[list[str]]:
-    groups: dict[tuple[str, str, str], list[Cell]] = {}
+def _reasons(target: str, cells: Sequence[Cell]) -> Iterator[list[str]]:
+    groups: dict[tuple[str, str], list[Cell]] = {}
     for cell in cells:
         if cell.reason:
-            groups.setdefault((cell.target, cell.status, cell.reason), []).append(cell)
+            groups.setdefault((cell.status, cell.reason), []).append(cell)
         if cell.unchecked:
-            groups.setdefault((cell.target, "code not checked", cell.unchecked), []).append(cell)
-    for (target, status, reason), own in groups.items():
+            groups.setdefault(("code not checked", cell.unchecked), []).append(cell)
+    for (status, reason), own in groups.items():
         yield [f"`{target}`", status, _coverage(own), " ".join(reason.split())[:300]]
 
 
+def _rows(heading: str, cells: Sequence[Cell], make: _Rows) -> Iterator[list[str]]:
+    """A table's rows. A target that has no cells keeps those that the page has."""
+    section = PAGE.read_text().partition(f"# {heading}\n")[2].partition("\n#")[0]
+    kept = [line[2:-2].split(" | ") for line in section.splitlines() if line.startswith("| `")]
+    for target in TARGETS:
+        own = [cell for cell in cells if cell.target == target]
+        yield from make(target, own) if own else (row for row in kept if row[0] == f"`{target}`")
+
+
 def _lines(cells: Sequence[Cell]) -> Iterator[str]:
-    groups = {target: [cell for cell in cells if cell.target == target] for target in TARGETS}
     yield "\n## The targets' own pages\n"
     yield from map(_link, sorted(PAGE.parent.glob("targets/*.md")))
-    yield "\n## What has been proven\n"
+    yield f"\n## {(heading := 'What has been proven')}\n"
     yield f"The table has {len(BY_NAME)} cases. A row covers only those that it lists.\n"
     header = " | ".join(["Target", "Cases", *map(str.title, report.STATUSES), "On"])
-    yield from table(header, (_totals(*group) for group in groups.items()))
-    yield "\n### The slice\n"
+    yield from table(header, _rows(heading, cells, _totals))
+    yield f"\n### {(heading := 'The slice')}\n"
     header = " | ".join(["Target", *(f"`{label}`" for label in SLICE), "Instructions found"])
-    yield from table(header, (_slice(*group) for group in groups.items()))
-    if reasons := list(_reasons(cell for own in groups.values() for cell in own)):
-        yield "\n### Why a cell did not run\n"
+    yield from table(header, _rows(heading, cells, _slice))
+    if reasons := list(_rows(heading := "Why a cell did not run", cells, _reasons)):
+        yield f"\n### {heading}\n"
         yield from table("Target | Status | Cases | Reason", reasons)
     yield "\n## Refused targets\n"
     refused = ([_code(n for n in REFUSED if REFUSED[n] == why), why] for why in REFUSED.values())

@@ -126,6 +126,20 @@ def test_a_mode_is_an_error(graphs):
         compiled(lambda x: x + 1, mode="max-autotune")(torch.ones(4))
 
 
+def test_meta_tensors_precompile_a_graph(graphs, tmp_path, monkeypatch):
+    def function(x, norm):
+        return ops.rms_norm(x, norm) + 1
+
+    x, norm = torch.randn(3, 40), torch.randn(40)
+    expected = function(x, norm)
+    monkeypatch.setenv("KERNMILL_CACHE", str(tmp_path))
+    with km.precompile("host"):
+        assert compiled(function)(x.to("meta"), norm.to("meta")).shape == x.shape
+    assert len([*tmp_path.rglob("*.vmfb")]) == 1
+    monkeypatch.setenv("KERNMILL_JIT", "0")
+    assert_close(compiled(function)(x, norm), expected)
+
+
 @pytest.mark.gpu
 def test_on_cuda(gpu, graphs):
     def function(x, norm, weight):

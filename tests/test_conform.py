@@ -1,6 +1,7 @@
 """`kernmill conform` claims no more than happened."""
 
 import json
+import re
 import runpy
 import shutil
 import sys
@@ -163,3 +164,5 @@ def test_the_page_keeps_the_best_evidence_and_every_failure(tmp_path, monkeypatc
     for page in (text(paths), text(paths[::-1])):
         assert "| `moe`, `norm` | 1 |  |  |  | 1 | a board |" in page
         assert "| `arm-neon` | failed | `moe` | NaN |" in page
+        others = re.findall(r"(?m)^\| `vulkan` .*", (DOCS / "targets.md").read_text())
+        assert len(others) > 2 and re.findall(r"(?m)^\| `vulkan` .*", page) == others

@@ -59,6 +59,15 @@ def test_narrow_floats_are_multiplied_as_they_are(target, format, expected):
     assert found and all(re.fullmatch(expected, name) for name in found), found
 
 
+@pytest.mark.parametrize(
+    ("op", "target"), [("_align_blocks", "cuda-sm90"), ("_select_columns", "cuda-sm120")]
+)
+def test_small_arrays_stay_in_registers(op, target):
+    for case in (case for case in cases.CASES if case.op == op):
+        artifact = prepare.trials(case, TARGETS[target])[0].artifact
+        assert gpu.instructions(artifact, op, TARGETS[target]) == ()  # A spill would raise.
+
+
 def _generated(x):
     return x.sigmoid().sum(-1)
 
