@@ -92,7 +92,7 @@ def _padded(product: Product, decoder: Decoder | None) -> int:
 def _few_rows(decoder: Decoder | None, target: Target) -> int:
     """Up to so many rows, the weight is multiplied as it lies."""
     if decoder is None:
-        return target.vector_registers // 2
+        return 16
     if decoder.integers:
         return 16 if decoder.weight.format == "int4" else 4  # Nibbles are quick to unpack.
     return target.vector_registers // 4
@@ -178,8 +178,10 @@ def _multiply(
     few_rows, columns, height = _few_rows(decoder, target), strip, None
     if not decoder and not product.groups and not matrix_depth:
         # Dot products along K can take a narrower strip, and so share a small weight out.
-        narrow = PANEL if n > PANEL else 4
-        columns = strip - (strip - narrow) * at_most(product.out.rows, few_rows)
+        narrow, narrows = PANEL if n > PANEL else 4, at_most(product.out.rows, few_rows)
+        if n <= PANEL and target.isa == "avx2":  # There a second thread costs more than it saves.
+            narrows *= at_most(3, product.out.rows)
+        columns = strip - (strip - narrow) * narrows
     if not product.groups:
         height = round_up(_height(product.out.rows, tile.rows, strips=ceil_div(n, strip)), block)
     if decoder and integers:
