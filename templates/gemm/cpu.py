@@ -168,7 +168,8 @@ def _multiply(
         x = preparation.args["values"]
 
     # A strip is as wide as four vectors with 32 registers, and two with 16.
-    strip = min(max(target.lanes * target.vector_registers // 8, panels * PANEL), round_up(n, PANEL))
+    widest = max(target.lanes * target.vector_registers // 8, panels * PANEL)
+    strip = min(widest, round_up(n, PANEL))
     form, block = "integer dot products" if integers else "GEMV for a few rows, else GEMM", 1
     if only_few:
         form = f"vector dot products for {'one row' if panels > 1 else 'a few rows'}"
