@@ -14,6 +14,11 @@ from kernmill.targets import toolchain
 
 HAS_GPU = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
 
+# These import the compiler, which a machine that only runs the GPU's tests may lack.
+if not toolchain.version("torch-mlir"):
+    collect_ignore = ["test_cache.py", "test_load.py", "targets/test_emulator_layouts.py"]
+    collect_ignore += ["targets/test_gpu_runtime.py", "targets/test_planted.py"]
+
 # Otherwise torch only warns, unless the variable CI is set.
 torch._functorch.config.error_on_custom_op_aliasing = True
 

@@ -79,7 +79,9 @@ def main() -> None:
     if args.precompile:
         with km.precompile(args.precompile):
             for make in rows.values():
-                make("meta").contenders["kernmill"]()()
+                for name, contender in make("meta").contenders.items():
+                    if name.startswith("kernmill"):
+                        contender()()
             for call in host.calls("meta").values() if with_host else ():
                 call()
             if with_model:

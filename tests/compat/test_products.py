@@ -118,6 +118,8 @@ def test_awq(call, n, k, group):
 
 @pytest.mark.parametrize(("bits", "v2", "act_order"), [(4, False, True), (3, True, False)])
 def test_gptq(call, bits, v2, act_order):
+    if act_order:
+        pytest.importorskip("torch_mlir", reason="meta tensors cannot precompile a permutation")
     g_idx = (torch.randperm(K) if act_order else torch.arange(K)) // 64
     tensors, weight = packers.gptq(32, K, g_idx, bits, v2)
     x, (*args, g_idx) = torch.randn(5, K).half(), tensors.values()

@@ -92,7 +92,8 @@ def _check_poisoned(draw, found):
     for clean in is_clean[..., None], is_clean.all(-1, keepdims=True):
         for own in (own for own in rows.values() if own.shape[:-1] == clean.shape[:-1]):
             own &= clean
-    if draw.spoiled in ("sinks", "v_scales"):  # Without keys, the reference never looks at these.
+    # Without keys, attention's reference never looks at these.
+    if draw.spoiled in ("sinks", "v_scales") and "out" in rows:
         rows["out"] &= expected["out"].any(-1, keepdims=True)
     _compare(draw, found, expected, rows)
 

@@ -10,14 +10,11 @@ import ml_dtypes
 import numpy as np
 import pytest
 import small_kernels
+from iree.compiler import ir, passmanager
+from iree.compiler.dialects import iree_gpu
 
 from kernmill._emulator import Failure, build
 from kernmill.targets import TARGETS
-
-# A machine that only runs the GPU's tests may have no compiler.
-ir = pytest.importorskip("iree.compiler.ir")
-passmanager = pytest.importorskip("iree.compiler.passmanager")
-iree_gpu = pytest.importorskip("iree.compiler.dialects.iree_gpu")
 
 pytestmark = pytest.mark.targets
 
