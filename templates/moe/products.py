@@ -94,6 +94,7 @@ def _ranged_linear(method: Method, call: Call, target: Target) -> Iterator[Launc
     rows, (count, n, k), scale = call["x"].rows, call["weight"].shape, call["x_scale"]
     tile_rows = method.tile_rows(rows, count)
     order, tiles = temporary("i32", rows), _tiles(rows, tile_rows, count)
+    expected = "separate ranges of rows by the weight's shape"
     yield Launch(
         "moe/ranges.cc.j2",
         units=least(rows, 1),
@@ -101,7 +102,7 @@ def _ranged_linear(method: Method, call: Call, target: Target) -> Iterator[Launc
         | {"order": order, "tiles": tiles, "tile_rows": tile_rows},
         writes=("order", "tiles"),
         constants={"experts": count, "n": n, "k": k},
-        faults={"BAD_RANGE": bad_index(call.op, "sizes", "ranges of rows by the weight's shape")},
+        faults={"BAD_RANGE": bad_index(call.op, "sizes", expected)},
         team=1024,
     )
     groups, mode = Groups(order, tiles, 1, first=True), "fp8" if scale else None

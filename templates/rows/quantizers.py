@@ -106,7 +106,9 @@ def _quantize_tensor(call: Call, target: Target) -> Iterator[Launch]:
 
 def _quantize_swizzled(call: Call, target: Target) -> Iterator[Launch]:
     more = {name: call[name] for name in ("scales", "global_scale", "starts", "scale_starts")}
-    faults = {"BAD_ROW": bad_index(call.op, "scale_starts", "rows that scales has room for")}
+    faults = {
+        "BAD_ROW": bad_index(call.op, "scale_starts", "separate rows that scales has room for")
+    }
     yield _dynamic(call, target, "e2m1", more, faults)
 
 

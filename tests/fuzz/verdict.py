@@ -65,6 +65,8 @@ def _answers(draw, args):
     formals = draw.op.signature.parameters  # None stands for an argument's default.
     given = {n: v for n, v in args.items() if v is not None or n in draw.sound}
     given |= {n: formals[n].default for n in draw.op.scalars if given.get(n, 0) is None}
+    if isinstance(given.get(draw.spoiled), int) and isinstance(formals[draw.spoiled].default, bool):
+        given[draw.spoiled] = bool(given[draw.spoiled])  # An entry built for True also takes 1.
     return prepare.answers(draw.case, {n: v for n, v in given.items() if n not in draw.op.outputs})
 
 

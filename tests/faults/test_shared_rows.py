@@ -1,0 +1,35 @@
+"""Experts whose ranges of rows overlap would race. Ranges that are only out of order do not."""
+
+import pytest
+import torch
+from harness import for_cases, on
+
+import kernmill as km
+
+
+@on("host", "emulated")
+@for_cases("_ranged_linear")
+def test_rows_of_a_product(case, backend):
+    args = next(case.calls())  # Its experts have 2, 0 and 1 rows.
+    backend(case.op, args)
+    first = args["y"][:2].clone()
+    args["x"][2:], args["starts"] = args["x"][:2], torch.tensor([2, 3, 0])
+    backend(case.op, args)
+    assert torch.equal(args["y"][2:], first)
+    for starts in ([0, 2, 1], [2, 0, 2]):
+        with pytest.raises(km.ArgumentError, match="separate ranges"):
+            backend(case.op, args | {"starts": torch.tensor(starts)})
+
+
+@on("host", "emulated")
+@for_cases("_quantize_swizzled-float16-320-experts")
+def test_rows_of_scales(case, backend):
+    args = next(args for args in case.calls() if len(args["x"]) == 131)  # With 1, 0 and 129 rows.
+    backend(case.op, args)
+    codes = args["out"].clone()
+    args["out"][:130] = 0
+    backend(case.op, args | {"scale_starts": torch.tensor([129, 0, 0, 384]).int()})
+    assert torch.equal(args["out"], codes)
+    for starts in ([0, 128, 0, 384], [128, 0, 0, 384]):
+        with pytest.raises(km.ArgumentError, match="separate rows"):
+            backend(case.op, args | {"scale_starts": torch.tensor(starts).int()})
