@@ -69,15 +69,17 @@ def _penalize(call: Call, target: Target) -> Iterator[Launch]:
 
 
 def _top_k_indices(call: Call, target: Target) -> Iterator[Launch]:
+    team = 512
+    room = 12 * team  # Of a GPU's shortlist.
     yield Launch(
         "utilities/top_k.cc.j2",
         units=call["logits"].rows,
         args=call.args,
         writes=("indices",),
-        constants={"k": call["indices"].shape[1], "bins": _BINS},
+        constants={"k": call["indices"].shape[1], "bins": _BINS, "room": room},
         faults={"BAD_RANGE": bad_index(call.op, "starts and ends", "columns of logits")},
-        team=512,
-        scratch=0 if target.device == "cpu" else 4 * (_BINS + 2),
+        team=team,
+        scratch=0 if target.device == "cpu" else 8 * (room + team) + 4 * (_BINS + 4),
     )
 
 
