@@ -94,7 +94,7 @@ def _ranged_linear(method: Method, call: Call, target: Target) -> Iterator[Launc
     rows, (count, n, k), scale = call["x"].rows, call["weight"].shape, call["x_scale"]
     tile_rows = method.tile_rows(rows, count)
     order, tiles = temporary("i32", rows), _tiles(rows, tile_rows, count)
-    expected = "separate ranges of rows by the weight's shape"
+    expected = "ranges of rows by the weight's shape that do not overlap"
     yield Launch(
         "moe/ranges.cc.j2",
         units=least(rows, 1),

@@ -17,7 +17,7 @@ def test_rows_of_a_product(case, backend):
     backend(case.op, args)
     assert torch.equal(args["y"][2:], first)
     for starts in ([0, 2, 1], [2, 0, 2]):
-        with pytest.raises(km.ArgumentError, match="separate ranges"):
+        with pytest.raises(km.ArgumentError, match="do not overlap"):
             backend(case.op, args | {"starts": torch.tensor(starts)})
 
 
