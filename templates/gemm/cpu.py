@@ -62,6 +62,8 @@ def _prepare(product: Product, dtype: str, constants: dict[str, Any], when: Size
     rows, length, order, spare = product.x.rows, constants["padded"], None, 0
     if constants["integers"]:  # With room for cpu_terms.h.j2.
         length += ceil_div(length, constants["span"]) * (12 if constants["has_minimum"] else 8)
+    if constants["digits"]:  # And for cpu_digits.h.j2.
+        length += 3 * length // 4 + 4 * ceil_div(length, constants["span"])
     if constants["matrix_depth"]:  # It reads whole blocks of evenly spaced rows.
         spare = _MATRIX_BLOCK - 1
         if product.groups and product.groups.fanout:
@@ -156,14 +158,14 @@ def _multiply(
     decoder = _decoder(product, target, on_matrices=matrix_depth > 0)
     constants = {
         **product.constants(decoder.span if decoder else BLOCK),
-        **(decoder.constants() if decoder else {}),
+        **(decoder.constants() if decoder else {"digits": False}),
         "padded": (padded := _padded(product, decoder)),
         "integers": integers,
         "matrix_depth": matrix_depth,
     }
     constants["carries"] = bool(decoder and decoder.carries and constants["act_group"] == k)
     x = product.x
-    if matrix_depth or product.act_quant or dtype != x.dtype or k != padded:
+    if matrix_depth or product.act_quant or constants["digits"] or dtype != x.dtype or k != padded:
         yield (preparation := _prepare(product, dtype, constants, when))
         x = preparation.args["values"]
 

@@ -51,10 +51,23 @@ class Decoder:
         return self.integers and (self.width < 8 or self._is_flipped or self.on_matrices)
 
     @property
+    def digits(self) -> bool:
+        """Whether a few rows of floats are cut into bytes, for cpu_digit_spans.h.j2."""
+        is_narrow = self.weight.bits < 8 and not self.weight.sparse
+        return is_narrow and not self.integers and self.target.isa == "avx2"
+
+    @property
+    def _is_staged(self) -> bool:
+        """Whether a span of codes becomes f16 in memory, before a few rows meet it."""
+        return self.weight.element == "fp8" and self.target.isa == "avx2"
+
+    @property
     def span(self) -> int:
         """The columns that are summed before a scale is applied. The last span may have fewer."""
         weight, k = self.weight, self.weight.shape[-1]
-        longest = 512 if self.on_matrices else 256 if self.integers else 1024
+        longest = 512 if self.on_matrices else 256 if self.integers or self.digits else 1024
+        if self._is_staged:
+            longest = 128
         if weight.groups == 1:
             block = 2 * BLOCK if self.on_matrices else BLOCK
             return int(block * ceil_div(ceil_div(k, block), ceil_div(k, longest)))
@@ -70,7 +83,7 @@ class Decoder:
     @property
     def step(self) -> int:
         """The columns of an unrolled stretch of code: at least a word of codes."""
-        if self.integers:
+        if self.integers or self.digits:
             return _SHORTEST_SPAN if self.span % BLOCK or self.width == 8 else BLOCK
         return _SHORTEST_SPAN if self.has_second_plane else 32 // self.width
 
@@ -93,6 +106,8 @@ class Decoder:
         return {
             "width": self.width,
             "step": self.step,
+            "digits": self.digits,
+            "staged": self._is_staged,
             "zero": zero,
             "flipped": 128 * self._is_flipped,  # How much smaller that makes them.
             # Codes of 7 bits are made to start at 0, so that a pair's products fit 16 bits.
