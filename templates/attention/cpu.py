@@ -25,7 +25,8 @@ def skeleton(shape: Shape, target: Target) -> Skeleton:
     lanes = target.lanes
     widths = round_up(shape.head_size, 2 * lanes) + round_up(shape.value_size, lanes)
     run = 8 if shape.kv_heads * shape.head_size >= 512 else 16  # A run is several KiB.
-    if not shape.mixed and not (shape.is_wide and shape.group > 32):  # Else MLA: like prefill.
+    fills_bands = shape.is_wide and shape.group >= (16 if target.isa == "avx2" else 33)
+    if not shape.mixed and not fills_bands:  # Else MLA: like prefill.
         run = tuning.choose(f"decode: {shape}", run, (4, 8, 16), tokens=16, length=1024)
         return Skeleton(
             "attention/cpu.cc.j2",
@@ -38,10 +39,9 @@ def skeleton(shape: Shape, target: Target) -> Skeleton:
             constants=(("uneven", True), ("run", run), ("many_rows", False), ("matrix", 0)),
         )
     wide = 3 if target.vector_registers >= 16 else 1  # The vectors across a band's rows.
-    if shape.is_wide and target.vector_registers >= 32:  # Bands of 64 divide MLA's heads.
-        (rows, keys), wide = Tile(128, 64), 4
-    elif shape.is_wide:
-        rows, keys = Tile(48, 64)
+    if shape.is_wide:  # Bands of 16 or 64 rows divide MLA's heads.
+        wide = target.vector_registers // 8
+        rows, keys = Tile(8 * lanes, 64)
     else:
         others = map(Tile._make, itertools.product((96, 192, 384), (32, 64, 128)))
         tile = Tile(384, 128) if lanes > 8 else Tile(192, 64)  # AVX-512 comes with an L2 of 1 MiB.
