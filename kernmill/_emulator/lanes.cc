@@ -15,12 +15,6 @@ void move(void* const* lanes) {
     if (Move* own = (Move*)lanes[lane]) own->taken = ((Move*)lanes[own->from])->given;
 }
 
-void count_votes(void* const* lanes) {
-  u64 votes = 0;
-  for (int lane = 0; lane < warp_size(); ++lane) votes |= *(u64*)lanes[lane] << lane;
-  for (int lane = 0; lane < warp_size(); ++lane) *(u64*)lanes[lane] = votes;
-}
-
 struct Rows {
   u16 given[8], taken[8];
 };
@@ -45,12 +39,6 @@ u32 permute(u32 x, int lane) {
   Move own = {x, lane & (warp_size() - 1)};
   meet(move, &own, 1ull << own.from);
   return own.taken;
-}
-
-u64 ballot(bool vote) {
-  u64 votes = vote;
-  meet(count_votes, &votes);
-  return votes;
 }
 
 void load_matrices(u32* m, const void* row, bool transposed) {

@@ -31,7 +31,6 @@ u16 narrow(Element element, float x);  // To nearest even. FP8 and FNUZ saturate
 
 u64 shuffle(u64 x, int lane);  // NVIDIA's, which lanes may reach by different paths.
 u32 permute(u32 x, int lane);  // AMD's, which needs only the lane that it reads.
-u64 ballot(bool vote);
 void load_matrices(u32* m, const void* row, bool transposed);
 
 // c += a * b, for a of 16 rows and `depth` columns. Each lane gives its own fragments.

@@ -127,6 +127,6 @@ def skeleton(shape: Shape, target: Target) -> Skeleton:
     if not (shape.is_wide or shape.mixed):
         cut = _tuned(cut, target)
     resident = max(1, cut.resident(target))
-    return cut.skeleton(
-        target, resident, cut.scratch, {} if shape.mixed else {"resident": resident}
-    )
+    # Left to itself, the compiler may spill to make room for a third block of prefill.
+    is_bounded = not shape.mixed or resident < 3
+    return cut.skeleton(target, resident, cut.scratch, {"resident": resident} if is_bounded else {})

@@ -156,12 +156,15 @@ def gemm(form: Form, x: Activations, shape: Gemm, target: Target) -> Iterator[La
     sizes = product.out.rows * is_split, splits, round_up(product.n, 8)
     parts = None if is_split == 0 else temporary("f32", *sizes)
     staged = shape.stages * tile_rows * 2 * (STEP + shape.padding)
+    constants = x.constants | {"tile_rows": tile_rows} | shape._asdict()
+    if target.device == "cuda" and constants["span"] < STEP:  # Sums for two spans would spill.
+        constants["is_fine"] = True
     yield Launch(
         "gemm/mma_gemm.cc.j2",
         units=tiles * splits,
         args=x.args | product.args() | {"parts": parts},
         writes=("out", "parts"),
-        constants=x.constants | {"tile_rows": tile_rows} | shape._asdict(),
+        constants=constants,
         team=shape.team,
         scratch=max(staged, 4 * shape.stored_rows * (shape.columns + 4)),
         when=form.when,

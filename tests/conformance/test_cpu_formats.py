@@ -59,6 +59,26 @@ def test_decoder(backend, encoding, act_quant, k):
             assert error_of(backend, x, weight, act_quant) < 2e-6, rows
 
 
+@pytest.mark.parametrize("backend", TIERS, indirect=True)
+@pytest.mark.parametrize(("encoding", "k"), [("int2", 1100), ("q6_k", 1024), ("nvfp4", 1040)])
+def test_floats_keep_their_precision_at_any_size(backend, encoding, k):
+    """On AVX2 they are cut into bytes, by a scale that suits the largest of a span."""
+    weight = random_weight((90, k), encoding)
+    for size in (1e-28, 1, 1e28):
+        x = size * torch.randn(2, k)
+        x[1, ::97] *= 1000
+        assert all(error_of(backend, row[None], weight, None) < 2e-6 for row in x), size
+    just_below = (
+        torch.randint(2, (1, k)) * 3.9999998 - 1.9999999
+    )  # They round up to a power of two.
+    assert error_of(backend, just_below, weight, None) < 2e-6
+
+    x = torch.randn(4, k)
+    x[1, 5], x[2, -1], x[3] = torch.inf, torch.nan, 0
+    y = backend("linear", {"x": x, "weight": weight})
+    assert y[0].isfinite().all() and not y[1:3].isfinite().any() and not y[3].any()
+
+
 @pytest.mark.parametrize("encoding", ["q5_k", "nvfp4"])
 def test_each_expert_has_its_own_part_of_every_array(encoding):
     weights = {

@@ -3,7 +3,6 @@
 import math
 
 import pytest
-import torch
 from harness import error_of, for_cases, on
 
 from kernmill._conformance import reference

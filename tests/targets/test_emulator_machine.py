@@ -65,12 +65,10 @@ def test_the_halves_of_a_wave_need_the_same_barrier():
 
 
 @pytest.mark.parametrize("target", ["hip-gfx942", "hip-gfx1201"])
-def test_permutes_and_ballots_span_a_wave(target):
+def test_permutes_span_a_wave(target):
     wave, t = TARGETS[target].warp, np.arange(128)
     permuted = lanes(target, "*x = __builtin_amdgcn_ds_bpermute(4 * (t + 37), t);", 128)
     assert np.array_equal(permuted, t // wave * wave + (t + 37) % wave)
-    ballot = f"*x = __builtin_popcountl(__builtin_amdgcn_ballot_w{wave}(t % 2));"
-    assert (lanes(target, ballot, 128) == wave // 2).all()
 
 
 def test_part_of_a_wave_may_permute_but_not_from_an_idle_lane():

@@ -122,7 +122,8 @@ def _vertical_slash(
         if row * height < q_lens[seq]:
             own = verticals[seq, head], slashes[seq, head]
             if vertical_counts is not None:
-                own = own[0][: vertical_counts[head]], own[1][: slash_counts[head]]
+                counts = max(vertical_counts[head], 0), max(slash_counts[head], 0)
+                own = own[0][: counts[0]], own[1][: counts[1]]
             blocks, columns = _walk(
                 *own, row * height, q_lens[seq], kv_lens[seq], height, width, causal
             )

@@ -91,14 +91,18 @@ def _scan_in_place(
     for s, (row, tokens) in enumerate(_spans(len(u), u.shape[2], query_start)):
         if last_column[s] == -1 or (final := slot_table[s, last_column[s]]) < 0:
             continue
-        h = states[slot_table[s, initial_column[s]]] if has_state[s] else np.zeros_like(A)
+        resumes = has_state[s] and initial_column[s] != -1
+        initial = slot_table[s, initial_column[s]] if resumes else -1
+        h = states[initial] if initial >= 0 else np.zeros_like(A)
         for done, t in enumerate(tokens, 1):
             h, delta[row, :, t] = _scan_step(h, row, t, u, delta, A, B, C, **options)
             z[row, :, t] = delta[row, :, t] * _gate(z[row, :, t])
             if done == len(tokens):
                 states[final] = h
             elif done % block_size == 0:
-                states[slot_table[s, first_column[s] + done // block_size - 1]] = h
+                column = first_column[s] + done // block_size - 1
+                if column != -1 and slot_table[s, column] != -1:
+                    states[slot_table[s, column]] = h
 
 
 def gated_delta_rule(

@@ -23,6 +23,7 @@ def select_experts(
         elif scoring == "sigmoid":
             row = 1 / (1 + np.exp(-row))
         keys, size = row if bias is None else row + bias, len(row) // groups
+        keys = np.fmax(keys, -np.inf)  # NaN ranks last.
         of_groups = np.sort(keys.reshape(groups, size))[:, -group_k:].sum(1)
         kept = _best(of_groups, range(groups), top_groups)
         ids[token] = _best(keys, (e for e in range(len(row)) if e // size in kept), k)
