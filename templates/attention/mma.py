@@ -127,6 +127,12 @@ def skeleton(shape: Shape, target: Target) -> Skeleton:
     if not (shape.is_wide or shape.mixed):
         cut = _tuned(cut, target)
     resident = max(1, cut.resident(target))
-    # Left to itself, the compiler may spill to make room for a third block of prefill.
-    is_bounded = not shape.mixed or resident < 3
-    return cut.skeleton(target, resident, cut.scratch, {"resident": resident} if is_bounded else {})
+    return cut.skeleton(target, resident, cut.scratch, _launch_bounds(shape, resident, target))
+
+
+def _launch_bounds(shape: Shape, resident: int, target: Target) -> dict[str, int]:
+    """Prefill spills if held to three blocks. With no bound it may too, to fit one block more."""
+    if not shape.mixed:
+        return {"resident": resident}
+    is_after_hopper = "early_start" in target.instructions and "wgmma" not in target.instructions
+    return {"resident": min(resident, 2)} if resident < 3 or is_after_hopper else {}
