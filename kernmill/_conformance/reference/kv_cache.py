@@ -56,9 +56,10 @@ def _write_scaled_latent(latent: Array, rotary: Array, cache: Array, slots: Arra
         cache[divmod(slots[token], cache.shape[1])] = list(b"".join(p.tobytes() for p in parts))
 
 
-def _convert_cache(source: Any, destination: Array, scale: float) -> None:
+def _convert_cache(source: Any, destination: Array, scale: float, e5m2: bool = False) -> None:
     """From fp8."""
-    destination[:] = source.astype(np.uint8).view(ml_dtypes.float8_e4m3fn).astype(float) * scale
+    dtype = ml_dtypes.float8_e5m2 if e5m2 else ml_dtypes.float8_e4m3fn
+    destination[:] = source.astype(np.uint8).view(dtype).astype(float) * scale
 
 
 def _copy_blocks(k_cache: Array, v_cache: Array, pairs: Array) -> None:

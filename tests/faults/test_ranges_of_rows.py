@@ -1,4 +1,4 @@
-"""Experts whose ranges of rows overlap would race. Ranges that are only out of order do not."""
+"""Experts whose ranges of rows overlap would race, and rows without room would stray."""
 
 import pytest
 import torch
@@ -33,3 +33,13 @@ def test_rows_of_scales(case, backend):
     for starts in ([0, 128, 0, 384], [128, 0, 0, 384]):
         with pytest.raises(km.ArgumentError, match="separate rows"):
             backend(case.op, args | {"scale_starts": torch.tensor(starts).int()})
+
+
+@on("host", "emulated")
+@for_cases("_quantize_swizzled-bfloat16-80")
+def test_scales_without_room_for_the_last_tile_get_no_padding(case, backend):
+    args = next(args for args in case.calls() if len(args["x"]) == 131)
+    memory = torch.ones(2048, dtype=torch.uint8)
+    with pytest.raises(km.ArgumentError, match="has room for"):
+        backend(case.op, args | {"scales": memory[:1536]})
+    assert memory.eq(1).all()
