@@ -3,6 +3,7 @@
 The private ones write into tensors that engines lay out in their own ways.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from kernmill.compiler.specs.rows import ACTIVATIONS, check_choice, gated_activa
 from kernmill.compiler.specs.spec import Inference, Scalar, op
 from kernmill.errors import ArgumentError
 from kernmill.runtime.dtypes import FP8_MAX
+from kernmill.templates.symbolic import div, most
 
 _FP8, _REAL = torch.float8_e4m3fn, Scalar("f32")
 _SOURCE = {"x": "T[..., columns]", "norm_weight": "float[columns]", "residual": "T[..., columns]"}
@@ -182,6 +184,9 @@ def _static_rules(call: Inference) -> None:
         raise ArgumentError(
             f"scale: expected columns that divide {width}, got {call.args['scale']}"
         )
+    rows, bands = math.prod(call.sizes["..."]), call.sizes["bands"]
+    covered = bands * div(rows, most(bands, 1))
+    call.equal(rows, covered, "scale: expected equal bands that cover {} rows, got {} in them")
 
 
 @op(

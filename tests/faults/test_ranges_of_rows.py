@@ -43,3 +43,14 @@ def test_scales_without_room_for_the_last_tile_get_no_padding(case, backend):
     with pytest.raises(km.ArgumentError, match="has room for"):
         backend(case.op, args | {"scales": memory[:1536]})
     assert memory.eq(1).all()
+
+
+@on("host")
+@for_cases("_quantize_static")
+@pytest.mark.parametrize("bands", [0, 4])
+def test_bands_of_scales_must_cover_the_rows(case, backend, bands):
+    args = next(case.calls())
+    backend(case.op, args)
+    args |= {name: args[name][:1].repeat(6, 1) for name in ("x", "out")}
+    with pytest.raises(km.ArgumentError, match="equal bands that cover 6 rows"):
+        backend(case.op, args | {"scale": args["scale"][:1].repeat(bands, 1)})

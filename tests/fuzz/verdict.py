@@ -33,8 +33,6 @@ def check(draw, found):
         return
     if draw.op.name == "_ids_of_blocks" and _padding_became_a_row(draw):
         return
-    if draw.op.name == "_quantize_static" and _has_unequal_bands(draw):
-        return  # Its adapter refuses them.
     if draw.op.name in _ATTENTION and not len(draw.args["q"]):  # Whatever `query_start` claims.
         assert not any(result.numel() for result in found.values())
         return
@@ -59,11 +57,6 @@ def _padding_became_a_row(draw):
     """Once `ids` has grown, the number that pads the blocks is a row that several of them write."""
     listed = draw.args["sorted_rows"][: draw.args["total"][0]]
     return _repeats(listed[listed < len(draw.args["ids"])])
-
-
-def _has_unequal_bands(draw):
-    bands = len(draw.args["scale"])
-    return bands and draw.args["x"].shape[:-1].numel() % bands
 
 
 def _leaves_tokens_out(draw):

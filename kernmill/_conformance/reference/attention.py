@@ -50,5 +50,8 @@ def merge_attention(
     return (out, lse) if return_lse else out
 
 
-def _merge_heads_first(x: Array, x_lse: Array, y: Array, y_lse: Array) -> Array:
-    return merge_attention(x, x_lse.T, y, y_lse.T)
+def _merge_heads_first(
+    x: Array, x_lse: Array, y: Array, y_lse: Array, return_lse: bool = False
+) -> Array | tuple[Array, ...]:
+    out, lse = merge_attention(x, x_lse.T, y, y_lse.T, return_lse=True)
+    return (out, lse.T) if return_lse else out

@@ -57,6 +57,7 @@ def _widen_ranges(
 ) -> None:
     numbers = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])
     values = np.append(numbers, -numbers)[np.stack([codes % 16, codes // 16], -1)]
+    scales = scales[: len(scales) // 128 * 128]  # Whole tiles.
     scales = scales.astype(np.uint8).view(ml_dtypes.float8_e4m3fn).astype(float)
     tiles = scales.reshape(-1, scales.shape[1] // 4, 32, 4, 4).transpose(0, 3, 2, 1, 4)
     plain = tiles.reshape(scales.shape).repeat(16, 1)[:, : x.shape[1]]

@@ -128,7 +128,9 @@ def _quantize_swizzled(
     if not len(x):
         return
     y = _numbers(x, **source)
-    tiles = scales.reshape(-1, -(-y.shape[1] // 64), 32, 4, 4)
+    across = -(-y.shape[1] // 64)
+    scales = scales[: len(scales) - len(scales) % (512 * across)]  # Whole tiles.
+    tiles = scales.reshape(-1, across, 32, 4, 4)
     matrix = tiles.transpose(0, 3, 2, 1, 4).reshape(-1, 4 * tiles.shape[1]).copy()
     if starts is None:
         matrix[: -(-len(x) // 128) * 128], starts, scale_starts = 0, [0, len(x)], [0]
