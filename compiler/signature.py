@@ -109,4 +109,6 @@ def _is_idle(step: Step, size: str) -> bool:
         return all(_zero(View.whole(output.storage).size, size) for output in step.outputs)
     call, sites = step
     empty = all(_zero(call[name].size, size) for name in call.writes)
+    if call["slots"] or call["pairs"]:  # A write to an empty cache has a fault to report.
+        empty = False
     return empty or all(_zero(site.launch.units, size) for site in sites)

@@ -66,3 +66,14 @@ def test_the_call_after_an_empty_one_is_right(case, backend):
         for name, actual in (args | {"out": backend(case.op, args)}).items():
             if name in expected:
                 measure.compare(name, actual, expected[name], case.bound)
+
+
+@on("host", "emulated")
+@for_cases("write_kv", "_write_split", "_write_scaled_latent", "_copy_blocks")
+def test_a_write_to_a_cache_without_blocks_is_not_dropped_in_silence(case, backend):
+    args = next(case.calls())
+    args |= {name: value[:0] for name, value in args.items() if name.endswith("cache")}
+    indices = "slots" if "slots" in args else "pairs"
+    backend(case.op, args | {indices: torch.full_like(args[indices], -1)})
+    with pytest.raises(km.ArgumentError, match=f"{indices}: expected -1 or a"):
+        backend(case.op, args)

@@ -140,7 +140,7 @@ class Draw:
 # Ops with sizes or offsets that follow from the count of rows. They may refuse another.
 _SIZED_BY_ROWS = (
     *("_align_blocks", "_expert_problems", "_fp4_linear", "_ids_of_blocks"),
-    *("_ranged_linear", "_top_k_indices", "_widen_ranges"),
+    *("_ranged_linear", "_scan_in_place", "_top_k_indices", "_widen_ranges"),
 )
 _RIGID = ("_quantize_static", "_quantize_swizzled")
 

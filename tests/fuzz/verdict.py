@@ -19,6 +19,7 @@ _UNJUDGED = {
     "_quantize_swizzled": ("starts",),
     "_widen_ranges": ("starts",),
 }
+_CODES = {"int8": (127, torch.round), "fp8": (448, lambda x: x.to(torch.float8_e4m3fn).float())}
 _ATTENTION = ("paged_attention", "_attention")
 
 
@@ -38,13 +39,32 @@ def check(draw, found):
         return
     if draw.spoiled == "query_start" and "states" in draw.args and _leaves_tokens_out(draw):
         found = {"states": found["states"]}  # Those tokens' results are not written.
-    with np.errstate(all="ignore"):
-        if not draw.spoiled or draw.spoil not in (poison, wild_indices):
-            _compare(draw, found, _answers(draw, draw.args))
-        elif value.is_floating_point():
-            _check_poisoned(draw, found)
-        else:
-            _check_wild(draw, found)
+    try:
+        _check(draw, found)
+    except (Mismatch, ExceptionGroup):
+        if draw.sound.get("act_quant") not in _CODES or "x" not in draw.sound:
+            raise
+        # The reference leaves x unrounded. In a single row, that may by chance exceed the bound.
+        for args in draw.args, draw.sound:
+            args["x"] = _as_rounded(args)
+        _check(draw, found)
+
+
+@np.errstate(all="ignore")
+def _check(draw, found):
+    if not draw.spoiled or draw.spoil not in (poison, wild_indices):
+        _compare(draw, found, _answers(draw, draw.args))
+    elif draw.args[draw.spoiled].is_floating_point():
+        _check_poisoned(draw, found)
+    else:
+        _check_wild(draw, found)
+
+
+def _as_rounded(args):
+    top, to_code = _CODES[args["act_quant"]]
+    groups = args["x"].float().split(args.get("weight", args.get("w13"))._type.act_group, -1)
+    scales = [group.abs().amax(-1, keepdim=True).clamp(min=1e-30) / top for group in groups]
+    return torch.cat([to_code(g / s) * s for g, s in zip(groups, scales, strict=True)], -1)
 
 
 def _repeats(indices):
@@ -68,8 +88,9 @@ def _answers(draw, args):
     formals = draw.op.signature.parameters  # None stands for an argument's default.
     given = {n: v for n, v in args.items() if v is not None or n in draw.sound}
     given |= {n: formals[n].default for n in draw.op.scalars if given.get(n, 0) is None}
-    if isinstance(given.get(draw.spoiled), int) and isinstance(formals[draw.spoiled].default, bool):
-        given[draw.spoiled] = bool(given[draw.spoiled])  # An entry built for True also takes 1.
+    if isinstance(given.get(draw.spoiled), int):  # An entry built for True also takes 1, and so on.
+        is_flag = isinstance(formals[draw.spoiled].default, bool)
+        given[draw.spoiled] = (bool if is_flag else int)(given[draw.spoiled])
     return prepare.answers(draw.case, {n: v for n, v in given.items() if n not in draw.op.outputs})
 
 

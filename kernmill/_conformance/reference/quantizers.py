@@ -118,7 +118,7 @@ def _quantize_dynamic(
 def _quantize_tensor(x: Array, out: Array, scale: Array) -> None:
     if x.size:
         scale[:] = np.abs(x).max() / (448 if out.dtype == float else 127)
-        out[:] = _to_codes(x / scale, out.dtype == float)
+        out[:] = _to_codes(x / (scale[0] or 1), out.dtype == float)
 
 
 def _quantize_swizzled(
