@@ -95,6 +95,8 @@ def _few_rows(decoder: Decoder | None, target: Target) -> int:
     """Up to so many rows, the weight is multiplied as it lies."""
     if decoder is None:
         return 16
+    if decoder.integers and target.isa == "avx512" and not target.dot_products:
+        return 2  # Each sum takes two registers, which leaves too few for decoding.
     if decoder.integers:
         return 16 if decoder.weight.format == "int4" else 4  # Nibbles are quick to unpack.
     return target.vector_registers // 4
