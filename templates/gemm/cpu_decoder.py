@@ -107,6 +107,7 @@ class Decoder:
             "width": self.width,
             "step": self.step,
             "digits": self.digits,
+            "gathers": self.integers and weight.sparse and self.target.isa == "avx2",
             "staged": self._is_staged,
             "zero": zero,
             "flipped": 128 * self._is_flipped,  # How much smaller that makes them.
