@@ -12,6 +12,7 @@ from kernmill.runtime.dtypes import TensorType
 from kernmill.runtime.expr import evaluate
 from kernmill.runtime.manifest import Check, Choice, ScalarParameter, Signature, TensorParameter
 from kernmill.targets import Target
+from kernmill.templates.kernel import Call
 from kernmill.templates.operands import View
 from kernmill.templates.symbolic import Size, substitute, to_expr
 
@@ -95,6 +96,11 @@ def _count_checks(steps: list[Step], sizes: list[str]) -> Iterator[Check]:
                 yield Check(("min", expr, _MAX_COUNT), expr, message)
 
 
+def destinations(call: Call) -> list[View]:
+    """The indices that say where a call writes. If its cache is empty, they are at fault."""
+    return [call[name] for name in ("slots", "pairs") if call[name]]
+
+
 def _views(region: Region) -> list[View]:
     return [*region.views(), *(View.whole(output.storage) for output in region.outputs)]
 
@@ -108,7 +114,5 @@ def _is_idle(step: Step, size: str) -> bool:
     if isinstance(step, Region):
         return all(_zero(View.whole(output.storage).size, size) for output in step.outputs)
     call, sites = step
-    empty = all(_zero(call[name].size, size) for name in call.writes)
-    if call["slots"] or call["pairs"]:  # A write to an empty cache has a fault to report.
-        empty = False
+    empty = not destinations(call) and all(_zero(call[name].size, size) for name in call.writes)
     return empty or all(_zero(site.launch.units, size) for site in sites)

@@ -9,6 +9,7 @@ is below 75%.
 
 import argparse
 import json
+import re
 import sys
 import tempfile
 from collections.abc import Sequence
@@ -22,6 +23,7 @@ from kernmill._conformance.checks._loops import Instruction
 from kernmill.runtime.artifact import read_library
 from kernmill.targets import TARGETS, Target
 
+_MANY_ROWS = re.compile(r"multiply_decoded|multiply_block|IntegerSpans<true>")
 GOAL = 0.75
 MODELS = {
     "x86-amx": ("sapphirerapids",),
@@ -53,7 +55,7 @@ def gemm_loop(target: Target, product: str) -> tuple[str, Sequence[Instruction]]
         km.compile(spec, targets=[target.name], out=folder)
         [(claim, binary)] = cpu.kernels(read_library(Path(folder))[0], target)
     parts = functions(binary)
-    loops = [x for part in parts for x in part.loops_of(claim) if cpu.is_for_many_rows(part, x)]
+    loops = [x for part in parts if _MANY_ROWS.search(part.name) for x in part.loops_of(claim)]
     return claim, max(loops, key=lambda loop: sum(i.mnemonic.startswith(claim) for i in loop))
 
 

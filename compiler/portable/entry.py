@@ -52,7 +52,7 @@ def _is_idle(step: Call | Region, size: str) -> bool:
     if isinstance(step, Region):
         views = [View.whole(output.storage) for output in step.outputs]
     else:
-        views = [step["slots"]] if step["slots"] else [step[name] for name in step.writes]
+        views = signature.destinations(step) or [step[name] for name in step.writes]
     return all(substitute(view.size, size, 0) == 0 for view in views)
 
 

@@ -3,10 +3,9 @@
 import io
 import re
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
-from kernmill._conformance.checks._cpu_code import Function, functions
-from kernmill._conformance.checks._loops import Instruction
+from kernmill._conformance.checks._cpu_code import functions
 from kernmill._conformance.runner import Mismatch
 from kernmill.runtime.artifact import Artifact
 from kernmill.targets import Target
@@ -23,13 +22,11 @@ _ON_MATRICES = {
     "neon": {"i8": "usmmla", "bf16": "bfmmla"},
 }
 _MULTIPLYING = re.compile(r"(gemm_cpu|attention_cpu|attention_cpu_split)_[0-9a-f]{10}")
-_MANY_ROWS = re.compile(r"multiply_decoded|multiply_block|IntegerSpans<true>|attend_band")
-_SOFTMAX = ("vmax", "vcmp", "vscalef", "fmax", "fcm")
-_SHORT_OF_REGISTERS = ("x86-avx2",)  # Its integer products for many rows are known to spill.
+_SHORT_OF_REGISTERS = ("x86-avx2",)  # With 16, some of its loops are fastest when they spill.
 
 
 def instructions(artifact: Artifact, entry: str, target: Target) -> tuple[str, ...] | None:
-    """A loop for many rows must not spill. Any other that does is named among the results."""
+    """No loop of the claimed instruction may spill. Where that is excused, the results say so."""
     if target.device != "cpu":
         return None
     found = (name for kernel in kernels(artifact, target) for name in inspect(*kernel, target))
@@ -51,16 +48,11 @@ def inspect(claim: str, binary: bytes, target: Target) -> list[str]:
         raise Mismatch(f"the kernel's code has no {claim}")
     for function, loop in ((part, loop) for part in parts for loop in part.loops_of(claim)):
         if spills := function.spills(loop):
-            if is_for_many_rows(function, loop) and target.name not in _SHORT_OF_REGISTERS:
+            if target.name not in _SHORT_OF_REGISTERS:
                 first = f"{spills[0].mnemonic} {spills[0].operands}"
                 raise Mismatch(f"{function.name} spills in its loop of {claim}: {first}")
             found.append("(spills)")
     return found
-
-
-def is_for_many_rows(function: Function, loop: Sequence[Instruction]) -> bool:
-    is_softmax = any(each.mnemonic.startswith(_SOFTMAX) for each in loop)
-    return bool(_MANY_ROWS.search(function.name)) and not is_softmax
 
 
 def _claim(source: str, target: Target) -> str:
