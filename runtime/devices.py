@@ -35,7 +35,7 @@ def _installed() -> type[Gpu]:
 def ordinal(name: str) -> int:
     """The number of "cuda:1". Plain "cuda" is the thread's current GPU. "hip" must be AMD's."""
     prefix, colon, number = name.partition(":")
-    if prefix not in ("cuda", "hip") or (colon and not number.isdigit()):
+    if prefix not in ("cuda", "hip") or (colon and not number.isdecimal()):
         raise ArgumentError(f"device: expected 'cpu', 'cuda' or 'cuda:N', got {name!r}")
     if prefix == "hip" and maker() is not hip.Device:
         hip.driver()
