@@ -105,6 +105,7 @@ def _ids_of_blocks(
     sorted_rows: Tensor, block_experts: Tensor, total: Tensor, ids: Tensor, block_size: int
 ) -> None:
     """Undoes `_align_blocks`. A row that is not listed gets -1."""
-    listed = (sorted_rows[: int(total)] < len(ids)).nonzero()[:, 0]
+    rows = sorted_rows[: int(total)]
+    listed = ((rows >= 0) & (rows < len(ids))).nonzero()[:, 0]
     ids[:] = -1
     ids[sorted_rows[listed]] = block_experts[listed // block_size]

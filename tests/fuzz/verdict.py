@@ -37,6 +37,8 @@ def check(draw, found):
     if draw.op.name in _ATTENTION and not len(draw.args["q"]):  # Whatever `query_start` claims.
         assert not any(result.numel() for result in found.values())
         return
+    if {"out", "states"} <= found.keys() and not found["out"].numel():  # Likewise.
+        return measure.compare("states", found["states"], draw.args["states"], measure.IDENTICAL)
     if draw.spoiled == "query_start" and "states" in draw.args and _leaves_tokens_out(draw):
         found = {"states": found["states"]}  # Those tokens' results are not written.
     try:

@@ -24,7 +24,8 @@ def _attention(
     table_rows: Array = None, query_counts: Array = None, k_new: Array = None,
     v_new: Array = None, first_key: Array = None, top_left: bool = False,
     lookahead: int = 0, window: float = np.inf, softcap: float | None = None,
-    causal: bool = True, return_lse: bool = False,
+    causal: bool = True, return_lse: bool = False, scale: float | None = None,
+    k_scale: float = 1, v_scale: float = 1,
 ) -> Array | tuple[Array, ...]:  # fmt: skip
     size, block_size = value_size or v_cache.shape[3], k_cache.shape[1]
     out, lse = np.zeros((*q.shape[:2], size)), np.full(q.shape[:2], -np.inf)
@@ -50,7 +51,9 @@ def _attention(
         v = k[..., :size] if value_size else gathered(v_cache, v_new)
         ahead = keys - positions[:, None, None]
         bias = np.where((-window < ahead) & ((ahead <= lookahead) | (not causal)), 0, -np.inf)
-        out[rows], lse[rows] = _attend_masked(q[rows], k, v, bias, softcap=softcap)
+        out[rows], lse[rows] = _attend_masked(
+            q[rows], k * k_scale, v * v_scale, bias, scale=scale, softcap=softcap
+        )
     return (out, lse) if return_lse else out
 
 

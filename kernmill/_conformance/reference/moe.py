@@ -70,5 +70,5 @@ def _ids_of_blocks(
 ) -> None:
     ids[:] = -1
     for position, row in enumerate(sorted_rows[: total[0]]):
-        if row < len(ids):
+        if 0 <= row < len(ids):
             ids[row] = block_experts[position // block_size]
