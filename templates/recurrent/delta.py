@@ -56,7 +56,8 @@ def _in_chunks(call: Call, target: Target) -> Iterator[Launch]:
         yield replace(launch, when=few, form=f"steps for up to {_FEW_TOKENS} tokens a sequence")
 
     chunks = (div(batch * tokens, _CHUNK) + seqs) * least(seqs, 1) * (1 - few)
-    keys, terms = 4 * _CHUNK * (round_up(key_size, 16) + 8), 4 * _CHUNK * (_CHUNK + 12)  # Bytes.
+    keys = 4 * _CHUNK * (round_up(key_size, 16) + 8)  # Bytes, as of `Terms` too.
+    terms = 6 * _CHUNK * (_CHUNK + 8) + 16 * _CHUNK
     records = {
         "keys": temporary("u8", chunks, key_heads, keys),
         "terms": temporary("u8", chunks, heads, terms),
