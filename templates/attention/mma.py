@@ -135,4 +135,5 @@ def _launch_bounds(shape: Shape, resident: int, target: Target) -> dict[str, int
     if not shape.mixed:
         return {"resident": resident}
     is_after_hopper = "early_start" in target.instructions and "wgmma" not in target.instructions
-    return {"resident": min(resident, 2)} if resident < 3 or is_after_hopper else {}
+    needs_bound = resident < 3 or is_after_hopper or target.arch == "sm_87"
+    return {"resident": min(resident, 2)} if needs_bound else {}
