@@ -37,8 +37,9 @@ def check(draw, found):
     if draw.op.name in _ATTENTION and not len(draw.args["q"]):  # Whatever `query_start` claims.
         assert not any(result.numel() for result in found.values())
         return
-    if {"out", "states"} <= found.keys() and not found["out"].numel():  # Likewise.
-        return measure.compare("states", found["states"], draw.args["states"], measure.IDENTICAL)
+    if "query_start" in draw.args and {"out", "states"} <= set(found) and not found["out"].numel():
+        unchanged = found["states"], draw.args["states"]  # Likewise.
+        return torch.testing.assert_close(*unchanged, rtol=0, atol=0, equal_nan=True)
     if draw.spoiled == "query_start" and "states" in draw.args and _leaves_tokens_out(draw):
         found = {"states": found["states"]}  # Those tokens' results are not written.
     try:
