@@ -134,6 +134,5 @@ def _launch_bounds(shape: Shape, resident: int, target: Target) -> dict[str, int
     """Prefill spills if held to three blocks. With no bound it may too, to fit one block more."""
     if not shape.mixed:
         return {"resident": resident}
-    is_after_hopper = "early_start" in target.instructions and "wgmma" not in target.instructions
-    needs_bound = resident < 3 or is_after_hopper or target.arch == "sm_87"
+    needs_bound = resident < 3 or "wgmma" not in target.instructions
     return {"resident": min(resident, 2)} if needs_bound else {}

@@ -56,7 +56,7 @@ def _in_chunks(call: Call, target: Target) -> Iterator[Launch]:
         yield replace(launch, when=few, form=f"steps for up to {_FEW_TOKENS} tokens a sequence")
 
     chunks = (div(batch * tokens, _CHUNK) + seqs) * least(seqs, 1) * (1 - few)
-    keys = 4 * _CHUNK * (round_up(key_size, 16) + 8)  # Bytes, as of `Terms` too.
+    keys = 4 * _CHUNK * (round_up(key_size, 16) + 8)
     terms = 6 * _CHUNK * (_CHUNK + 8) + 16 * _CHUNK
     records = {
         "keys": temporary("u8", chunks, key_heads, keys),
@@ -66,7 +66,8 @@ def _in_chunks(call: Call, target: Target) -> Iterator[Launch]:
     stage = keys + terms + 2 * _CHUNK * (columns + 8)
     stages = min(_STAGES, target.shared_bytes // stage)  # At least three, for the longest keys.
     launch = _launch("recurrent/delta_mma.cc.j2", call, columns, stages * stage, stages=stages)
-    launch = replace(launch, constants={**launch.constants, "uses_fragments": True})
+    shared = {"uses_fragments": True, "keys_bytes": keys, "terms_bytes": terms}
+    launch = replace(launch, constants={**launch.constants, **shared})
     args = {**launch.args, **records}
     yield replace(
         launch,
