@@ -131,8 +131,12 @@ def skeleton(shape: Shape, target: Target) -> Skeleton:
 
 
 def _launch_bounds(shape: Shape, resident: int, target: Target) -> dict[str, int]:
-    """Prefill spills if held to three blocks. With no bound it may too, to fit one block more."""
+    """Prefill spills if held to three blocks. With no bound it may too, to fit one block more.
+
+    Only the chips where it does get a bound, since that slows heads of 64 by a tenth.
+    """
     if not shape.mixed:
         return {"resident": resident}
-    needs_bound = resident < 3 or "wgmma" not in target.instructions
+    is_after_hopper = "early_start" in target.instructions and "wgmma" not in target.instructions
+    needs_bound = resident < 3 or is_after_hopper or target.arch == "sm_87"
     return {"resident": min(resident, 2)} if needs_bound else {}
