@@ -2,12 +2,13 @@
 
 import math
 import threading
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from kernmill.errors import UnsupportedError
-from kernmill.runtime import arrays, layouts, resident, status, vm
+from kernmill.runtime import arrays, layouts, resident, spirv, status, vm
 from kernmill.runtime.artifact import Artifact
 from kernmill.runtime.call import Call, Layout, Run
 from kernmill.runtime.dtypes import DTYPES
@@ -54,7 +55,8 @@ class PortableCall(Call):
 class PortableExecutor:
     def __init__(self, artifact: Artifact, device: str) -> None:
         self._artifact, self._adapter = artifact, resident.adapter(device)
-        self._module, self._lock = vm.Module(artifact, self._adapter.hal), threading.Lock()
+        mended = replace(artifact, data=spirv.mended(artifact.data))
+        self._module, self._lock = vm.Module(mended, self._adapter.hal), threading.Lock()
         self._scratch, self._status = self._adapter.allocate(0), self._cleared()
 
     def _cleared(self) -> Any:

@@ -18,6 +18,7 @@ HAS_GPU = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9
 if not toolchain.version("torch-mlir"):
     collect_ignore = ["test_cache.py", "test_load.py", "targets/test_emulator_layouts.py"]
     collect_ignore += ["targets/test_gpu_runtime.py", "targets/test_planted.py"]
+    collect_ignore += ["targets/test_portable.py"]
 
 # Otherwise torch only warns, unless the variable CI is set.
 torch._functorch.config.error_on_custom_op_aliasing = True

@@ -57,9 +57,10 @@ def _tiling(op: Any) -> str:
         for axis, size in zip(axes, sizes, strict=True)
     }
     along = max(reversed(filling), key=filling.__getitem__, default=None)
-    count = loops.value.n_dims
-    group = [_THREADS if axis == along else int(axis in axes) for axis in range(count)]
-    thread = [int(axis == along) for axis in range(count)]
+    # IREE moves the summed loops to the end, and leaves these sizes in their order.
+    order = sorted(range(loops.value.n_dims), key=lambda axis: axis not in axes)
+    group = [_THREADS if axis == along else int(axis in axes) for axis in order]
+    thread = [int(axis == along) for axis in order]
     return (
         "#iree_codegen.compilation_info<"
         f"lowering_config = #iree_codegen.lowering_config<tile_sizes = {[group, thread]}>,"

@@ -31,11 +31,24 @@ class _Forms(TorchFunctionMode):
     ) -> Any:
         if function is torch.einsum:
             return _einsum(*args)
+        if function is torch.div and isinstance(args[1], Tensor):
+            return _quotient(*args)
         if function is Tensor.float and args[0].dtype == _FP8:  # IREE reads one NaN as -480.
             return torch.threshold(args[0].float(), -480.0, math.nan)
         if function is Tensor.to and args[-1] is _FP8:
             return _rounded(args[0].float()).to(_FP8)
         return function(*args, **(kwargs or {}))
+
+
+def _quotient(x: Tensor, y: Tensor) -> Tensor:
+    """A GPU's own may be 2.5 ulp off, and so on the wrong side of a tie between fp8 numbers.
+
+    Near one, `rough` is that tie, and its products with the two parts of y are exact.
+    """
+    rough = (x / y * 2.0**10 + 0.5).floor() * 2.0**-10
+    high = y.half().abs().float()  # Without the abs, IREE drops both conversions.
+    better = rough + (x - rough * high - rough * (y - high)) / y
+    return better.where((rough != 0) & (better.abs() < math.inf), x / y)
 
 
 def _rounded(x: Tensor) -> Tensor:

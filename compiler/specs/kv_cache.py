@@ -67,7 +67,8 @@ def _stored(x: Tensor, dtype: torch.dtype, scale: Tensor | float) -> Tensor:
     if dtype == x.dtype:
         return x
     limit = torch.finfo(dtype).max
-    return (x.float() / scale).clamp(-limit, limit).to(dtype)
+    quotient = torch.div(x.float(), scale)  # Rounded exactly on Vulkan too, where `/` is not.
+    return quotient.clamp(-limit, limit).to(dtype)
 
 
 _WRITING: dict[str, Any] = {

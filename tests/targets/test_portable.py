@@ -1,11 +1,16 @@
 """Vulkan, on whatever adapter there is, and Metal, which is only built."""
 
+import re
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
 
 import kernmill as km
 from kernmill._conformance import cases, cell
+from kernmill.compiler.portable import forms
+from kernmill.runtime import spirv, vm
 
 pytestmark = [pytest.mark.targets, pytest.mark.filterwarnings("ignore::kernmill.SlowPathWarning")]
 
@@ -59,6 +64,43 @@ def lib(tmp_path_factory):
     }
     km.compile({"kernels": kernels}, targets="vulkan,metal", out=folder)
     return km.load(folder, device="vulkan")
+
+
+# A software adapter gets the right results in spite of these two, and a GPU does not.
+READ_ONLY = re.compile(rb"G\0\x03\0....\x18\0\0\0", re.DOTALL)  # OpDecorate's NonWritable.
+THREADS = re.compile(rb"\x10\0\x06\0....\x11\0\0\0(.)", re.DOTALL)  # OpExecutionMode's LocalSize.
+STORED = Path(__file__).parents[1] / "fixtures/vulkan"
+
+
+def test_a_stored_shader_reaches_the_driver_with_one_thread_and_no_read_only_mark(monkeypatch):
+    loaded, load = [(STORED / "vulkan.vmfb").read_bytes()], vm.Module
+    monkeypatch.setattr(vm, "Module", lambda own, hal: loaded.append(own.data) or load(own, hal))
+    x = torch.randn(300, 5, 70)
+    torch.testing.assert_close(km.load(STORED, device="vulkan").total(x), x.sum(1))
+    assert [bool(READ_ONLY.search(data)) for data in loaded] == [True, False]
+    assert [ord(*THREADS.findall(data)) for data in loaded] == [64, 1]
+
+
+def test_threads_share_out_a_sum_along_a_middle_axis(tmp_path):
+    (file,) = km.compile(STORED / "spec.toml", targets="vulkan", out=tmp_path)
+    assert ord(*THREADS.findall(spirv.mended(file.read_bytes()))) == 64
+
+
+class ByReciprocal(torch.Tensor):
+    """Divides as GPUs do."""
+
+    def __truediv__(self, other):
+        return self * other.reciprocal()
+
+
+@pytest.mark.parametrize("scale", [30.0, 7.0, 0.7, 0.003, 3 / 448, 11 / 448, 1e-30, 1e30])
+def test_a_cache_gets_the_nearest_fp8_number_though_division_is_inexact(scale):
+    """For every bf16 number, among which are all ties."""
+    x, y = (torch.arange(1 << 16, dtype=torch.int32) << 16).view(torch.float32), torch.tensor(scale)
+    x = x[~x.isnan()]
+    found = forms._quotient(x.as_subclass(ByReciprocal), y)
+    actual, expected = (q.clamp(-448, 448).to(cases.E4M3).view(torch.uint8) for q in (found, x / y))
+    assert torch.equal(actual, expected)
 
 
 def test_torch_ops(lib):
