@@ -56,7 +56,7 @@ class Guards:
     def __call__(self, value, alignment=1):
         """A tensor's copy has its strides and offset, and views of one storage still share it."""
         if isinstance(value, km.Weight):
-            value = value.to(self._device)
+            value = value if value.device == self._device else value.to(self._device)
             buffers = [self(buffer, arrays.ALIGNMENT) for buffer in value.buffers]
             return km.Weight(value._type, value.layout, buffers)
         if not isinstance(value, torch.Tensor):

@@ -62,6 +62,15 @@ def test_in_the_emulator(campaign):
     campaign("emulated")
 
 
+@pytest.mark.targets
+def test_on_vulkan(case, campaign):
+    try:
+        backends.artifact_for(case.op, next(case.calls()), "vulkan")
+    except km.UnsupportedError as why:
+        pytest.skip(str(why))
+    campaign("vulkan")
+
+
 @pytest.mark.gpu
 def test_on_the_gpu(case, campaign, gpu):
     getattr(ops, case.op)(**{name: gpu(value) for name, value in next(case.calls()).items()})
