@@ -1,6 +1,7 @@
 """Rewrites the tables of targets.md from reports of `kernmill conform --json`."""
 
 import argparse
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -14,7 +15,9 @@ from kernmill.targets import REFUSED, TARGETS
 
 PAGE = Path(__file__).with_name("targets.md")
 _MARK = "<!-- matrix.py writes all that follows. -->\n"
-_LABELS = {name: label for label, name in SLICE.items()}
+_MOST_NAMED = 4
+_CALL = re.compile(r"^no code is generated for .*? on \w+: ")  # Without it, cases share a reason.
+_TILE = re.compile(r"(?<=GMMA)(\.SP)?\..*")  # wgmma has dozens of shapes.
 _Rows = Callable[[str, Sequence[Cell]], Iterator[list[str]]]
 
 
@@ -35,11 +38,10 @@ def _coverage(cells: Sequence[Cell]) -> str:
     names = {cell.case for cell in cells}
     if names >= set(BY_NAME):
         return f"all {len(names)}"
-    labels = [label for label, name in SLICE.items() if name in names]
-    parts = ["the slice" if len(labels) == len(SLICE) else _code(labels)]
-    if others := [cell.op for cell in cells if cell.case not in _LABELS]:
-        parts.append(f"{len(others)} others of {_code(others)}")
-    return _distinct(parts, ", and ") or "none"
+    if names == set(SLICE.values()):
+        return "the slice"
+    ops = sorted({cell.op for cell in cells})
+    return f"{len(names)} of {_code(ops) if len(ops) <= _MOST_NAMED else f'{len(ops)} ops'}"
 
 
 def _totals(target: str, cells: Sequence[Cell]) -> Iterator[list[str]]:
@@ -49,7 +51,7 @@ def _totals(target: str, cells: Sequence[Cell]) -> Iterator[list[str]]:
 
 def _slice(target: str, cells: Sequence[Cell]) -> Iterator[list[str]]:
     statuses = {cell.case: cell.status for cell in cells}
-    found = sorted(name for cell in cells for name in cell.instructions)
+    found = sorted(_TILE.sub(r"\1", name) for cell in cells for name in cell.instructions)
     yield [f"`{target}`", *(statuses.get(name, "") for name in SLICE.values()), _code(found)]
 
 
@@ -57,7 +59,7 @@ def _reasons(target: str, cells: Sequence[Cell]) -> Iterator[list[str]]:
     groups: dict[tuple[str, str], list[Cell]] = {}
     for cell in cells:
         if cell.reason:
-            groups.setdefault((cell.status, cell.reason), []).append(cell)
+            groups.setdefault((cell.status, _CALL.sub("", cell.reason)), []).append(cell)
         if cell.unchecked:
             groups.setdefault(("code not checked", cell.unchecked), []).append(cell)
     for (status, reason), own in groups.items():

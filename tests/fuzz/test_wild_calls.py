@@ -15,12 +15,14 @@ from kernmill.compiler.specs import OPS
 
 FIRST_CASES = {case.op: case for case in reversed(CASES)}
 _COLLECTIVES = {"_all_gather", "_all_reduce", "_broadcast"}  # They need several ranks.
+_QUICK_ON_VULKAN = ("rms_norm", "write_kv", "linear", "fused_experts", "merge_attention")
 
 
 def pytest_generate_tests(metafunc):
     if "case" in metafunc.fixturenames:
-        every = metafunc.config.getoption("every_case")
-        metafunc.parametrize("case", CASES if every else FIRST_CASES.values(), ids=str)
+        names = _QUICK_ON_VULKAN if metafunc.function is test_on_vulkan else FIRST_CASES
+        cases = CASES if metafunc.config.getoption("every_case") else map(FIRST_CASES.get, names)
+        metafunc.parametrize("case", list(cases), ids=str)
 
 
 @pytest.fixture
