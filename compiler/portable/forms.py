@@ -31,13 +31,17 @@ class _Forms(TorchFunctionMode):
     ) -> Any:
         if function is torch.einsum:
             return _einsum(*args)
-        if function is torch.div and isinstance(args[1], Tensor):
+        if function is torch.div and not kwargs and all(map(_is_f32, args)):
             return _quotient(*args)
         if function is Tensor.float and args[0].dtype == _FP8:  # IREE reads one NaN as -480.
             return torch.threshold(args[0].float(), -480.0, math.nan)
         if function is Tensor.to and args[-1] is _FP8:
             return _rounded(args[0].float()).to(_FP8)
         return function(*args, **(kwargs or {}))
+
+
+def _is_f32(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.dtype == torch.float32
 
 
 def _quotient(x: Tensor, y: Tensor) -> Tensor:

@@ -103,6 +103,11 @@ def test_a_cache_gets_the_nearest_fp8_number_though_division_is_inexact(scale):
     assert torch.equal(actual, expected)
 
 
+def test_a_division_that_rounds_down_is_left_alone():
+    with forms._Forms():
+        assert torch.div(torch.tensor(7.0), torch.tensor(2.0), rounding_mode="floor") == 3
+
+
 def test_torch_ops(lib):
     exec(FUNCTIONS, scope := {})
     x, w = torch.randn(3, 5, 6), torch.randn(3).half()
