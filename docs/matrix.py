@@ -38,8 +38,9 @@ def _coverage(cells: Sequence[Cell]) -> str:
     names = {cell.case for cell in cells}
     if names >= set(BY_NAME):
         return f"all {len(names)}"
-    if names == set(SLICE.values()):
-        return "the slice"
+    labels = [label for label, name in SLICE.items() if name in names]
+    if len(labels) == len(names):
+        return "the slice" if len(labels) == len(SLICE) else _code(labels)
     ops = sorted({cell.op for cell in cells})
     return f"{len(names)} of {_code(ops) if len(ops) <= _MOST_NAMED else f'{len(ops)} ops'}"
 
