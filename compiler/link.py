@@ -3,11 +3,11 @@
 import dataclasses
 import tempfile
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
 from kernmill.runtime.manifest import Plan, Signature
+from kernmill.runtime.workers import thread_map
 from kernmill.targets import Target, host, toolchain
 
 _SOURCE = "module.mlir"
@@ -37,9 +37,9 @@ def link(
     The members hold IREE's input, from which a later release can rebuild for a newer IREE, and
     the kernels' source.
     """
-    with ThreadPoolExecutor(host.usable_cores()) as pool:
-        objects = pool.map(partial(toolchain.compile_kernel, target=target), kernels.values())
-        files = dict(zip((object_file(name, target) for name in kernels), objects, strict=True))
+    compile_kernel = partial(toolchain.compile_kernel, target=target)
+    objects = thread_map(compile_kernel, kernels.values(), host.usable_cores())
+    files = dict(zip((object_file(name, target) for name in kernels), objects, strict=True))
     texts = {_SOURCE: module, **{f"{name}.cc": source for name, source in kernels.items()}}
     members = {f"kernmill/{name}": data for name, data in files.items()}
     members |= {f"kernmill/{name}": text.encode() for name, text in texts.items()}

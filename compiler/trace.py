@@ -5,7 +5,6 @@ import math
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar, copy_context
 from dataclasses import dataclass
@@ -24,6 +23,7 @@ from kernmill.runtime import forks, layouts
 from kernmill.runtime.dtypes import TensorType
 from kernmill.runtime.manifest import ScalarParameter, TensorParameter, WeightParameter
 from kernmill.runtime.weight import Weight
+from kernmill.runtime.workers import thread_map
 from kernmill.targets import Target
 
 _TRACING = forks.lock()  # torch keeps a trace's state in globals, so threads take turns.
@@ -49,8 +49,8 @@ def isolated(job: Callable[..., Any], *args: Any) -> Any:
 
     A first call may come from anywhere: from inside `torch.inference_mode` or a compiled graph.
     """
-    with forks.postponed(), _TRACING, ThreadPoolExecutor(1) as thread:
-        return thread.submit(copy_context().run, job, *args).result()
+    with forks.postponed(), _TRACING:
+        return thread_map(lambda context: context.run(job, *args), [copy_context()], threads=1)[0]
 
 
 def trace(function: Function, target: Target, device: str = "cpu") -> Trace:

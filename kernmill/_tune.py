@@ -4,7 +4,6 @@ import dataclasses
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -23,6 +22,7 @@ from kernmill.errors import CompileError, UnsupportedError
 from kernmill.runtime import devices, memo
 from kernmill.runtime.artifact import Artifact
 from kernmill.runtime.program import Program
+from kernmill.runtime.workers import thread_map
 from kernmill.targets import Target, host, toolchain
 from kernmill.templates import tuning
 from kernmill.templates.kernel import Call
@@ -115,8 +115,8 @@ def candidates(
 
     rule, *others = problem.knob.labels
     artifacts = {rule: build(rule)}  # First and alone: the others share most of its kernels.
-    with ThreadPoolExecutor(host.usable_cores()) as pool:
-        return artifacts | dict(zip(others, pool.map(build, others), strict=True))
+    rest = thread_map(build, others, host.usable_cores())
+    return artifacts | dict(zip(others, rest, strict=True))
 
 
 def race(problem: Problem, artifacts: Mapping[str, Artifact], device: str) -> dict[str, float]:

@@ -4,8 +4,7 @@ A build has torch's globals patched, modules half imported and pipes open, so a 
 Our locks guard nothing that is unsound half way, so the child simply gets them free.
 """
 
-# Imported first so that their handlers run after ours: they take locks that a build needs.
-import concurrent.futures.thread  # noqa: F401
+# Imported first so that its handler runs after ours: it takes a lock that a build needs.
 import logging  # noqa: F401
 import os
 import threading

@@ -3,7 +3,6 @@
 import ast
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple, cast
@@ -15,6 +14,7 @@ from kernmill.runtime import arrays, devices, forks, layouts, resident
 from kernmill.runtime.arrays import Family
 from kernmill.runtime.decoding import values_of
 from kernmill.runtime.dtypes import DTYPES, TensorType, WeightType
+from kernmill.runtime.workers import thread_map
 from kernmill.targets.host import usable_cores
 
 _SLAB_ELEMENTS = 1 << 18
@@ -237,8 +237,7 @@ def assemble(
 
         slabs = list(_slabs(weight))
         threads = min(usable_cores(), _MOST_THREADS, 1 + len(slabs) // _SLABS_A_THREAD)
-        with ThreadPoolExecutor(threads) as pool:
-            list(pool.map(fill, slabs))
+        thread_map(fill, slabs, threads)
         if device != "cpu":
             buffers = [family.from_numpy(buffer, device) for buffer in host.values()]
     return Weight(weight, layout, buffers)

@@ -1,5 +1,6 @@
 """CPU threads: torch's pool, IREE's workers, forks, and several Python threads."""
 
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,6 +11,7 @@ from torch.testing import assert_close
 
 import kernmill as km
 from kernmill import ops
+from kernmill.runtime.workers import thread_map
 from kernmill.targets import host
 
 SETUP = """
@@ -179,3 +181,30 @@ def test_a_trace_in_one_thread_does_not_send_another_to_eager_torch():
         finally:
             resume.set()
         assert other.result().tolist() == [2] * 4
+
+
+def test_a_thread_that_outlives_the_main_one_may_pack_trace_and_compile(tmp_path):
+    program = """
+import threading, torch, kernmill as km
+
+def serve():
+    threading.main_thread().join()
+    x, weight = torch.randn(2, 64), km.quantize(torch.randn(16, 64) / 8, "int8")
+    found = km.jit(lambda x, weight: km.ops.linear(x, weight) + 1)(x, weight)
+    torch.testing.assert_close(found, x @ weight.dequantize().T + 1)
+    print("served")
+
+threading.Thread(target=serve).start()
+"""
+    output, errors = processes.finish(
+        processes.start(sys.executable, "-c", program, KERNMILL_CACHE=tmp_path)
+    )
+    assert output == "served\n", errors
+
+
+def test_a_failed_job_drops_those_that_have_not_started():
+    ran = []
+    assert thread_map(abs, range(0, -50, -1), threads=4) == list(range(50))
+    with pytest.raises(ZeroDivisionError):
+        thread_map(lambda number: ran.append(1 / number), [1, 0, 2], threads=1)
+    assert ran == [1]

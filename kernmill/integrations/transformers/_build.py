@@ -1,7 +1,6 @@
 """`kernmill compile --model`: runs the model without weights, and builds what it calls."""
 
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from kernmill.compiler.opaque import torch_dtype
 from kernmill.errors import ArgumentError, UnsupportedError
 from kernmill.integrations.transformers import _describe
 from kernmill.integrations.transformers._accelerate import accelerate
+from kernmill.runtime.workers import thread_map
 from kernmill.targets import Target, host
 
 
@@ -22,13 +22,8 @@ def build(source: str, targets: Sequence[Target], dtype: str | None, **options: 
     accelerate(model, **options)
     with _cache.precompile(*(target.name for target in targets)), _sealed.deferred() as jobs:
         _exercise(model)
-    pool = ThreadPoolExecutor(host.usable_cores())
-    try:
-        running = as_completed([pool.submit(job) for job in jobs.values()])
-        for done in tqdm(running, total=len(jobs), desc="Building", unit="artifact"):
-            done.result()
-    finally:
-        pool.shutdown(cancel_futures=True)
+    with tqdm(total=len(jobs), desc="Building", unit="artifact") as progress:
+        thread_map(lambda job: (job(), progress.update()), jobs.values(), host.usable_cores())
     return len(jobs)
 
 
