@@ -1,16 +1,14 @@
 """Stage 7: compiles the microkernels, then has IREE generate the rest, plan memory and link."""
 
 import dataclasses
-import tempfile
 from collections.abc import Callable, Mapping
 from functools import partial
-from pathlib import Path
 
 from kernmill.runtime.manifest import Plan, Signature
 from kernmill.runtime.workers import thread_map
 from kernmill.targets import Target, host, toolchain
 
-_SOURCE = "module.mlir"
+_SOURCE, _OUTPUT = "module.mlir", "module.vmfb"
 _FOLDER = "$OBJECTS"  # Stands in the stored module for the folder of the objects.
 _OBJECTS = {"cpu": "o", "cuda": "cubin", "hip": "hsaco"}
 # For the devices that have launch plans: IREE's name for its code, and the suffix of its files.
@@ -43,46 +41,41 @@ def link(
     texts = {_SOURCE: module, **{f"{name}.cc": source for name, source in kernels.items()}}
     members = {f"kernmill/{name}": data for name, data in files.items()}
     members |= {f"kernmill/{name}": text.encode() for name, text in texts.items()}
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        for file, data in files.items():
-            (folder / file).write_bytes(data)
-        source, output = folder / _SOURCE, folder / "module.vmfb"
-        source.write_text(module.replace(_FOLDER, "."), encoding="utf-8")
-        if target.device not in _GENERATED:
-            toolchain.iree_compile(target, source, "-o", output)
-            return output.read_bytes(), dict(signatures), members
-        plans, generated = _link_with_plans(source, output, signatures, target)
-        for file, image in generated.items():
-            members[f"kernmill/{file}"] = image
-            if file.endswith(".ptx"):
-                emit(f"kernels/{file}", image.decode())
-        planned = {n: dataclasses.replace(s, plan=plans[n]) for n, s in signatures.items()}
-        return output.read_bytes(), planned, members
+    files[_SOURCE] = module.replace(_FOLDER, ".").encode()
+    if target.device not in _GENERATED:
+        vmfb = toolchain.iree_compile(target, files, _SOURCE, "-o", _OUTPUT)[_OUTPUT]
+        return vmfb, dict(signatures), members
+    vmfb, plans, generated = _link_with_plans(files, signatures, target)
+    for file, image in generated.items():
+        members[f"kernmill/{file}"] = image
+        if file.endswith(".ptx"):
+            emit(f"kernels/{file}", image.decode())
+    planned = {n: dataclasses.replace(s, plan=plans[n]) for n, s in signatures.items()}
+    return vmfb, planned, members
 
 
 def _link_with_plans(
-    source: Path, output: Path, signatures: Mapping[str, Signature], target: Target
-) -> tuple[dict[str, Plan], dict[str, bytes]]:
+    files: dict[str, bytes], signatures: Mapping[str, Signature], target: Target
+) -> tuple[bytes, dict[str, Plan], dict[str, bytes]]:
     """Stops IREE twice on its way, to read its launches and the code that it has generated."""
     from kernmill.compiler import launch_plan
 
-    translated, hal, images = map(source.with_name, ("translated.mlir", "hal.mlir", "images"))
-    toolchain.iree_compile(target, source, "--compile-to=executable-targets", "-o", translated)
+    run, translated, hal = partial(toolchain.iree_compile, target), "translated.mlir", "hal.mlir"
+    first = run(files, _SOURCE, "--compile-to=executable-targets", "-o", translated)
     stages = "--compile-from=executable-targets", "--compile-to=hal"
-    dump = f"--iree-hal-dump-executable-binaries-to={images}"
-    toolchain.iree_compile(target, translated, *stages, dump, "-o", hal)
-    toolchain.iree_compile(target, hal, "--compile-from=hal", "-o", output)
+    dump = "--iree-hal-dump-executable-binaries-to=."
+    second = run(files | first, translated, *stages, dump, "-o", hal)
+    vmfb = run({hal: second[hal]}, hal, "--compile-from=hal", "-o", _OUTPUT)[_OUTPUT]
 
     variant, suffix = _GENERATED[target.device]
-    generated, members = {}, {}
-    for image in images.glob(f"*_{variant}.{suffix}"):
-        executable = image.stem.removeprefix("module_").removesuffix(f"_{variant}")
+    generated, members, ending = {}, {}, f"_{variant}.{suffix}"
+    for image in (name for name in second if name.endswith(ending)):
+        executable = image.removeprefix("module_").removesuffix(ending)
         if executable.endswith("_executable"):
             file = object_file(executable.removesuffix("_executable"), target)
         else:
-            generated[file := f"{executable}.{suffix}"] = image.read_bytes()
+            generated[file := f"{executable}.{suffix}"] = second[image]
         members[executable] = f"kernmill/{file}"
-    exports = launch_plan.read_exports(translated.read_text())
-    plans = launch_plan.read_plans(hal.read_text(), signatures, exports, members, target)
-    return plans, generated
+    exports = launch_plan.read_exports(first[translated].decode())
+    plans = launch_plan.read_plans(second[hal].decode(), signatures, exports, members, target)
+    return vmfb, plans, generated

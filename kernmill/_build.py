@@ -4,15 +4,17 @@ import os
 import shutil
 import warnings
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kernmill import _cache, _files
-from kernmill.errors import ArgumentError, ArtifactError
+from kernmill.errors import ArgumentError, ArtifactError, CompileError
 from kernmill.runtime import forks
 from kernmill.runtime.artifact import Artifact
 from kernmill.targets import Target, host, toolchain
+from kernmill.targets.toolchain import object_cache
 
 if TYPE_CHECKING:
     from kernmill.compiler.spec_file import Source
@@ -87,6 +89,8 @@ def compile_model(source: str, targets: str, out: Path, **options: Any) -> int:
 
     is_new = not os.path.exists(out)
     settings = {"KERNMILL_CACHE": str(out), "KERNMILL_JIT": "1"}
+    with suppress(CompileError):  # Objects are not for shipping, if they have another place.
+        settings["KERNMILL_OBJECT_CACHE"] = str(object_cache.folder())
     before = {name: os.environ[name] for name in settings if name in os.environ}
     os.environ.update(settings)
     try:

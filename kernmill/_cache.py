@@ -3,8 +3,6 @@
 import errno
 import hashlib
 import os
-import stat
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
@@ -20,10 +18,12 @@ from kernmill.runtime import forks
 from kernmill.runtime.artifact import Artifact
 from kernmill.runtime.manifest import FORMAT
 from kernmill.targets import Target, host, toolchain
+from kernmill.targets.toolchain import object_cache
 
 T = TypeVar("T")
 PRECOMPILING: ContextVar[tuple[Target, ...]] = ContextVar("targets to precompile for", default=())
 PLUGINS: dict[str, list[str]] = {}  # By op: what plug-ins have added to it, with their digests.
+folder = object_cache.root
 
 
 @contextmanager
@@ -47,17 +47,6 @@ def on_meta(build: Callable[[Target], object], body: Callable[[], T]) -> T:
         PRECOMPILING.reset(token)
 
 
-def folder() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "kernmill")
-    chosen = Path(os.environ.get("KERNMILL_CACHE") or default)
-    try:
-        return chosen.expanduser()
-    except RuntimeError:  # A container's user often has no home.
-        raise CompileError(
-            f"the cache {chosen} is in a home folder that is unknown: set KERNMILL_CACHE"
-        ) from None
-
-
 def tuned(target: Target) -> AbstractContextManager[object]:
     """Builds inside use what `kernmill tune` has stored for the target."""
     return _using(_tuning_file.read(folder(), target))
@@ -76,7 +65,7 @@ def fetch(name: str, description: str, target: Target, build: Callable[[], Artif
     facts = _generator_digest(), target, sorted(choices.items()), plugins, description
     key = hashlib.sha256(" ".join(map(str, facts)).encode())
     path = folder() / target.name / f"{name}-{key.hexdigest()[:32]}.vmfb"
-    _warn_if_exposed(folder())
+    object_cache.warn_if_exposed(folder())
     try:
         return _read(path)
     except ArtifactError as why:
@@ -110,35 +99,10 @@ def building(entry: Path) -> AbstractContextManager[None]:
     return _files.locked(entry.with_suffix(".lock"))
 
 
-def note_use(entry: Path) -> None:
-    """Pruning goes by the time of last use. Many file systems do not keep that themselves."""
-    with suppress(OSError):  # The cache may be read-only.
-        os.utime(entry)
-
-
 def _read(path: Path) -> Artifact:
     artifact = Artifact.read(path)
-    note_use(path)
+    object_cache.note_use(path)
     return artifact
-
-
-@cache
-def _warn_if_exposed(root: Path) -> None:
-    """A cache that we may only read was installed like any program, and is trusted like one."""
-    if not os.access(root, os.W_OK) or not hasattr(os, "geteuid"):
-        return
-    facts = root.stat()
-    if facts.st_mode & stat.S_IWOTH:
-        fault = "any user can write to it"
-    elif facts.st_uid not in (0, os.geteuid()):
-        fault = f"it belongs to user {facts.st_uid}"
-    else:
-        return
-    warnings.warn(
-        f"the cache {root} holds code that this process runs, but {fault}:"
-        " set KERNMILL_CACHE to a folder of your own, or to one that kernmill may create",
-        stacklevel=2,
-    )
 
 
 @cache

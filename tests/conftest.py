@@ -1,6 +1,4 @@
-import hashlib
 import os
-import uuid
 
 import backends
 import pytest
@@ -11,6 +9,7 @@ import kernmill as km
 from kernmill._conformance.slice import SLICE
 from kernmill.runtime import status
 from kernmill.targets import toolchain
+from kernmill.targets.toolchain import object_cache
 
 HAS_GPU = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
 
@@ -60,23 +59,12 @@ def pytest_collection_modifyitems(config, items):
 def _cache(tmp_path_factory):
     """Unless KERNMILL_CACHE is set, a run starts cold and leaves the user's cache alone.
 
-    Many artifacts have kernels in common, so the run's processes share each compiled one.
+    Tests that make a cache of their own still share the run's objects.
     """
     base = tmp_path_factory.getbasetemp()
     shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
     os.environ.setdefault("KERNMILL_CACHE", str(shared / "cache"))
-    objects, compile_kernel = shared / "objects", toolchain.compile_kernel
-    objects.mkdir(exist_ok=True)
-
-    def compile_once(source, target):
-        path = objects / hashlib.sha256(f"{target} {source}".encode()).hexdigest()
-        if not path.exists():
-            draft = objects / uuid.uuid4().hex
-            draft.write_bytes(compile_kernel(source, target))
-            draft.replace(path)
-        return path.read_bytes()
-
-    toolchain.compile_kernel = compile_once
+    os.environ["KERNMILL_OBJECT_CACHE"] = str(object_cache.folder())
 
 
 @pytest.fixture(autouse=True)

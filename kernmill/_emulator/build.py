@@ -13,6 +13,7 @@ from pathlib import Path
 
 from kernmill import _cache
 from kernmill.targets import Target
+from kernmill.targets.toolchain import object_cache
 from kernmill.templates.render import environment
 
 HERE = Path(__file__).parent
@@ -124,5 +125,5 @@ def _made(stem: str, inputs: str, make: Callable[[Path], None]) -> Path:
             if not path.exists():
                 make(draft := path.with_suffix(".draft"))
                 os.replace(draft, path)
-    _cache.note_use(path)
+    object_cache.note_use(path)
     return path.absolute()

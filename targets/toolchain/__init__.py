@@ -5,14 +5,19 @@ Each kind of device has a module here, with `PACKAGES`, `iree_flags` and, if it 
 """
 
 import importlib.metadata
+import inspect
+import io
 import os
-from functools import lru_cache
+import tempfile
+import zipfile
+from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 
 from kernmill.errors import CompileError
 from kernmill.targets import Target
-from kernmill.targets.toolchain import cpu, cuda, hip, programs, spirv
+from kernmill.targets.toolchain import cpu, cuda, hip, object_cache, programs, spirv
 
 _DEVICES: dict[str, ModuleType] = {"cpu": cpu, "cuda": cuda, "hip": hip}
 _DEVICES |= {"vulkan": spirv, "metal": spirv}
@@ -20,6 +25,8 @@ PACKAGES = {
     device: ("torch", "torch-mlir", "iree-base-compiler", *module.PACKAGES)
     for device, module in _DEVICES.items()
 }
+# A driver's text holds its flags and its steps. It is read as it is imported, so the two agree.
+_DRIVERS = {device: inspect.getsource(module) for device, module in _DEVICES.items()}
 
 _IREE_FLAGS = (
     "--iree-opt-level=O3",
@@ -48,22 +55,37 @@ def require(target: Target) -> dict[str, str]:
     return {package: str(number) for package, number in found.items()}
 
 
-@lru_cache(maxsize=256)
 def compile_kernel(source: str, target: Target) -> bytes:
     """One microkernel's C++ as an object file (CPU), a cubin (CUDA) or a code object (HIP)."""
-    return _DEVICES[target.device].compile_kernel(source, target)
+    driver = _DEVICES[target.device]
+    tools = {package: version(package) for package in driver.PACKAGES}
+    inputs = source, _DRIVERS[target.device], target.arch, target.features, tools
+    return object_cache.fetch("kernel", inputs, partial(driver.compile_kernel, source, target))
 
 
-def iree_compile(target: Target, source: Path, *arguments: str | Path) -> None:
-    """The source is in a scratch folder, with the objects that it names.
+def iree_compile(target: Target, files: Mapping[str, bytes], *arguments: str) -> dict[str, bytes]:
+    """Runs it in a folder that holds `files`, and returns the files that it writes there."""
+    command = [*_IREE_FLAGS, *_DEVICES[target.device].iree_flags(target), *arguments]
+    inputs = sorted(files.items()), command, version("iree-base-compiler")
+    written = object_cache.fetch("iree", inputs, partial(_run_iree, target, files, command))
+    with zipfile.ZipFile(io.BytesIO(written)) as archive:
+        return {name: archive.read(name) for name in archive.namelist()}
 
-    IREE hands a shell the paths for its linker without quotes, so they are all made relative.
-    """
+
+def _run_iree(target: Target, files: Mapping[str, bytes], command: list[str]) -> bytes:
+    """Every path is relative: IREE stores them, and hands them to a shell without quotes."""
     from iree.compiler.tools.binaries import find_tool
 
-    flags = [*_IREE_FLAGS, *_DEVICES[target.device].iree_flags(target)]
-    if target.device == "cpu" and os.name == "posix":
-        source.with_name("iree-lld").symlink_to(find_tool("iree-lld"))
-        flags.append("--iree-llvmcpu-embedded-linker-path=./iree-lld")
-    command = find_tool("iree-compile"), *flags, source, *arguments
-    programs.run("iree-compile", *command, cwd=source.parent, env=os.environ | {"TMPDIR": "."})
+    with tempfile.TemporaryDirectory() as name:
+        folder, written = Path(name), io.BytesIO()
+        for file, data in files.items():
+            (folder / file).write_bytes(data)
+        if target.device == "cpu" and os.name == "posix":
+            (folder / "iree-lld").symlink_to(find_tool("iree-lld"))
+            command = [*command, "--iree-llvmcpu-embedded-linker-path=./iree-lld"]
+        given, settings = set(folder.iterdir()), os.environ | {"TMPDIR": "."}
+        programs.run("iree-compile", find_tool("iree-compile"), *command, cwd=folder, env=settings)
+        with zipfile.ZipFile(written, "w", zipfile.ZIP_DEFLATED) as archive:
+            for path in sorted(set(folder.iterdir()) - given):
+                archive.writestr(path.name, path.read_bytes())
+        return written.getvalue()
