@@ -20,7 +20,7 @@ from torch.utils._sympy.reference import PythonReferenceAnalysis
 from kernmill.compiler import torch_schema
 from kernmill.compiler.specs import Op
 from kernmill.errors import ArgumentError
-from kernmill.runtime import devices
+from kernmill.runtime import devices, gradients
 from kernmill.runtime.dtypes import DTYPES, TensorType, short_name
 from kernmill.runtime.weight import Weight, pack, parse_descriptor, restore
 from kernmill.targets import Target
@@ -28,6 +28,7 @@ from kernmill.targets import Target
 TARGET: ContextVar[Target | None] = ContextVar("the target being traced for", default=None)
 _LIBRARY = torch.library.Library("kernmill", "DEF")
 _FAKE = torch._C._TorchDispatchModeKey.FAKE
+_Bind = Callable[[tuple[Any, ...], Mapping[str, Any]], dict[str, Any]]  # All arguments, by name.
 
 
 def is_tracing() -> bool:
@@ -43,13 +44,15 @@ def torch_dtype(name: str) -> torch.dtype:
 
 def define(op: Op, implementation: Callable[..., Any]) -> None:
     switches = torch_schema.switches(op)
+    defaults = {name: parameter.default for name, parameter in op.signature.parameters.items()}
     for count in range(len(switches) + 1):
         for chosen in itertools.combinations(switches, count):
             name = f"{op.name}.{'_'.join(chosen)}".rstrip(".")
             names, schema = torch_schema.overload(op, chosen)
             _LIBRARY.define(name + schema)
-            real, fake = partial(_run, op, implementation, names), partial(_fake, op, names)
-            _LIBRARY.impl(name, real, "CompositeExplicitAutograd")
+            bind = partial(_bind, defaults, names)
+            real, fake = partial(_run, op, implementation, bind), partial(_fake, op, bind)
+            gradients.register(_LIBRARY, name, real)
             torch.library.register_fake(f"kernmill::{name}", fake, lib=_LIBRARY)
 
 
@@ -89,16 +92,15 @@ def _unbundle(results: Any) -> tuple[Any, ...]:
 
 
 def _bind(
-    op: Op, names: list[str], args: tuple[Any, ...], kwargs: Mapping[str, Any]
+    defaults: dict[str, Any], names: list[str], args: tuple[Any, ...], kwargs: Mapping[str, Any]
 ) -> dict[str, Any]:
-    defaults = {name: parameter.default for name, parameter in op.signature.parameters.items()}
     return {**defaults, **dict(zip(names, args, strict=False)), **kwargs}
 
 
 def _run(
-    op: Op, implementation: Callable[..., Any], names: list[str], /, *args: Any, **kwargs: Any
+    op: Op, implementation: Callable[..., Any], bind: _Bind, /, *args: Any, **kwargs: Any
 ) -> Any:
-    bound = _bind(op, names, args, kwargs)
+    bound = bind(args, kwargs)
     if not all(kwargs.get(flag, True) for flag in op.result_flags.values()):
         flags = " and ".join(op.result_flags.values())
         raise ArgumentError(f"{op.name}: leave {flags} out unless True")
@@ -126,8 +128,8 @@ def _fix_static_sizes(op: Op, name: str, tensor: Tensor) -> None:
                     guard_int(size)
 
 
-def _fake(op: Op, names: list[str], /, *args: Any, **kwargs: Any) -> Any:
-    bound, symbolic = _bind(op, names, args, kwargs), dict[Any, Any]()
+def _fake(op: Op, bind: _Bind, /, *args: Any, **kwargs: Any) -> Any:
+    bound, symbolic = bind(args, kwargs), dict[Any, Any]()
 
     def size(value: Any) -> Any:
         if not isinstance(value, torch.SymInt):

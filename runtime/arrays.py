@@ -50,6 +50,7 @@ class Family:
 
     # Given some arrays, makes a quick test that others have their types, shapes and strides.
     make_test: Callable[..., Callable[..., bool]] | None = None
+    has_gradients = False
 
     def key(self, array: Any) -> Hashable:
         """Equal for arrays with equal facts, and quick to make."""
@@ -118,6 +119,8 @@ class _NumPy(Family):
 
 
 class _Torch(Family):
+    has_gradients = True
+
     def __init__(self) -> None:
         self._torch = sys.modules["torch"]
         self.address = self._torch.Tensor.data_ptr  # type: ignore[method-assign]

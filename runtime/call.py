@@ -63,6 +63,7 @@ class Call:
         self._operands: dict[str, Operand] = {}  # By the symbols of their addresses.
         self._weight_buffers: list[str] = []  # The same symbols, for these.
         self._floats: list[tuple[int, ConstantParameter]] = []
+        self._torch_tensors: dict[int, TensorParameter] = {}
         try:
             self._check(values)
         except ArgumentError as why:
@@ -80,6 +81,10 @@ class Call:
             code.add(
                 f"{code.name(partial(_check_constant, f'{self._name}: ', constant))}(v{index})"
             )
+        if self._torch_tensors:
+            from kernmill.runtime import gradients
+
+            gradients.write_prologue(code, self._name)
         inputs = {symbol: f"i{number}" for number, symbol in enumerate(signature.moving)}
 
         def read(indices: Container[int]) -> list[str]:
@@ -96,7 +101,8 @@ class Call:
             code.add(f"if not ({' and '.join(held)}): {refuse}")
         if any(operand.parameter.written for operand in self._operands.values()):
             guard = OverlapGuard(self._name, list(self._operands.values()))
-            code.add(f"{code.name(guard)}(({', '.join(addresses)},))")
+            code.add(f"places = {', '.join(addresses)},")
+            code.add(f"if places not in {code.name(guard.safe)}: {code.name(guard)}(places)")
         for index, copy in self._copies:
             code.add(f"v{index} = {code.name(copy)}(v{index})")
         for index, allocate in self._allocations:
@@ -105,6 +111,12 @@ class Call:
             code.add(line)
         if run:
             code.add(f"{code.name(run)}([{', '.join(inputs.values())}])")
+        for index, _ in self._copies:  # An argument that is returned is the caller's own.
+            code.add(f"v{index} = values[{index}]")
+        if tensors := self._torch_tensors:
+            written = [index for index, parameter in tensors.items() if parameter.written]
+            made = [index for index, _ in self._allocations]
+            gradients.write_epilogue(code, self._name, [*tensors], written, made)
         code.add(f"return {_returned(signature.returns, code)}")
         return code.function()
 
@@ -142,6 +154,8 @@ class Call:
         arrays.check_memory(name, value)
         if self._family in (arrays.NUMPY, arrays.DLPACK):
             self._family = family  # Results are torch's if any argument is.
+        if family.has_gradients:
+            self._torch_tensors[index] = parameter
         if parameter.written and not facts.writable:
             raise ArgumentError(f"{name}: expected a writable array, got a read-only one")
         if parameter.written and overlaps_itself(facts):

@@ -47,12 +47,10 @@ class OverlapGuard:
     def __init__(self, entry: str, operands: Sequence[Operand]) -> None:
         self._entry, self._operands = entry, operands
         self._reaches = [_reach(operand.facts) for operand in operands]
-        self._safe_addresses: set[tuple[int, ...]] = set()
+        self.safe: set[tuple[int, ...]] = set()  # Addresses that need no second check.
         self._safe_pairs: set[tuple[int, int, int]] = set()
 
     def __call__(self, addresses: tuple[int, ...]) -> None:
-        if addresses in self._safe_addresses:
-            return
         spans = [
             (addresses[i] + low, addresses[i] + high, i)
             for i, (low, high) in enumerate(self._reaches)
@@ -63,9 +61,9 @@ class OverlapGuard:
             for _, j in reaching:
                 self._check_pair(j, i, addresses[i] - addresses[j])
             reaching.append((high, i))
-        if len(self._safe_addresses) >= _MEMORY:
-            self._safe_addresses.clear()
-        self._safe_addresses.add(addresses)
+        if len(self.safe) >= _MEMORY:
+            self.safe.clear()
+        self.safe.add(addresses)
 
     def _check_pair(self, i: int, j: int, distance: int) -> None:
         """Interleaved slices, such as q and k of one projection, are fine."""

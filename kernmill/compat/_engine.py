@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from kernmill.compat._arguments import explained
+from kernmill.runtime import gradients
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -109,7 +110,7 @@ def _define(library: torch.library.Library, name: str, adapter: Adapter) -> None
 
 def _define_op(library: torch.library.Library, schema: str, function: Any, fake: Any) -> None:
     name = library.define(schema)
-    library.impl(name, function, "CompositeExplicitAutograd")
+    gradients.register(library, name, function)
     torch.library.register_fake(f"{library.ns}::{name}", fake, lib=library)
 
 

@@ -12,7 +12,7 @@ from kernmill import ops
 from kernmill.compiler.opaque import is_tracing
 from kernmill.distributed import _connect, _kernels, _link
 from kernmill.errors import ArgumentError, UnsupportedError
-from kernmill.runtime import devices
+from kernmill.runtime import devices, gradients
 from kernmill.runtime.dtypes import DTYPES, FLOATS, short_name
 
 _MAX_BYTES = {"cpu": 1 << 30, "cuda": 8 << 20, "meta": 1 << 30}
@@ -102,6 +102,7 @@ class Communicator:
         self._run(self._group.allreduce, dist.AllreduceOptions(), [total])
         if not out.is_contiguous():
             _copy(total, out)
+        gradients.refuse_backward("all_reduce", [x, out], [out], [])
         return out
 
     def all_gather(self, x: Tensor, *, dim: int = 0, out: Tensor | None = None) -> Tensor:
@@ -113,6 +114,7 @@ class Communicator:
         else:
             self._check("all_gather", x, tuple(DTYPES))
             self._group_gather(rows, parts)
+            gradients.refuse_backward("all_gather", [x, out], [out], [])
         return out
 
     def _link_for(self, name: str, x: Tensor) -> Tensor | None:
