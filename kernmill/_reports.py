@@ -201,7 +201,7 @@ def _adapter(kind: str) -> str | None:
     from kernmill.runtime import resident
 
     try:
-        return resident.adapter(f"{kind}:0").name
+        return resident.open_adapter(f"{kind}:0").name
     except Error:
         return None
 

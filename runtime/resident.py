@@ -75,9 +75,13 @@ def canonical(device: object) -> str | None:
 
 @cache
 def adapter(device: str) -> Adapter:
-    """GPUs come before software adapters."""
+    return open_adapter(device)
+
+
+def open_adapter(device: str) -> Adapter:
+    """GPUs come before software adapters. Mesa's keeps a core busy for as long as it is open."""
     kind, _, number = device.partition(":")
-    rt._binding.disable_leak_checker()  # It lives as long as the process.
+    rt._binding.disable_leak_checker()  # It may live as long as the process.
     try:
         driver = rt.get_driver(kind)
         found = sorted(driver.query_available_devices(), key=lambda d: _is_software(d["name"]))
