@@ -1,7 +1,7 @@
 """Stage 7: compiles the microkernels, then has IREE generate the rest, plan memory and link."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 from kernmill.runtime.manifest import Plan, Signature
@@ -29,6 +29,7 @@ def link(
     signatures: Mapping[str, Signature],
     target: Target,
     emit: Callable[[str, str], None],
+    has_regions: bool,
 ) -> tuple[bytes, dict[str, Signature], dict[str, bytes]]:
     """Returns the .vmfb, the signatures with their launch plans, and the members to add to it.
 
@@ -42,10 +43,12 @@ def link(
     members = {f"kernmill/{name}": data for name, data in files.items()}
     members |= {f"kernmill/{name}": text.encode() for name, text in texts.items()}
     files[_SOURCE] = module.replace(_FOLDER, ".").encode()
+    # Launches alone are written as IREE's early passes would leave them.
+    start = (_SOURCE,) if has_regions else (_SOURCE, "--compile-from=flow")
     if target.device not in _GENERATED:
-        vmfb = toolchain.iree_compile(target, files, _SOURCE, "-o", _OUTPUT)[_OUTPUT]
+        vmfb = toolchain.iree_compile(target, files, *start, "-o", _OUTPUT)[_OUTPUT]
         return vmfb, dict(signatures), members
-    vmfb, plans, generated = _link_with_plans(files, signatures, target)
+    vmfb, plans, generated = _link_with_plans(files, start, signatures, target)
     for file, image in generated.items():
         members[f"kernmill/{file}"] = image
         if file.endswith(".ptx"):
@@ -55,13 +58,16 @@ def link(
 
 
 def _link_with_plans(
-    files: dict[str, bytes], signatures: Mapping[str, Signature], target: Target
+    files: dict[str, bytes],
+    start: Sequence[str],
+    signatures: Mapping[str, Signature],
+    target: Target,
 ) -> tuple[bytes, dict[str, Plan], dict[str, bytes]]:
     """Stops IREE twice on its way, to read its launches and the code that it has generated."""
     from kernmill.compiler import launch_plan
 
     run, translated, hal = partial(toolchain.iree_compile, target), "translated.mlir", "hal.mlir"
-    first = run(files, _SOURCE, "--compile-to=executable-targets", "-o", translated)
+    first = run(files, *start, "--compile-to=executable-targets", "-o", translated)
     stages = "--compile-from=executable-targets", "--compile-to=hal"
     dump = "--iree-hal-dump-executable-binaries-to=."
     second = run(files | first, translated, *stages, dump, "-o", hal)

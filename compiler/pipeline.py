@@ -56,7 +56,8 @@ def back_end(selections: Sequence[Selection], target: Target, emit: Emit = _disc
     sources = {name: site.source for name, site in module.sites.items()}
     for name, source in sources.items():
         emit(f"kernels/{name}.{'cu' if target.device == 'cuda' else 'cc'}", source)
-    vmfb, signatures, members = link(text, sources, module.signatures, target, emit)
+    has_regions = bool(module.regions)
+    vmfb, signatures, members = link(text, sources, module.signatures, target, emit, has_regions)
     faults = fault_messages(module.sites.values()) | module.faults
     described = Manifest(target.name, target.device, target.features, tools, faults, signatures)
     emit("manifest.json", json.dumps(json.loads(manifest.dumps(described)), indent=1))
