@@ -1,6 +1,8 @@
 """The `kernmill` command."""
 
 import argparse
+import atexit
+import gc
 import json
 import re
 import sys
@@ -168,6 +170,9 @@ def _run(args: argparse.Namespace) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if argv is None:  # The process is ours. Going over torch's objects would take it two seconds.
+        gc.set_threshold(100_000)
+        atexit.register(gc.freeze)
     try:
         return _run(_parser().parse_args(argv))
     except kernmill.Error as why:
