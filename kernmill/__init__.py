@@ -7,6 +7,7 @@ so that a machine with only the runtime never imports torch or a compiler.
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from kernmill import _clone  # noqa: F401  (it finds the subpackages)
 from kernmill.errors import (
     ArgumentError,
     ArtifactError,

@@ -5,6 +5,7 @@ Each environment borrows its dependencies from this one, as links, so nothing la
 
 import importlib.metadata
 import json
+import os
 import shutil
 import sys
 import sysconfig
@@ -75,6 +76,15 @@ def test_the_wheel_holds_every_source_file(repository, wheel):
         assert {name for name in archive.namelist() if ".dist-info/" not in name} == expected
 
 
+@pytest.mark.parametrize("options", [[], ["-S"]], ids=["another is installed", "none is"])
+def test_python_in_a_clone_imports_that_clone(options, repository):
+    program = "import kernmill.templates.added as a; print(a.__file__)"
+    dependencies = os.pathsep.join(filter(None, sys.path))
+    command = sys.executable, "-B", *options, "-c", program
+    found = processes.run(*command, cwd=repository, PYTHONPATH=dependencies)
+    assert Path(found.strip()) == repository / "templates/added/__init__.py"
+
+
 @pytest.mark.long
 @pytest.mark.parametrize("origin", ["wheel", "git"])
 def test_an_installation_compiles_and_a_bare_runtime_loads(origin, repository, wheel, tmp_path):
@@ -84,6 +94,7 @@ def test_an_installation_compiles_and_a_bare_runtime_loads(origin, repository, w
     (tmp_path / "spec.toml").write_text(SPEC)
     processes.run(full / "kernmill", "compile", "spec.toml", cwd=tmp_path)
     processes.python(CALL, "dist", interpreter=full / "python", cwd=tmp_path)
+    assert "linear(" in processes.run(full / "python", "-Bm", "kernmill", "ops", cwd=repository)
 
     bare = install(wheel, tmp_path / "bare", map(importlib.metadata.distribution, RUNTIME))
     processes.python(CALL, "dist", interpreter=bare / "python", cwd=tmp_path)
