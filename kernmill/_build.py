@@ -90,7 +90,7 @@ def compile_model(source: str, targets: str, out: Path, **options: Any) -> int:
     is_new = not os.path.exists(out)
     settings = {"KERNMILL_CACHE": str(out), "KERNMILL_JIT": "1"}
     with suppress(CompileError):  # Objects are not for shipping, if they have another place.
-        settings["KERNMILL_OBJECT_CACHE"] = str(object_cache.folder())
+        settings["KERNMILL_OBJECT_CACHE"] = str(object_cache.home())
     before = {name: os.environ[name] for name in settings if name in os.environ}
     os.environ.update(settings)
     try:

@@ -9,7 +9,7 @@ import re
 import stat
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -19,6 +19,7 @@ from kernmill._reports import Report, _table
 from kernmill.errors import ArtifactError
 from kernmill.runtime import artifact
 from kernmill.targets import TARGETS
+from kernmill.targets.toolchain import object_cache
 
 _EMULATOR = "emulator"
 _EMULATOR_LEASE_SECONDS = 3600  # Its programs are started from their files, again and again.
@@ -26,6 +27,7 @@ _STEM = r"(?P<stem>\w+-[0-9a-f]{32})"
 _UNFINISHED = r"(?P<unfinished>\.lock|(\.[0-9a-f]{32})?\.draft)"
 _NAMES = dict.fromkeys(TARGETS, rf"{_STEM}(\.vmfb|{_UNFINISHED})")
 _NAMES[_EMULATOR] = rf"{_STEM}(|\.cc|{_UNFINISHED})"
+_NAMES[object_cache.FOLDER] = rf"{_STEM}\.bin"
 
 
 class _Item(NamedTuple):
@@ -93,19 +95,22 @@ def _items_in(folder: Path) -> Iterator[_Item]:
     groups = defaultdict[tuple[str, bool], list[Path]](list)
     for path in sorted(folder.iterdir()):
         if name := re.fullmatch(_NAMES[folder.name], path.name):
-            groups[name["stem"], bool(name["unfinished"])].append(path)
+            groups[name["stem"], bool(name.groupdict().get("unfinished"))].append(path)
     for (stem, unfinished), files in groups.items():
         with suppress(FileNotFoundError):  # Its build has ended, or another prune has taken it.
             facts = [path.lstat() for path in files]
             if all(stat.S_ISREG(f.st_mode) for f in facts):
-                state = "unfinished" if unfinished else "damaged" if _damaged(files) else "sound"
+                damaged = any(map(_is_damaged, files))
+                state = "unfinished" if unfinished else "damaged" if damaged else "sound"
                 size, used = sum(f.st_size for f in facts), max(f.st_mtime for f in facts)
                 yield _Item(folder / stem, state, files, size, used)
 
 
-def _damaged(files: Iterable[Path]) -> bool:
+def _is_damaged(file: Path) -> bool:
     """By the digest alone: a later release may share the cache, and its format is no damage."""
-    return any(f.suffix == ".vmfb" and not artifact.is_intact(f.read_bytes()) for f in files)
+    if file.suffix == ".bin":
+        return object_cache.read(file) is None
+    return file.suffix == ".vmfb" and not artifact.is_intact(file.read_bytes())
 
 
 def _remove(item: _Item) -> bool:

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import backends
@@ -9,13 +10,17 @@ import kernmill as km
 from kernmill._conformance.slice import SLICE
 from kernmill.runtime import status
 from kernmill.targets import toolchain
-from kernmill.targets.toolchain import object_cache
 
 HAS_GPU = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
 
 # These import the compiler, which a machine that only runs the GPU's tests may lack.
 if not toolchain.version("torch-mlir"):
-    collect_ignore = ["test_cache.py", "test_load.py", "targets/test_emulator_layouts.py"]
+    collect_ignore = [
+        "test_cache.py",
+        "test_load.py",
+        "test_object_cache.py",
+        "targets/test_emulator_layouts.py",
+    ]
     collect_ignore += ["targets/test_gpu_runtime.py", "targets/test_planted.py"]
     collect_ignore += ["targets/test_portable.py"]
 
@@ -55,6 +60,11 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.targets)
 
 
+def pytest_collection_finish():
+    """What the tests have imported stays, so the collector need not go over it again and again."""
+    gc.freeze()
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _cache(tmp_path_factory):
     """Unless KERNMILL_CACHE is set, a run starts cold and leaves the user's cache alone.
@@ -64,7 +74,7 @@ def _cache(tmp_path_factory):
     base = tmp_path_factory.getbasetemp()
     shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
     os.environ.setdefault("KERNMILL_CACHE", str(shared / "cache"))
-    os.environ["KERNMILL_OBJECT_CACHE"] = str(object_cache.folder())
+    os.environ.setdefault("KERNMILL_OBJECT_CACHE", os.path.abspath(os.environ["KERNMILL_CACHE"]))
 
 
 @pytest.fixture(autouse=True)

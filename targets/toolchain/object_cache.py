@@ -15,6 +15,7 @@ from pathlib import Path
 
 from kernmill.errors import CompileError
 
+FOLDER = "objects"
 _CHECKSUM_LENGTH = 32
 
 
@@ -24,23 +25,24 @@ def root() -> Path:
     return _setting("KERNMILL_CACHE", default)
 
 
-def folder() -> Path:
-    return _setting("KERNMILL_OBJECT_CACHE", Path()) if _is_apart() else root() / "objects"
+def home() -> Path:
+    """The cache that holds the objects, which several may share."""
+    return _setting("KERNMILL_OBJECT_CACHE", root())
 
 
 def fetch(tool: str, inputs: object, make: Callable[[], bytes]) -> bytes:
     """What `make` returns, which must follow from `repr(inputs)` alone."""
     name = f"{tool}-{hashlib.sha256(repr(inputs).encode()).hexdigest()[:32]}.bin"
     with suppress(OSError, CompileError):
-        if (data := read(path := folder() / name)) is not None:
-            warn_if_exposed(folder() if _is_apart() else root())
+        if (data := read(path := home() / FOLDER / name)) is not None:
+            warn_if_exposed(home())
             note_use(path)
             return data
     data = make()
     with suppress(OSError, CompileError):
-        (folder() if _is_apart() else root()).mkdir(mode=0o700, parents=True, exist_ok=True)
-        folder().mkdir(exist_ok=True)
-        (folder() / name).write_bytes(data + _checksum(name, data))
+        home().mkdir(mode=0o700, parents=True, exist_ok=True)
+        (home() / FOLDER).mkdir(exist_ok=True)
+        (home() / FOLDER / name).write_bytes(data + _checksum(name, data))
     return data
 
 
@@ -74,10 +76,6 @@ def warn_if_exposed(cache: Path) -> None:
         " set KERNMILL_CACHE to a folder of your own, or to one that kernmill may create",
         stacklevel=2,
     )
-
-
-def _is_apart() -> bool:
-    return bool(os.environ.get("KERNMILL_OBJECT_CACHE"))
 
 
 def _setting(variable: str, default: Path) -> Path:
