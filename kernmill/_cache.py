@@ -48,8 +48,14 @@ def on_meta(build: Callable[[Target], object], body: Callable[[], T]) -> T:
 
 
 def tuned(target: Target) -> AbstractContextManager[object]:
-    """Builds inside use what `kernmill tune` has stored for the target."""
-    return _using(_tuning_file.read(folder(), target))
+    """Builds inside use what `kernmill tune` has stored for the target.
+
+    A library needs no cache, so one that cannot be found or entered counts as untuned.
+    """
+    with suppress(CompileError):
+        if os.path.exists(folder() / _tuning_file.NAME):
+            return _using(_tuning_file.read(folder(), target))
+    return _using({})
 
 
 def _using(choices: dict[str, str]) -> AbstractContextManager[object]:

@@ -90,10 +90,11 @@ def test_a_failure_is_not_kept(cache):
     assert not files(cache)
 
 
-@pytest.mark.parametrize("folder", ["{}/file/cache", "~nobody-of-this-name/cache"])
+@pytest.mark.parametrize("folder", ["{}/file/cache", "{}/loop", "~nobody-of-this-name/cache"])
 def test_a_library_builds_without_a_usable_cache(folder, cache, tmp_path, monkeypatch):
     (tmp_path / "file").touch()
-    monkeypatch.setenv("KERNMILL_OBJECT_CACHE", folder.format(tmp_path))
+    (tmp_path / "loop").symlink_to("loop")
+    monkeypatch.setenv("KERNMILL_CACHE", folder.format(tmp_path))
     build(tmp_path)
     assert km.load(tmp_path / "x86-generic.vmfb").entries == ("gate",)
 
