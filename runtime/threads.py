@@ -8,6 +8,7 @@ import ctypes
 import os
 import sys
 from functools import cache
+from typing import Any
 
 from kernmill.errors import ArgumentError
 from kernmill.runtime import forks
@@ -41,13 +42,19 @@ def pool() -> tuple[int, int]:
     return _requested or host.usable_cores(), 0
 
 
+def openmp_function(name: str) -> Any:
+    """Of the runtime that torch calls, or None.
+
+    Linux binds torch to a preloaded runtime, if there is one, ahead of the one that torch links.
+    """
+    scopes = [None] * (sys.platform == "linux") + [sys.modules["torch"]._C.__file__]
+    found = (getattr(ctypes.CDLL(scope), name, None) for scope in scopes)
+    return next(filter(None, found), None)
+
+
 @cache
 def _gomp_parallel() -> int:
-    try:  # Looked up through torch's own library, to get the OpenMP runtime that torch uses.
-        function = ctypes.CDLL(sys.modules["torch"]._C.__file__).GOMP_parallel
-    except (AttributeError, OSError):
-        return 0
-    return ctypes.cast(function, ctypes.c_void_p).value or 0
+    return ctypes.cast(openmp_function("GOMP_parallel"), ctypes.c_void_p).value or 0
 
 
 def _note_fork() -> None:

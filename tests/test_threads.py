@@ -3,6 +3,7 @@
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import processes
 import pytest
@@ -113,6 +114,22 @@ assert works() and threads() == before
 assert works_after_a_fork() and works()
 """
     processes.python(f"import torch{SETUP}{program}", library)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs LD_PRELOAD")
+def test_kernels_share_a_preloaded_runtimes_pool_with_torch(library, tmp_path):
+    """Under another name, torch's own runtime stands in for Intel's."""
+    own = next(word for word in Path("/proc/self/maps").read_text().split() if "/libgomp" in word)
+    (other := tmp_path / "other.so").write_bytes(
+        Path(own).read_bytes().replace(b"libgomp", b"libcopy")
+    )
+    program = """
+torch.set_num_threads(3)
+torch.ones(1 << 20).sum()
+before = threads()
+assert works() and threads() == before
+"""
+    processes.python(f"import torch{SETUP}{program}", library, LD_PRELOAD=other)
 
 
 def test_a_child_may_be_the_first_to_load_a_library(library):

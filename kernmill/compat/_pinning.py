@@ -37,7 +37,7 @@ def init_cpu_threads_env(cpu_ids: str) -> str:
         raise UnsupportedError("kernels are not on torch's OpenMP threads")
     torch.set_num_threads(len(cores))
     threads.set_num_threads(len(cores))
-    number = ctypes.CDLL(torch._C.__file__).omp_get_thread_num
+    number = threads.openmp_function("omp_get_thread_num")
 
     def pin(_: int) -> None:
         core = cores[number()]
