@@ -1,7 +1,7 @@
 """Reads the files of a spec: TOML, and Python with the modules that lie beside it."""
 
-import codecs
 import importlib
+import json
 import runpy
 import sys
 import tomllib
@@ -27,9 +27,8 @@ def read(path: Path) -> Mapping[str, Any]:
         if "kernels" not in (names := run(path)):
             raise SpecError("expected it to define a dict named `kernels`")
         return {"kernels": names["kernels"]}
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # As PowerShell writes.
     try:
-        return tomllib.loads(data.decode("utf-16" if wide else "utf-8-sig"))
+        return tomllib.loads(data.decode(json.detect_encoding(data)))
     except UnicodeError as why:
         raise SpecError(f"expected text in UTF-8: {why}") from None
     except (ValueError, RecursionError) as why:
