@@ -77,8 +77,9 @@ FORMATS = {
     "bf16": Format("bf16"),
 }
 SUPER_GROUP = 256
-# How `act_quant` scales activations, if not symmetrically and for each token.
-INPUTS = ("tensor", "static", "asymmetric", "tensor_asymmetric", "static_asymmetric")
+# How `act_quant` scales activations, if not symmetrically and for each token and group.
+INPUTS = ("token", "tensor", "static", "asymmetric", "tensor_asymmetric", "static_asymmetric")
+_FLOAT_INPUTS = ("token", "tensor", "static", "power_of_two")
 _SPARSE_FORMATS = ("int8", "fp8", "f16", "bf16")
 
 
@@ -149,7 +150,7 @@ class WeightType:
         expect("zero_bias", *range(1 + (self.format == "int8" and not self.symmetric)))
         if self.reduce_range and (self.format != "int8" or self.sparse or not self.symmetric):
             raise ArgumentError("reduce_range: expected False, unless for dense, symmetric int8")
-        usable = INPUTS if self.is_integer else ("tensor", "static") if self.bits <= 8 else ()
+        usable = INPUTS if self.is_integer else _FLOAT_INPUTS if self.bits <= 8 else ()
         expect("inputs", None, *usable)
 
     @property
@@ -187,7 +188,13 @@ class WeightType:
     def act_group(self) -> int:
         """The columns of a quantized activation that share a scale."""
         k = self.shape[-1]
-        return k if self.inputs else min(SUPER_GROUP, k) if self._has_supers else self.group_size
+        if self.ungrouped_inputs:
+            return k
+        return min(SUPER_GROUP, k) if self._has_supers else self.group_size
+
+    @property
+    def ungrouped_inputs(self) -> bool:
+        return self.inputs not in (None, "power_of_two")
 
     @property
     def static_inputs(self) -> bool:

@@ -127,7 +127,8 @@ def gather(product: Product, when: Size, widens: bool = False) -> tuple[Launch, 
     """Copy or quantize x to aligned rows, in the order of the tiles. Also gives the operands."""
     rows, padded, groups = product.out.rows, round_up(product.k, STEP), product.groups
     known = product.constants(STEP)
-    constants = {name: known[name] for name in ("k", "fanout", "act_quant", "act_group")}
+    names = "k", "fanout", "act_quant", "act_group", "power_of_two"
+    constants = {name: known[name] for name in names}
     in_bytes = byte_mode(product) and not widens
     dtype = product.quantized_dtype if in_bytes else float_view(product).dtype
     values, scales = temporary(dtype, rows * when, padded), {}

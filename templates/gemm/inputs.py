@@ -35,7 +35,7 @@ def arranged(method: Method) -> Method:
         if isinstance(weight := product.weight, Packed) and not is_ready:
             if _needs_arranging(product, weight):
                 product = yield from _arrange(product, weight, target)
-            if product.act_quant and weight.type.inputs and not product.x_scale:
+            if product.act_quant and weight.type.ungrouped_inputs and not product.x_scale:
                 if weight.type.static_inputs:
                     product = _with_static_scales(product, weight)
                 else:

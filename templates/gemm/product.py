@@ -122,6 +122,7 @@ class Product:
             "zero_bias": weight.zero_bias if weight else 0,
             "sparse": bool(weight and weight.sparse),
             "act_group": self.act_group,
+            "power_of_two": bool(weight and weight.inputs == "power_of_two"),
             "span": span,
             "act_quant": self.act_quant,
             "fanout": self.groups.fanout if self.groups else 0,

@@ -26,6 +26,11 @@ def nearest(x, dtype):
 
 
 def as_bytes(x, mode, inputs, input_scale=None, input_zero=0, **_):
+    if inputs == "power_of_two":
+        blocks = np.split(x, range(128, x.shape[1], 128), 1)
+        scales = (2 ** np.ceil(np.log2(abs(b).max(1, keepdims=True) / 448 + 1e-30)) for b in blocks)
+        pairs = zip(blocks, scales, strict=True)
+        return np.hstack([as_bytes(block, mode, "static", scale) for block, scale in pairs])
     axes = None if "tensor" in inputs else 1
     low, high = x.min(axes, keepdims=True).clip(max=0), x.max(axes, keepdims=True).clip(min=0)
     scale, zero = np.maximum(high, -low) / (448 if mode == "fp8" else 127), input_zero
@@ -74,7 +79,9 @@ def activations(rows, k):
         ("w8", "static", "int8"),
         ("w8", "asymmetric", "int8"),
         ("awq", "static_asymmetric", "int8"),
+        ("awq", "token", "int8"),
         ("block_fp8", "static", "fp8"),
+        ("block_fp8", "power_of_two", "fp8"),
         ("sparse_fp8", "tensor", "fp8"),
         ("mxfp4", None, "mxfp4"),
         ("mxfp8", None, "mxfp8"),
@@ -96,6 +103,7 @@ def test_linear(backend, encoding, inputs, mode):
         ("act_order", None, None),
         ("w8", "tensor_asymmetric", "int8"),
         ("nvfp4", "static", "nvfp4"),
+        ("block_fp8", "power_of_two", "fp8"),
         ("q6_k", None, None),
         ("sparse_f16", None, None),
     ],
@@ -118,5 +126,5 @@ def test_experts_each_have_their_own(backend, encoding, inputs, mode):
         rows = inner.reshape(-1, 64)  # A scale for the whole tensor spans all experts.
         inner = [rounded(rows, w2, mode, e).reshape(inner.shape)[e] for e in range(3)]
         expected = (chosen * (np.stack(inner) @ second.swapaxes(1, 2))).sum(0)
-        limit = {None: 2 * reference.TOLERANCE[F16], "int8": 1e-2, "nvfp4": 3e-2}[mode]
+        limit = {None: 2 * reference.TOLERANCE[F16], "int8": 1e-2, "fp8": 1e-2, "nvfp4": 3e-2}[mode]
         assert reference.error(result, expected) < limit
