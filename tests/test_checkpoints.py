@@ -200,7 +200,7 @@ STATIC = {"strategy": "tensor", "dynamic": False}
         ("W4A16", {}, "int4[40, 256] group=128 scale=f32", None),
         ("W3A16", {"strategy": "channel", "group_size": None}, "int3[40, 256] scale=f32", None),
         ("W8A16", {"symmetric": False}, "group=128 asymmetric scale=f32", None),
-        ("W4A8", {}, "int4[40, 256] group=128 scale=f32", "int8"),
+        ("W4A8", {}, "int4[40, 256] group=128 scale=f32 inputs=token", "int8"),
         ("W8A8", {"strategy": "tensor", "inputs": STATIC}, "inputs=static", "int8"),
         ("W8A8", {"inputs": {"symmetric": False}}, "inputs=asymmetric", "int8"),
         ("W8A8", {"inputs": STATIC | {"symmetric": False}}, "inputs=static_asymmetric", "int8"),
@@ -342,15 +342,49 @@ def test_a_bitmask_is_never_spread_whole(tmp_path):
     assert 0 < peak < tensors["compressed"].nbytes
 
 
-def test_small_tensors_share_an_opening_of_their_file(tmp_path, monkeypatch):
-    tensors = {f"small.{i}": torch.randn(8) for i in range(40)} | {"large": torch.randn(320)}
+def test_a_header_is_parsed_once_however_many_tensors_it_has(tmp_path, monkeypatch):
+    tensors = {f"experts.{i}.weight": torch.randn(8) for i in range(40)}
     openings = []
     monkeypatch.setattr(
         "kernmill.formats._safetensors.safe_open",
         lambda *args: openings.append(args) or safe_open(*args),
     )
     torch.testing.assert_close(dict(formats.load(save(tmp_path, tensors))), tensors, atol=0, rtol=0)
-    assert len(openings) == 6  # The header's check, the large one, and ten small ones at a time.
+    assert len(openings) == 1
+
+
+def test_dense_tensors_are_as_the_library_reads_them(tmp_path):
+    names = "float64 bfloat16 int64 int8 uint16 bool float8_e5m2 float8_e8m0fnu float4_e2m1fn_x2"
+    data = torch.randint(2, (3, 16), dtype=torch.uint8)
+    tensors = {name: data.clone().view(getattr(torch, name)) for name in names.split()}
+    save(tmp_path, tensors | {"scalar": torch.tensor(1.5), "empty": torch.ones(0, 4)})
+    with torch.device("meta"):
+        checkpoint = formats.load(tmp_path)
+    for name, expected in load_file(tmp_path / "model.safetensors").items():
+        found = checkpoint[name]
+        assert (found.dtype, found.shape) == (expected.dtype, expected.shape)
+        assert bytes(found.untyped_storage()) == bytes(expected.clone().untyped_storage())
+
+
+def test_a_vocabulary_takes_little_more_memory_than_its_strings(tmp_path):
+    tokens = [f"token{i}" for i in range(5000)] + [b"\xe2\x82"]  # Half of a character.
+    writer = gguf.GGUFWriter(path := tmp_path / "m.gguf", "llama")
+    writer.add_token_list(tokens), writer.add_token_scores([0.5] * len(tokens))
+    writer.add_array("nested", [[1, 2], [3]]), writer.add_bool("flag", True)
+    writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.close()
+    formats.load(path, progress=False)  # For its imports.
+    tracemalloc.start()
+    config = formats.load(path, progress=False).config
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 200 * len(tokens)
+    assert config == {
+        "general.architecture": "llama",
+        "tokenizer.ggml.tokens": [*tokens[:-1], tokens[-1].decode(errors="surrogateescape")],
+        "tokenizer.ggml.scores": [0.5] * len(tokens),
+        "nested": [[1, 2], [3]],
+        "flag": True,
+    }
 
 
 def test_gpt_oss_experts(tmp_path):
@@ -420,12 +454,15 @@ def test_tensors_that_contradict_the_config_are_named(settings, tensors, message
     [
         ("config.json", '{"text_config": "llama"}'),
         ("hf_quant_config.json", '{"quantization": null}'),
+        ("config.json", '{"transformers_weights": "../shard.safetensors"}'),
+        ("model.safetensors.index.json", '{"weight_map": {}}'),
         ("model.safetensors.index.json", '{"weight_map": ["a"]}'),
         ("model.safetensors.index.json", '{"weight_map": {"a": null}}'),
     ],
 )
 def test_json_of_another_shape_is_named(file, text, tmp_path):
-    (save(tmp_path, {"a": torch.ones(1)}) / file).write_text(text)
+    save_file({"a": torch.ones(1).char()}, tmp_path / "shard.safetensors")
+    (tmp_path / file).write_text(text)
     with pytest.raises(km.ArgumentError, match=f"{file}.*: expected"):
         formats.load(tmp_path)
 
@@ -485,6 +522,7 @@ def test_damaged_files_are_named(tmp_path):
         file.write_bytes(whole)
     assert load_file(files[0]).keys() == formats.load(tmp_path).keys()
 
+    files[0].unlink()
     index = tmp_path / "model.safetensors.index.json"
     index.write_text(json.dumps({"weight_map": {"third": "other.safetensors"}}))
     fails(tmp_path, "third: expected it in other.safetensors, which is missing")

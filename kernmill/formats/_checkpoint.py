@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from kernmill.errors import ArgumentError, UnsupportedError
@@ -35,6 +36,17 @@ def blaming(what: object) -> Iterator[None]:
         yield
     except (ArgumentError, UnsupportedError) as why:
         raise type(why)(f"{what}: {why}") from None
+
+
+def read_bytes(path: Path, start: int, size: int) -> Any:
+    """A tensor's, as a torch tensor."""
+    import torch
+
+    data = torch.empty(size, dtype=torch.uint8, device="cpu")
+    with path.open("rb") as file:
+        file.seek(start)
+        check_end(start + size, start + file.readinto(data.numpy().data))
+    return data
 
 
 def check_end(end: int, length: int) -> None:

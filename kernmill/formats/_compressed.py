@@ -9,8 +9,9 @@ import numpy as np
 from kernmill.errors import ArgumentError, UnsupportedError
 from kernmill.formats._floats import from_mxfp4, from_mxfp8, from_nvfp4
 from kernmill.formats._integers import from_compressed_tensors
+from kernmill.formats._keys import check_keys
 from kernmill.formats._raw import Raw
-from kernmill.formats._recipe import Layer, Recipe, Settings
+from kernmill.formats._recipe import Layer, Patterns, Recipe, Recipes, Settings
 from kernmill.formats._scaled import SPARSE_DTYPES, from_fp8, from_int8, sparse_weight
 from kernmill.runtime.weight import Weight
 
@@ -23,20 +24,67 @@ _TYPES = {
 _ACT_ORDER = (True, "group", "dynamic")
 _SPARSE = ("compressed", "bitmask", "shape")
 _BLOCKS = {"nvfp4-pack-quantized": 16, "mxfp4-pack-quantized": 32, "mxfp8-quantized": 32}
+_SIDES = ("weights", "input_activations", "output_activations")
+_SIDE_KEYS = (
+    *("num_bits", "type", "symmetric", "strategy", "group_size", "block_structure", "dynamic"),
+    *("actorder", "scale_dtype", "zp_dtype", "observer", "observer_kwargs"),
+)
 
 
-def compressed_tensors(settings: Settings, layer: Layer) -> Recipe:
-    if settings.table("transform_config"):
-        raise UnsupportedError(f"{settings.name}.transform_config: transforms are not supported")
+def compressed_tensors(settings: Settings) -> Recipes:
     if sparsity := settings.table("sparsity_config"):
         sparsity.choice("format", "dense", "sparse-24-bitmask")
+    return partial(_recipe, settings, _Schemes(settings))
+
+
+class _Schemes:
+    """The config's groups that quantize weights."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._name = f"{settings.name}.config_groups"
+        self._named: dict[str, Settings] = {}
+        for name, values in settings.get("config_groups", dict, {}).items():
+            scheme = Settings(f"{self._name}.{name}", values)
+            _check_scheme(scheme, targets := [str(t) for t in scheme.get("targets", list)])
+            if scheme.table("weights"):
+                self._named |= dict.fromkeys(targets, scheme)
+        patterns = sorted(target for target in self._named if target.startswith("re:"))
+        self._patterns = Patterns((target[3:], self._named[target]) for target in patterns)
+        self._classes = [t for t in self._named if t[:1].isupper() and "." not in t]
+
+    def of(self, layer: str) -> Settings:
+        """By the library's rule: the layer's name, the alphabetically first pattern, a class."""
+        if scheme := self._named.get(layer) or self._patterns.first_match(layer):
+            return scheme
+        if not self._classes:
+            raise ArgumentError(f"it is quantized, but is no target of {self._name}")
+        # Files do not give a layer's class. Its tensors must fit the scheme all the same.
+        likeliest = min(
+            self._classes, key=lambda t: (("Embedding" in t) != ("embed" in layer), t != "Linear")
+        )
+        return self._named[likeliest]
+
+
+def _check_scheme(scheme: Settings, targets: list[str]) -> None:
+    check_keys(scheme, ("targets", "format", *_SIDES))
+    sides = [side for key in _SIDES if (side := scheme.table(key))]
+    for side in sides:
+        check_keys(side, _SIDE_KEYS)
+    # Attention's scales stay tensors of their own.
+    is_attention = all(target.rstrip("$").endswith(("Attention", "attn")) for target in targets)
+    if sides and not scheme.table("weights") and not is_attention:
+        raise UnsupportedError(f"{sides[0].name}: expected None, since its weights are dense")
+
+
+def _recipe(settings: Settings, schemes: _Schemes, layer: Layer) -> Recipe:
     if layer.has("bitmask") and not layer.has("weight_scale"):
         return layer.recipe(_from_bitmask, *_SPARSE)
-    scheme = _scheme_of(settings, layer.name)
+    scheme = schemes.of(layer.name)
     scheme.choice("output_activations", None)
     own = scheme if scheme.values.get("format") else settings
     form = own.choice("format", *_TYPES, *_BLOCKS)
     weights = Settings(f"{scheme.name}.weights", scheme.values.get("weights"))
+    weights.choice("dynamic", False, None)
     read = _block_floats if form in _BLOCKS else _scaled
     recipe = read(form, weights, scheme.table("input_activations"), layer)
     if "weight_zero_point" in recipe.tensors or not layer.has("weight_zero_point"):
@@ -82,22 +130,9 @@ def _is_symmetric(side: Settings, must_be: bool) -> bool:
     return side.choice("symmetric", *[True] if must_be else [True, False], default=True)
 
 
-def _scheme_of(settings: Settings, layer: str) -> Settings:
-    """By the library's rule: the layer's name, the alphabetically first pattern, then a class."""
-    schemes: dict[str, Settings] = {}
-    for name, values in settings.get("config_groups", dict).items():
-        scheme = Settings(f"{settings.name}.config_groups.{name}", values)
-        if scheme.table("weights"):
-            schemes |= dict.fromkeys(map(str, scheme.get("targets", list)), scheme)
-    patterns = [t for t in sorted(schemes) if t[:3] == "re:" and settings.matches(t[3:], layer)]
-    # Files do not give a layer's class. Its tensors must fit the scheme all the same.
-    classes = [target for target in schemes if target[:1].isupper()]
-    classes.sort(
-        key=lambda target: (("Embedding" in target) != ("embed" in layer), target != "Linear")
-    )
-    if not (targets := [layer] * (layer in schemes) + patterns + classes):
-        raise ArgumentError(f"it is quantized, but is no target of {settings.name}.config_groups")
-    return schemes[targets[0]]
+def _check_scale_dtype(inputs: Settings, *dtypes: str) -> None:
+    """A scale that is found at each call is rounded to it."""
+    inputs.choice("scale_dtype", None, *(f"torch.{dtype}" for dtype in dtypes), *dtypes)
 
 
 def _inputs(
@@ -113,10 +148,12 @@ def _inputs(
     if not inputs.choice("dynamic", True, False, default=False):
         inputs.choice("strategy", "tensor")
         return ["input_scale", *["input_zero_point"] * (not symmetric)], options
+    _check_scale_dtype(inputs, "float32", "float16", "bfloat16")
     strategy = inputs.choice("strategy", "tensor", "token", *["group"] * symmetric)
     if strategy == "group":
         inputs.choice("group_size", group)
     options["input_per_tensor"] = strategy == "tensor"
+    options["input_per_token"] = strategy == "token" and group > 0
     return [], options if symmetric else options | {"input_symmetric": False}
 
 
@@ -130,6 +167,7 @@ def _block_floats(form: str, weights: Settings, inputs: Settings | None, layer: 
     if inputs:
         bits = inputs.choice("num_bits", *{"nvfp4": [4], "mxfp4": [4, 8], "mxfp8": [8]}[name])
         inputs.choice("dynamic", True, *["local"] * (name == "nvfp4"))
+        _check_scale_dtype(inputs, "float8_e4m3fn" if name == "nvfp4" else "uint8")
         mode = f"{name[:-1]}{bits}"
     if name == "mxfp8":
         return layer.recipe(from_mxfp8, "weight", "weight_scale", act_quant=mode)

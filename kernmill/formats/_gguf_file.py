@@ -8,28 +8,15 @@ from pathlib import Path
 from typing import Any
 
 import gguf
-import torch
 
 from kernmill.errors import ArgumentError, UnsupportedError, _unknown
-from kernmill.formats._checkpoint import Item, blaming, check_end
+from kernmill.formats._checkpoint import Item, blaming, check_end, read_bytes
 from kernmill.formats._ggml import DENSE, from_gguf, size_of
+from kernmill.formats._gguf_header import read_header
 from kernmill.formats._recipe import Settings
 from kernmill.runtime.ggml import BLOCKS
 
 _NAMES = {kind.value: kind.name for kind in gguf.GGMLQuantizationType}
-
-
-class _Header(gguf.GGUFReader):
-    def _get(self, offset: int, dtype: Any, count: Any = 1, *more: Any, **named: Any) -> Any:
-        """The library reads nothing past the end, for as long as a damaged count tells it to."""
-        found = super()._get(offset, dtype, count, *more, **named)
-        if len(found) != count:
-            raise ValueError(f"it reaches past the file's {len(self.data)} bytes")
-        return found
-
-    def _build_tensors(self, start_offs: int, fields: list[gguf.ReaderField]) -> None:
-        """The library's own view of the tensors fails on a bad one without saying which."""
-        self.listed = fields
 
 
 def contents(path: Path) -> tuple[dict[str, Any], list[Item]]:
@@ -52,36 +39,24 @@ def contents(path: Path) -> tuple[dict[str, Any], list[Item]]:
 
 
 def _one_file(path: Path) -> tuple[dict[str, Any], list[Item]]:
-    try:
-        header = _Header(path)
-        config = {name: field.contents() for name, field in header.fields.items()}
-        listed: list[Any] = [(f.name, *(p.tolist() for p in f.parts[3:])) for f in header.listed]
-    except (ValueError, IndexError, KeyError, OverflowError, RecursionError) as why:
-        raise ArgumentError(f"its GGUF header is truncated or damaged ({why})") from None
-    if header.byte_order != "I":
-        raise UnsupportedError("expected a little-endian GGUF file")
-    items, spans, first, length = [], [], int(header.data_offset), len(header.data)
-    if listed and first > length:
-        raise ArgumentError("its GGUF header is truncated")
-    for name, sizes, [number], [offset] in listed:
-        shape = sizes[::-1]
+    header, length = read_header(path), path.stat().st_size
+    items, spans = [], []
+    for name, shape, number, offset in header.tensors:
         with blaming(name):
             if (kind := _NAMES.get(number, str(number))) not in (*DENSE, *BLOCKS):
                 raise UnsupportedError(_unknown("GGUF type", kind, (*DENSE, *BLOCKS)))
-            start, size = first + offset, size_of(kind, shape)
+            start, size = header.data_start + offset, size_of(kind, shape)
             check_end(start + size, length)
-            if offset % int(header.alignment):
+            if offset % header.alignment:
                 raise ArgumentError(f"its offset, {offset}, is no multiple of {header.alignment}")
         spans.append((start, start + size, name))
         items.append(Item(name, size, partial(_read, path, name, start, kind, shape)))
     for (_, end, name), (start, _, following) in pairwise(sorted(spans)):
         if start < end:
             raise ArgumentError(f"{name}: its type, shape or offset makes it overlap {following}")
-    return {key: value for key, value in config.items() if not key.startswith("GGUF.")}, items
+    return header.metadata, items
 
 
 def _read(path: Path, name: str, start: int, kind: str, shape: list[int]) -> tuple[Any, None]:
-    data = torch.empty(size_of(kind, shape), dtype=torch.uint8)
-    with path.open("rb") as file, blaming(name):
-        file.seek(start)
-        return from_gguf(data[: file.readinto(data.numpy().data)], kind, shape), None
+    with blaming(name):
+        return from_gguf(read_bytes(path, start, size_of(kind, shape)), kind, shape), None

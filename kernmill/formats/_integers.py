@@ -49,22 +49,25 @@ def from_gptq(
     g_idx: Any = None,
     bits: int = 4,
     v2: bool = False,
+    wrap: bool = False,
     group: int | None = None,
 ) -> Weight:
     """GPTQ: int32 [K * bits/32, N], int32 [groups, N * bits/32] and [groups, N].
 
-    `g_idx` [K] has each column's group. Unless `v2`, a stored zero point is one too small. `group`
-    is needed only if the last group is partial and there is no `g_idx`.
+    `g_idx` [K] has each column's group. Unless `v2`, a stored zero point is one too small, and with
+    `wrap`, as GPTQModel writes them, one of 0 has wrapped around. `group` is needed only if the
+    last group is partial and there is no `g_idx`.
     """
     _check_bits(bits, 2, 3, 4, 8)
-    check_flags(v2=v2)
+    check_flags(v2=v2, wrap=wrap)
     raw = Raw("qweight", qweight, *_WORDS)
     if 32 * raw.rows % bits:
         raise ArgumentError(f"qweight: expected a multiple of {bits} rows, got {raw.rows}")
     k, n = 32 * raw.rows // bits, raw.columns
     scales = raw.array("scales", scales, FLOATS, None, n)
     words = raw.array("qzeros", qzeros, _WORDS, scales.shape[1], _words(n, bits))
-    zeros, offset = unpack(words, bits)[..., :n].swapaxes(1, 2), int(not v2)
+    zeros = (_unwrapped if wrap and not v2 else unpack)(words, bits)[..., :n].swapaxes(1, 2)
+    offset = int(not (v2 or wrap))
     symmetric = bool((zeros == (1 << bits - 1) - offset).all())
     bias = offset if bits == 8 and not symmetric else 0
 
@@ -79,6 +82,21 @@ def from_gptq(
     groups = _Groups(raw, ("scales", "g_idx"), k, scales.shape[1], g_idx, group)
     kind = raw.type(f"int{bits}", n, k, **fields, **groups.fields)
     return raw.weight(kind, groups.in_order(source), permutation=groups.permutation)
+
+
+def _unwrapped(words: Any, bits: int) -> Any:
+    """GPTQModel takes 1 from all of a word's fields at once, so that a 0 borrows from the next.
+
+    Fields of 3 bits straddle words, and wrap one by one.
+    """
+    if bits == 3:
+        return unpack(words, bits) + 1 & 7
+    return unpack(words + np.int32(ones(bits)), bits)
+
+
+def ones(bits: int) -> int:
+    """A word whose every field is 1."""
+    return 0xFFFFFFFF // ((1 << bits) - 1)
 
 
 def from_compressed_tensors(

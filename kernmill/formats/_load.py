@@ -1,6 +1,7 @@
 """Reads a checkpoint from its files."""
 
 import os
+from collections.abc import Collection
 from pathlib import Path
 
 from kernmill.errors import ArgumentError, UnsupportedError
@@ -9,12 +10,17 @@ from kernmill.runtime import devices
 
 
 def load(
-    path: str | os.PathLike[str], *, device: object = None, progress: bool = True
+    path: str | os.PathLike[str],
+    *,
+    device: object = None,
+    progress: bool = True,
+    ignore_keys: Collection[str] = (),
 ) -> Checkpoint:
     """Read a GGUF file, or safetensors: a folder, or one file. Gives torch tensors and `Weight`s.
 
     A quantized layer's tensors become one `Weight`, named "<layer>.weight". With `device`, each
     goes there, packed for it, before the next is read. `progress` shows a bar on stderr.
+    `ignore_keys` are keys of the quantization config that do not change the numbers.
     """
     from tqdm.auto import tqdm
 
@@ -22,11 +28,16 @@ def load(
 
     if not isinstance(path, str | os.PathLike) or not os.path.exists(path):
         raise ArgumentError(f"path: expected a file or a folder that exists, got {str(path)!r}")
+    if not isinstance(ignore_keys, list | tuple | set) or {*map(type, ignore_keys)} - {str}:
+        raise ArgumentError(f"ignore_keys: expected a list of strings, got {ignore_keys!r}")
     path = Path(path)
     place = None if device is None else devices.canonical(device)
     try:
         with blaming(path):
-            config, items = (_gguf_file if _is_gguf(path) else _safetensors).contents(path)
+            if _is_gguf(path):
+                config, items = _gguf_file.contents(path)
+            else:
+                config, items = _safetensors.contents(path, ignore_keys)
             checkpoint = Checkpoint(config)
             total, hidden = sum(item.size for item in items), not progress
             with tqdm(None, path.name, total, unit="B", unit_scale=True, disable=hidden) as bar:

@@ -1,7 +1,7 @@
 """What a quantization config says, and how that makes a layer's tensors a `Weight`."""
 
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,6 +9,7 @@ from kernmill.errors import ArgumentError, UnsupportedError
 from kernmill.runtime.weight import Weight
 
 _REQUIRED: Any = object()
+_LITERAL = re.compile(r"\^?((?:\w|\\\.)+)\$")  # A regular expression that matches one name.
 
 
 class Settings:
@@ -37,13 +38,50 @@ class Settings:
     def table(self, key: str) -> "Settings | None":
         return Settings(f"{self.name}.{key}", self.values[key]) if self.values.get(key) else None
 
-    def matches(self, pattern: str, layer: str) -> bool:
-        try:
-            return bool(re.match(pattern, layer))
-        except re.error as why:
-            raise ArgumentError(
-                f"{self.name}: {pattern!r} is no regular expression: {why}"
-            ) from None
+    def spelling(self, *synonyms: str) -> str:
+        """The one of these keys that the table has, or else the first. Several must agree."""
+        given = [key for key in synonyms if self.values.get(key) is not None]
+        if len({str(self.values[key]).lower() for key in given}) > 1:
+            listed = " and ".join(f"{key} = {self.values[key]!r}" for key in given)
+            raise ArgumentError(f"{self.name}: expected one value, got {listed}")
+        return (given or synonyms)[0]
+
+    def without(self, keys: Collection[str]) -> "Settings":
+        """In its tables too."""
+        if not keys:
+            return self
+        kept = {
+            key: Settings(key, value).without(keys).values if isinstance(value, dict) else value
+            for key, value in self.values.items()
+            if key not in keys
+        }
+        return Settings(self.name, kept)
+
+
+class Patterns:
+    """Regular expressions for layers, with their settings. A config may list every layer."""
+
+    def __init__(self, rules: Iterable[tuple[str, Settings]]) -> None:
+        self._settings: list[Settings] = []
+        self._names: dict[str, int] = {}
+        self._others: dict[int, re.Pattern[str]] = {}
+        for rank, (pattern, settings) in enumerate(rules):
+            self._settings.append(settings)
+            if literal := _LITERAL.fullmatch(pattern):
+                self._names.setdefault(literal[1].replace("\\", ""), rank)
+                continue
+            try:
+                self._others[rank] = re.compile(pattern)
+            except re.error as why:
+                raise ArgumentError(
+                    f"{settings.name}: {pattern!r} is no regular expression: {why}"
+                ) from None
+
+    def first_match(self, layer: str) -> Settings | None:
+        matching = (rank for rank, pattern in self._others.items() if pattern.match(layer))
+        ranks = {self._names.get(layer), next(matching, None)}
+        first = min((rank for rank in ranks if rank is not None), default=None)
+        return None if first is None else self._settings[first]
 
 
 class Recipe(NamedTuple):
@@ -70,3 +108,6 @@ class Layer(NamedTuple):
         pairs = (tensor.split("=") for tensor in tensors)
         names = {pair[0]: f"{self.name}.{pair[-1]}" for pair in pairs}
         return Recipe(partial(build, **options), names, act_quant)
+
+
+Recipes = Callable[[Layer], Recipe]

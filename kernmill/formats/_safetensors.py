@@ -1,75 +1,70 @@
-"""safetensors files, and the JSON beside them."""
+"""safetensors files, and the quantized layers in them."""
 
 import json
-import re
+from collections.abc import Collection
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 from safetensors import SafetensorError, safe_open
 
 from kernmill.errors import ArgumentError, UnsupportedError
-from kernmill.formats._checkpoint import Item, blaming, check_end
+from kernmill.formats import _folder
+from kernmill.formats._checkpoint import Item, blaming, check_end, read_bytes
 from kernmill.formats._methods import quantized_layers
-from kernmill.formats._recipe import Recipe, Settings
+from kernmill.formats._recipe import Recipe
 from kernmill.runtime.weight import Weight
 
-_INDEX = "model.safetensors.index.json"
-# Where quantizers write their settings, if not into config.json, and the method that it implies.
-_OWN_FILES = {
-    "hf_quant_config.json": "modelopt",
-    "quantize_config.json": "gptq",
-    "quant_config.json": "awq",
-}
 _NEVER_ALONE = (
     *("qweight", "qzeros", "g_idx", "weight_packed", "weight_scale", "weight_scale_inv"),
     *("weight_zero_point", "weight_g_idx", "weight_global_scale", "weight_scale_2", "bitmask"),
 )
-_DENSE = ("F64", "F32", "F16", "BF16")
+_DENSE = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+_TORCH_NAMES = {
+    **_DENSE,
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+    "BOOL": "bool",
+    "C64": "complex64",
+    "F4": "float4_e2m1fn_x2",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
+}
 
 
 class _Stored(NamedTuple):
+    name: str
     file: Path
+    start: int
     size: int
     dtype: str
+    shape: list[int]
+
+    def read(self) -> torch.Tensor:
+        """The library would parse the whole header again, or else keep the file's pages mapped."""
+        with blaming(self.name):
+            if (dtype := getattr(torch, _TORCH_NAMES.get(self.dtype, ""), None)) is None:
+                raise UnsupportedError(f"torch has no dtype for {self.dtype}")
+            shape = [*self.shape[:-1], self.shape[-1] // 2] if self.dtype == "F4" else self.shape
+            return read_bytes(self.file, self.start, self.size).view(dtype).reshape(shape)
 
 
-class _Reader:
-    """Pages stay in memory while their file is open, but each opening parses its whole header.
-
-    So small tensors share an opening, until they add up to a quarter of the largest.
-    """
-
-    def __init__(self, stored: dict[str, _Stored]) -> None:
-        self._stored = dict(stored)
-        self._most = max((each.size for each in stored.values()), default=0) // 4
-        self._open: dict[Path, Any] = {}
-        self._held = 0
-
-    def mapped(self, name: str) -> Any:
-        file, size, dtype = self._stored[name]
-        if self._held + size > self._most:
-            self._open, self._held = {}, 0
-        opened = self._open.get(file) or safe_open(file, "pt")
-        if size <= self._most:
-            self._open[file] = opened
-            self._held += size
-        try:
-            return opened.get_tensor(name)
-        except (SafetensorError, AttributeError, RuntimeError) as why:
-            raise UnsupportedError(f"{name}: torch cannot read it as {dtype} ({why})") from None
-
-
-def contents(path: Path) -> tuple[dict[str, Any], list[Item]]:
+def contents(path: Path, ignore_keys: Collection[str]) -> tuple[dict[str, Any], list[Item]]:
     folder = path if path.is_dir() else path.parent
-    config = _json(folder / "config.json")
-    stored = _listing(path)
-    items, settings, reader = [], _settings(folder, config), _Reader(stored)
-    for name, recipe in quantized_layers(settings, stored) if settings else ():
+    config = _folder.read_json(folder / "config.json")
+    stored = _listing(_folder.shards(path, config) if path.is_dir() else _folder.Shards([path], {}))
+    has_codes = any(each.dtype not in _DENSE for each in stored.values())
+    items, settings = [], _folder.quantization_config(folder, config, has_codes)
+    for name, recipe in quantized_layers(settings.without(ignore_keys), stored) if settings else ():
         if missing := [part for part in recipe.tensors.values() if part not in stored]:
             raise ArgumentError(f"{missing[0]}: expected this tensor for {name}, but it is missing")
-        size = sum(stored.pop(part).size for part in recipe.tensors.values())
-        items.append(Item(name, size, partial(_weight, reader, name, recipe)))
+        parts = {key: stored.pop(part) for key, part in recipe.tensors.items()}
+        size = sum(part.size for part in parts.values())
+        items.append(Item(name, size, partial(_weight, name, recipe, parts)))
     quantized = {item.name for item in items}
     for name, each in stored.items():
         if name in quantized:
@@ -77,7 +72,7 @@ def contents(path: Path) -> tuple[dict[str, Any], list[Item]]:
         if _is_quantized(name, stored):
             why = "it is part of no whole layer" if settings else "there is no quantization config"
             raise ArgumentError(f"{name}: it belongs to a quantized weight, but {why}")
-        items.append(Item(name, each.size, partial(_dense, reader, name)))
+        items.append(Item(name, each.size, partial(_dense, each)))
     return config, items
 
 
@@ -89,68 +84,26 @@ def _is_quantized(name: str, stored: dict[str, _Stored]) -> bool:
     return last in _NEVER_ALONE or (is_matrix and stored[name].dtype not in _DENSE)
 
 
-def _json(file: Path) -> dict[str, Any]:
-    """Empty, if there is no such file."""
-    try:
-        found = json.loads(file.read_bytes()) if file.exists() else {}
-    except (ValueError, RecursionError) as why:
-        raise ArgumentError(f"{file.name}: it is truncated or is not JSON ({why})") from None
-    if not isinstance(found, dict):
-        raise ArgumentError(f"{file.name}: expected a JSON object, got {type(found).__name__}")
-    return found
-
-
-def _settings(folder: Path, config: dict[str, Any]) -> Settings | None:
-    """The first that name a method. Early ModelOpt's in config.json do not."""
-    holders = config, Settings("config.json.text_config", config.get("text_config") or {}).values
-    keys = "quantization_config", "compression_config"
-    found = [Settings(key, holder[key]) for holder in holders for key in keys if holder.get(key)]
-    if named := [settings for settings in found if "quant_method" in settings.values]:
-        return named[0]
-    for name, method in _OWN_FILES.items():
-        if own := _json(folder / name):
-            values = Settings(name, own.get("quantization", own)).values
-            return Settings(name, {"quant_method": method, **values})
-    return found[0] if found else None
-
-
-def _listing(path: Path) -> dict[str, _Stored]:
-    listed = _json(path / _INDEX) if path.is_dir() else {}
-    table = Settings(f"{_INDEX}.weight_map", listed.get("weight_map", {}))
-    index = {name: table.get(name, str) for name in table.values}
-    for name, file in index.items():
-        if not (path / file).is_file():
-            raise ArgumentError(f"{name}: expected it in {file}, which is missing")
-    files = {path / file for file in index.values()} or {*path.glob("*.safetensors")}
-    if path.is_dir() and not files:
-        raise UnsupportedError(
-            "expected .safetensors files in this folder; a GGUF file needs naming"
-        )
-    if not index:
-        _check_shards({file.name for file in files})
+def _listing(shards: _folder.Shards) -> dict[str, _Stored]:
+    """Of a tensor's copies `transformers` takes the last. So do we, if the index names that one."""
     stored: dict[str, _Stored] = {}
-    for file in sorted(files) or [path]:
+    earlier: dict[str, Path] = {}
+    for file in shards.files:
         with blaming(file.name):
-            for name, each in _header(file).items():
-                if stored.setdefault(name, each) is not each:
-                    raise ArgumentError(f"{name}: it is in {stored[name].file.name} too")
-    if absent := [name for name in index if name not in stored]:
-        raise ArgumentError(f"{absent[0]}: expected it in {index[absent[0]]}, which lacks it")
+            own = _header(file)
+        earlier |= {name: stored[name].file for name in own if name in stored}
+        stored |= own
+    for name, file in earlier.items():
+        if (last := stored[name].file) != shards.homes.get(name):
+            raise ArgumentError(f"{last.name}: {name}: it is in {file.name} too")
+    for name, file in shards.homes.items():
+        if name not in stored:
+            raise ArgumentError(f"{name}: expected it in {file.name}, which lacks it")
     return stored
 
 
-def _check_shards(names: set[str]) -> None:
-    """Without an index, their names say how many there are. Some count from 0."""
-    shards = (re.fullmatch(r"(.*-)\d{5}(-of-(\d{5})\.safetensors)", name) for name in names)
-    for stem, rest, count in sorted({shard.groups() for shard in shards if shard}):
-        first = int(f"{stem}00000{rest}" not in names)
-        for number in range(first, first + int(count)):
-            if (name := f"{stem}{number:05}{rest}") not in names:
-                raise ArgumentError(f"{name}: expected this part, but it is missing")
-
-
 def _header(file: Path) -> dict[str, _Stored]:
-    """The library gives no sizes, and does not say which tensor a file cuts short."""
+    """The library checks it, but gives no offsets, and does not say which tensor is cut short."""
     length = file.stat().st_size
     with file.open("rb") as stream:
         start = 8 + int.from_bytes(stream.read(8), "little")
@@ -159,22 +112,25 @@ def _header(file: Path) -> dict[str, _Stored]:
         try:
             listed = json.loads(stream.read(start - 8))
             listed.pop("__metadata__", None)
-            spans = sorted((*each["data_offsets"], name) for name, each in listed.items())
-            for _, end, name in spans:
+            spans = sorted((*each["data_offsets"], name, each) for name, each in listed.items())
+            for _, end, name, _ in spans:
                 with blaming(name):
                     check_end(start + end, length)
-            safe_open(file, "pt")
+            safe_open(file, "np")
         except (ValueError, KeyError, TypeError, AttributeError, SafetensorError) as why:
             raise ArgumentError(f"its header is damaged ({why})") from None
-    return {name: _Stored(file, end - at, listed[name]["dtype"]) for at, end, name in spans}
+    return {
+        name: _Stored(name, file, start + at, end - at, each["dtype"], each["shape"])
+        for at, end, name, each in spans
+    }
 
 
-def _dense(reader: _Reader, name: str) -> tuple[Any, None]:
-    return reader.mapped(name).clone(), None
+def _dense(stored: _Stored) -> tuple[Any, None]:
+    return stored.read(), None
 
 
-def _weight(reader: _Reader, name: str, recipe: Recipe) -> tuple[Weight, str | None]:
-    tensors = {key: reader.mapped(part) for key, part in recipe.tensors.items()}
+def _weight(name: str, recipe: Recipe, parts: dict[str, _Stored]) -> tuple[Weight, str | None]:
+    tensors = {key: part.read() for key, part in parts.items()}
     try:
         return recipe.build(**tensors), recipe.act_quant
     except (ArgumentError, UnsupportedError) as why:

@@ -23,11 +23,12 @@ def from_int8(
     input_zero_point: Any = None,
     input_symmetric: bool = True,
     input_per_tensor: bool = False,
+    input_per_token: bool = False,
 ) -> Weight:
     """int8 [N, K], with one scale, one for each row, or [N, groups]. Zero points are int8, alike.
 
     The `input_*` say how `act_quant="int8"` treats x: with this static scale and zero point, or
-    with ones that it finds, for each token or for the whole tensor.
+    with ones that it finds, for each token and group, for each token or for the whole tensor.
     """
     raw = Raw("weight", weight, "i8")
     scales = raw.per_row("weight_scale", weight_scale, FLOATS)
@@ -40,7 +41,7 @@ def from_int8(
         found = {name: array[expert, rows] for name, array in per_group.items()}
         return found | {"codes": _unsigned(raw.first[expert, rows])}
 
-    options = input_scale, input_zero_point, input_symmetric, input_per_tensor
+    options = input_scale, input_zero_point, input_symmetric, input_per_tensor, input_per_token
     scheme, extras = input_scheme(raw, *options)
     kind = raw.type(
         "int8",
@@ -61,10 +62,13 @@ def from_fp8(
     block: Sequence[int] | None = None,
     input_scale: Any = None,
     input_per_tensor: bool = False,
+    input_per_token: bool = False,
+    input_power_of_two: bool = False,
 ) -> Weight:
     """e4m3 [N, K], with one scale, one for each row, or one for each `block` of (rows, columns).
 
-    Blocks at the edges may be partial. The `input_*` are as for `from_int8`.
+    Blocks at the edges may be partial. The `input_*` are as for `from_int8`. With
+    `input_power_of_two`, each token's and block's scale is rounded up to one.
     """
     raw = Raw("weight", weight, "fp8")
     n, k = raw.rows, raw.columns
@@ -80,7 +84,12 @@ def from_fp8(
         own = scales[expert, np.arange(rows.start, rows.stop) // height]
         return {"codes": raw.first[expert, rows].view(np.uint8), "scales": own}
 
-    scheme, extras = input_scheme(raw, input_scale, input_per_tensor=input_per_tensor)
+    scheme, extras = input_scheme(raw, input_scale, None, True, input_per_tensor, input_per_token)
+    check_flags(input_power_of_two=input_power_of_two)
+    if input_power_of_two:
+        if scheme:
+            raise ArgumentError("input_power_of_two: expected no other input_* option with it")
+        scheme = "power_of_two"
     fields = {"group": width if width < k else None, "scale": short_name(scales.dtype)}
     return raw.weight(raw.type("fp8", n, k, inputs=scheme, **fields), source, **extras)
 
@@ -137,14 +146,18 @@ def input_scheme(
     input_zero_point: Any = None,
     input_symmetric: bool = True,
     input_per_tensor: bool = False,
+    input_per_token: bool = False,
 ) -> tuple[str | None, dict[str, Any]]:
     """A `WeightType`'s `inputs`, and the buffers that it calls for."""
     check_flags(input_symmetric=input_symmetric, input_per_tensor=input_per_tensor)
+    check_flags(input_per_token=input_per_token)
+    if input_per_token and (input_per_tensor or input_scale is not None):
+        raise ArgumentError("input_per_token: expected no input_per_tensor or input_scale with it")
     if input_scale is None:
         if input_zero_point is not None:
             raise ArgumentError("input_zero_point: expected None, since there is no input_scale")
         words = ["tensor"] * input_per_tensor + ["asymmetric"] * (not input_symmetric)
-        return "_".join(words) or None, {}
+        return "_".join(words) or ("token" if input_per_token else None), {}
     extras = {"input_scale": raw.positive("input_scale", input_scale)}
     if input_zero_point is None:
         if not input_symmetric:
