@@ -1,11 +1,12 @@
 """Reads the files of a spec: TOML, and Python with the modules that lie beside it."""
 
-import importlib
+import importlib.util
 import json
 import runpy
 import sys
 import tomllib
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -62,8 +63,11 @@ def _forget_stale_neighbours(folder: Path) -> None:
         if _changed(file) != changed or (home != folder and _holds(folder, name.partition(".")[0]))
     }
     for name in [name for name, (home, _, _) in _NEIGHBOURS.items() if home in stale]:
-        del _NEIGHBOURS[name]
+        _, file, changed = _NEIGHBOURS.pop(name)
         sys.modules.pop(name, None)
+        if _changed(file) != changed:  # Bytecode knows its source's time only to the second.
+            with suppress(OSError):
+                Path(importlib.util.cache_from_source(str(file))).unlink()
     importlib.invalidate_caches()
 
 

@@ -196,7 +196,7 @@ def test_a_misspelt_target_gets_the_nearest(typo, meant):
         km.compile("spec.toml", targets=typo)
 
 
-def test_a_helper_is_never_another_specs_nor_an_old_version(tmp_path):
+def test_a_helper_is_never_another_specs_nor_an_old_version(tmp_path, monkeypatch):
     def width(folder, value, second):
         folder.mkdir(exist_ok=True)
         (folder / "spec_sizes.py").write_text(f"WIDTH = {value}")
@@ -209,8 +209,9 @@ def test_a_helper_is_never_another_specs_nor_an_old_version(tmp_path):
         [function] = Spec(folder / "spec.py").functions(host.cpu_target())
         return function.parameters[0].type.shape[0]
 
-    edits = [("a", 2, 10), ("ü", 4, 10), ("ü", 6, 20)]
-    assert [width(tmp_path / folder, *edit) for folder, *edit in edits] == [2, 4, 6]
+    monkeypatch.setattr("sys.dont_write_bytecode", False)
+    edits = [("a", 2, 10), ("ü", 4, 10), ("ü", 6, 20), ("ü", 8, 20.5)]
+    assert [width(tmp_path / folder, *edit) for folder, *edit in edits] == [2, 4, 6, 8]
 
 
 def test_mistakes_in_the_call_of_compile_are_named():
