@@ -3,20 +3,18 @@
 import errno
 import hashlib
 import os
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from functools import cache
-from importlib import resources
-from importlib.resources.abc import Traversable
 from pathlib import Path
 from typing import TypeVar
 
-from kernmill import _files, _tuning_file
+from kernmill import _files, _sources, _tuning_file
 from kernmill.errors import ArtifactError, CompileError
 from kernmill.runtime import forks
 from kernmill.runtime.artifact import Artifact
-from kernmill.runtime.manifest import FORMAT
 from kernmill.targets import Target, host, toolchain
 from kernmill.targets.toolchain import object_cache
 
@@ -88,7 +86,14 @@ def fetch(name: str, description: str, target: Target, build: Callable[[], Artif
                 return _read(path)
             with forks.postponed(), _using(choices):
                 artifact = build()
-            _files.replace({path: artifact.data})
+            if _sources.have_changed():
+                warnings.warn(
+                    "kernmill's files have changed since they were imported, so what this process"
+                    " builds is not cached: restart Python",
+                    stacklevel=1,
+                )
+            else:
+                _files.replace({path: artifact.data})
     except OSError as why:
         full = why.errno in (errno.ENOSPC, errno.EDQUOT)
         raise CompileError(
@@ -113,16 +118,5 @@ def _read(path: Path) -> Artifact:
 
 @cache
 def _generator_digest() -> str:
-    """Covers the specs, templates, compiler and toolchain options, but not the host or torch."""
-    digest = hashlib.sha256(f"{FORMAT} {toolchain.version('iree-base-runtime')}".encode())
-
-    def add(node: Traversable) -> None:
-        if node.is_dir():
-            for child in sorted(node.iterdir(), key=lambda child: child.name):
-                add(child)
-        elif node.name.endswith((".py", ".j2")):
-            digest.update(node.name.encode() + node.read_bytes().replace(b"\r\n", b"\n"))
-
-    for package in ("compiler", "targets", "templates"):
-        add(resources.files(f"kernmill.{package}"))
-    return digest.hexdigest()
+    """Covers kernmill and IREE, but not the host or torch."""
+    return f"{_sources.digest()} {toolchain.version('iree-base-runtime')}"

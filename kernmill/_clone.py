@@ -8,12 +8,12 @@ from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 
 _PACKAGE = Path(__file__).parent
-_BESIDE = ("kernmill.compiler", "kernmill.runtime", "kernmill.targets", "kernmill.templates")
+SUBPACKAGES = ("kernmill.compiler", "kernmill.runtime", "kernmill.targets", "kernmill.templates")
 
 
 class _Finder:
     def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
-        return PathFinder.find_spec(name, [str(_PACKAGE.parent)]) if name in _BESIDE else None
+        return PathFinder.find_spec(name, [str(_PACKAGE.parent)]) if name in SUBPACKAGES else None
 
 
 if not (_PACKAGE / "runtime").is_dir():

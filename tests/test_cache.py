@@ -18,7 +18,7 @@ import torch
 from stand_in_entries import ARTIFACT, entries, fetch, files
 
 import kernmill as km
-from kernmill import _cache, _eager, ops
+from kernmill import _cache, _eager, _sources, ops
 from kernmill._cli import main
 from kernmill.compiler import pipeline
 from kernmill.runtime.artifact import Artifact
@@ -155,6 +155,39 @@ def pretend_version(monkeypatch, package):
     real = toolchain.version
     monkeypatch.setattr(toolchain, "version", lambda name: "7.0" if name == package else real(name))
     monkeypatch.setattr(_cache, "_generator_digest", _cache._generator_digest.__wrapped__)
+
+
+@pytest.fixture
+def copy_of_the_source(tmp_path, monkeypatch):
+    """As the key sees it. No module is imported from there."""
+    copies = {name: tmp_path / name for name in _sources._FILES}
+    for name, copy in copies.items():
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy2(_sources._FILES[name], copy)
+    monkeypatch.setattr(_sources, "_FILES", copies)
+    monkeypatch.setattr(_cache, "_generator_digest", _cache._generator_digest.__wrapped__)
+    return tmp_path / "kernmill"
+
+
+def test_the_key_covers_every_module_and_template(cache, copy_of_the_source, monkeypatch):
+    modules = [module for name, module in sys.modules.items() if name.startswith("kernmill.")]
+    names = {m.__name__.replace(".", "/") + "/__init__" * hasattr(m, "__path__") for m in modules}
+    assert {f"{name}.py" for name in names} <= set(_sources._FILES)
+
+    fetch()
+    for count, name in enumerate(["runtime/tiling.py", "templates/cpu.cc.j2", "_eager.py"], 2):
+        with (copy_of_the_source / name).open("a") as file:
+            file.write("\n")
+        monkeypatch.setattr(_sources, "_AS_IMPORTED", _sources._stamps())  # As a restart would.
+        fetch()
+        assert len(entries(cache)) == count
+
+
+def test_a_process_whose_source_has_changed_stores_nothing(cache, copy_of_the_source):
+    (copy_of_the_source / "runtime/tiling.py").unlink()
+    with pytest.warns(UserWarning, match="not cached: restart Python"):
+        assert fetch() == ARTIFACT
+    assert not files(cache)
 
 
 def test_a_lock_dies_with_its_owner_even_if_a_child_lives_on(cache):

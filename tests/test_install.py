@@ -95,6 +95,9 @@ def test_an_installation_compiles_and_a_bare_runtime_loads(origin, repository, w
     processes.run(full / "kernmill", "compile", "spec.toml", cwd=tmp_path)
     processes.python(CALL, "dist", interpreter=full / "python", cwd=tmp_path)
     assert "linear(" in processes.run(full / "python", "-Bm", "kernmill", "ops", cwd=repository)
+    digest = "from kernmill import _sources; print(_sources.digest())"  # So they share a cache.
+    in_clone = processes.run(full / "python", "-Bc", digest, cwd=repository)
+    assert processes.python(digest, interpreter=full / "python", cwd=tmp_path) == in_clone
 
     bare = install(wheel, tmp_path / "bare", map(importlib.metadata.distribution, RUNTIME))
     processes.python(CALL, "dist", interpreter=bare / "python", cwd=tmp_path)
