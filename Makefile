@@ -4,13 +4,21 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 # Idle OpenMP threads would spin on the cores that the other test processes need.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8
+QUICK := conformance/test_ops.py test_cli.py test_docs.py test_errors.py test_format1.py \
+	test_formats.py test_imports.py test_jit.py test_layouts.py test_object_cache.py \
+	test_spec_files.py test_weights.py
 
-.PHONY: demo test test-long test-targets lint clean
+.PHONY: demo check test test-long test-targets lint clean
 
 demo: .venv/examples.installed
 	$(BIN)/kernmill compile examples/layer.toml --target x86-amx,x86-avx512,x86-avx512vnni,x86-avx512f,x86-avx2,x86-generic,arm-neon,cuda-sm90 --out dist
 	$(BIN)/kernmill explain examples/layer.toml --target host,cuda-sm90
 	$(BIN)/python examples/generate.py
+
+check: .venv/dev.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(PYTEST) -m 'not (long or targets or gpu or thorough)' $(addprefix tests/,$(QUICK)) $(ARGS)
 
 test: .venv/dev.installed
 	$(PYTEST) -m 'not long and not targets' $(ARGS)

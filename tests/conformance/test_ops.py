@@ -6,6 +6,7 @@ import torch
 
 from kernmill._conformance import measure, prepare, reference
 from kernmill._conformance.cases import CASES, gap, weight_formats
+from kernmill._conformance.slice import SLICE
 from kernmill.compiler.opaque import torch_dtype
 from kernmill.compiler.specs import OPS
 from kernmill.targets import TARGETS
@@ -16,6 +17,7 @@ LOWER_TIERS = [name for name in backends.TIERS[1:] if TARGETS[name].isa != "gene
 
 def _runs():
     formats = set(map(str, weight_formats.CASES))
+    quick = {*{case.op: str(case) for case in reversed(CASES)}.values(), *SLICE.values()}
     for case in CASES:
         op, names = OPS[case.op], ["host", "emulated", "cuda", "definition"]
         if op.heavy or case.portable:  # The other ops' templates are the same on every tier.
@@ -29,6 +31,8 @@ def _runs():
         for name in names:
             marks = [pytest.mark.gpu] * (name == "cuda")
             marks += [pytest.mark.targets] * (name == "host" and str(case) in formats)
+            is_quick = str(case) in (quick if name == "host" else SLICE.values())
+            marks += [pytest.mark.thorough] * (not is_quick)
             yield pytest.param(case, name, id=f"{name}-{case}", marks=marks)
 
 
