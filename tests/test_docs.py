@@ -18,7 +18,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = ["README.md", *(str(path.relative_to(ROOT)) for path in sorted(ROOT.glob("docs/**/*.md")))]
 LANGUAGES = {"python", "console", "sh", "toml", "py", "cpp", "text"}
 SOURCE_PATH = re.compile(
-    r"(\.ci|benchmarks|compiler|docs|examples|kernmill|runtime|targets|templates|tests)/[\w./-]*"
+    r"(\.ci|benchmarks|compiler|docs|examples|kernmill|runtime|targets|templates|tests|tools)/[\w./-]*"
 )
 ARTIFACT_MEMBERS = {"kernmill/manifest.json", "kernmill/module.mlir"}
 
