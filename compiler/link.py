@@ -29,7 +29,7 @@ def link(
     signatures: Mapping[str, Signature],
     target: Target,
     emit: Callable[[str, str], None],
-    has_regions: bool,
+    has_regions: bool = True,
 ) -> tuple[bytes, dict[str, Signature], dict[str, bytes]]:
     """Returns the .vmfb, the signatures with their launch plans, and the members to add to it.
 
