@@ -8,7 +8,7 @@ import torch._functorch.config
 
 import kernmill as km
 from kernmill._conformance.slice import SLICE
-from kernmill.runtime import status
+from kernmill.runtime import resident, status
 from kernmill.targets import toolchain
 
 HAS_GPU = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
@@ -75,6 +75,15 @@ def _cache(tmp_path_factory):
     shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
     os.environ.setdefault("KERNMILL_CACHE", str(shared / "cache"))
     os.environ.setdefault("KERNMILL_OBJECT_CACHE", os.path.abspath(os.environ["KERNMILL_CACHE"]))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _close_adapters():
+    """Mesa's software Vulkan would spin on a core for the rest of the run."""
+    yield
+    if resident.adapter.cache_info().currsize:
+        resident.adapter.cache_clear()
+        gc.collect()
 
 
 @pytest.fixture(autouse=True)
