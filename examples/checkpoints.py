@@ -1,6 +1,7 @@
 """Reads a model for llama.py: a dense one with `transformers`, a quantized one with kernmill."""
 
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from transformers.utils import cached_file
 import kernmill as km
 from kernmill import formats
 
+_STRETCH = "rope_freqs.weight"  # Of Llama 3.1's slow rotary pairs.
 _GGUF_NAMES = {
     "token_embd": "model.embed_tokens",
     "output_norm": "model.norm",
@@ -36,6 +38,7 @@ _GGUF_SETTINGS = {
     "attention.key_length": "head_dim",
     "attention.layer_norm_rms_epsilon": "rms_norm_eps",
     "rope.freq_base": "rope_theta",
+    "vocab_size": "vocab_size",
 }
 
 
@@ -80,23 +83,34 @@ def _is_quantized(model: str, config: Any) -> bool:
 def _gguf(path: Path, dtype: torch.dtype, progress: bool) -> Pretrained:
     file = formats.load(path, progress=progress)
     kind = file.config.get("general.architecture")
-    own = {key.removeprefix(f"{kind}."): value for key, value in file.config.items()}
-    if kind not in ARCHITECTURES or own.get("rope.scaling.type", "none") != "none":
-        raise km.UnsupportedError(
-            f"expected a GGUF file of a {' or '.join(ARCHITECTURES)} model without"
-            f" rope.scaling, got {kind}"
-        )
-    config = AutoConfig.for_model(
-        kind, **{v: own[k] for k, v in _GGUF_SETTINGS.items() if k in own}
-    )
+    config = _gguf_config(kind, file.config)
     rotary = LlamaRotaryEmbedding(config)
-    rotary.inv_freq /= file.get("rope_freqs.weight", 1)  # Llama 3.1 stretches its slow pairs.
+    rotary.original_inv_freq /= file.get(_STRETCH, 1)
     tensors = {
         re.sub(r"\w+", lambda word: _GGUF_NAMES.get(word[0], word[0]), name): value
         for name, value in file.items()
+        if name != _STRETCH
     }
     # llama.cpp's converter puts the two rows of each of Llama's rotary pairs side by side.
     source = Source(config, dtype, tensors, rotary, {}, neox=kind != "llama")
     tokenizer = AutoTokenizer.from_pretrained(path.parent, gguf_file=path.name)
     keys = (f"tokenizer.ggml.{name}_token_id" for name in ("eos", "eot"))
-    return Pretrained(source, tokenizer, [own[key] for key in keys if key in own])
+    return Pretrained(source, tokenizer, [file.config[key] for key in keys if key in file.config])
+
+
+def _gguf_config(kind: Any, header: Mapping[str, Any]) -> Any:
+    if kind not in ARCHITECTURES:
+        raise km.UnsupportedError(
+            f"expected a GGUF file of a {' or '.join(ARCHITECTURES)} model, got {kind}"
+        )
+    own = {k.removeprefix(f"{kind}."): v for k, v in header.items() if k.startswith(f"{kind}.")}
+    given = {name: own.pop(key) for key, name in _GGUF_SETTINGS.items() if key in own}
+    config = AutoConfig.for_model(kind, **{"num_key_value_heads": None} | given)
+    head_size = given.get("head_dim") or config.hidden_size // config.num_attention_heads
+    plain = {"rope.dimension_count": head_size, "attention.value_length": head_size}
+    plain |= {"rope.scaling.type": "none", "rope.scaling.factor": 1, "attention.causal": True}
+    plain |= {"expert_count": 0, "expert_used_count": 0}
+    for key, value in own.items():
+        if value != plain.get(key):
+            raise km.UnsupportedError(f"{kind}.{key}: llama.py cannot honour {value!r}")
+    return config

@@ -1,5 +1,6 @@
 """Generate text with a Hugging Face model whose every layer runs on kernmill.
 
+It always takes the likeliest token: of the generation config it reads only the stop tokens.
 Under torchrun, the processes share out every matrix.
 """
 

@@ -16,15 +16,24 @@ from kernmill.distributed import Communicator
 
 ARCHITECTURES = ("llama", "qwen2")
 BLOCK_SIZE = 16
+# The rotary table is computed here, and the cache is not quantized.
+NEEDLESS = (".inv_freq", ".q_scale", ".k_scale", ".v_scale", ".kv_scale")
 
 
 def check_architecture(config: Any) -> None:
-    windowed = getattr(config, "use_sliding_window", False)
-    if config.model_type not in ARCHITECTURES or config.hidden_act != "silu" or windowed:
+    if config.model_type not in ARCHITECTURES:
         raise km.UnsupportedError(
-            f"expected a {' or '.join(ARCHITECTURES)} model with SiLU and full attention,"
-            f" got {config.model_type}"
+            f"expected a {' or '.join(ARCHITECTURES)} model, got {config.model_type}"
         )
+    settings = config.to_dict() | config.rope_parameters
+    # A dynamic rotary embedding is the plain one up to max_position_embeddings, where ours ends.
+    served = {"rope_type": ("default", "linear", "dynamic", "yarn", "llama3")}
+    served |= {"hidden_act": ("silu",), "partial_rotary_factor": (1, None), "is_causal": (True,)}
+    served |= {"use_sliding_window": (False, None), "sliding_window": (None,)}
+    for key, values in served.items():
+        if key in settings and settings[key] not in values:
+            expected = " or ".join(map(repr, values))
+            raise km.UnsupportedError(f"{key}: expected {expected}, got {settings[key]!r}")
 
 
 class Source(NamedTuple):
@@ -33,7 +42,7 @@ class Source(NamedTuple):
     config: Any
     dtype: torch.dtype
     tensors: Mapping[str, Any]  # A matrix may be a `km.Weight`.
-    rotary: Any  # Has `inv_freq` and `attention_scaling`.
+    rotary: Any  # Has `original_inv_freq` and `attention_scaling`.
     act_quant: Mapping[str, str]
     neox: bool = True
 
@@ -97,10 +106,12 @@ class Loader(NamedTuple):
     group: int | None
     rank: int
     ranks: int
+    unread: set[str]
 
     def stored(self, name: str) -> Any:
         if name not in self.source.tensors:
             raise km.ArgumentError(f"expected a tensor {name} in the model")
+        self.unread.discard(name)
         return self.source.tensors[name]
 
     def dense(self, name: str) -> Tensor:
@@ -111,26 +122,29 @@ class Loader(NamedTuple):
     def linear(self, *names: str, pieces: int | None = None) -> Linear:
         """With `pieces`, each matrix is shared out as that many runs of rows."""
         weights = [self.stored(f"{name}.weight") for name in names]
-        try:
-            weight = self._joined(weights)
-        except km.ArgumentError:
+        modes = {self.source.act_quant.get(f"{name}.weight") for name in names}
+        biased = {f"{name}.bias" in self.source.tensors for name in names}
+        weight = self._joined(weights) if len(modes) == len(biased) == 1 else None
+        if weight is None:
             return Linear([self.linear(name, pieces=pieces).parts[0] for name in names])
         if self.quantize and isinstance(weight, Tensor):
             weight = km.quantize(weight, self.quantize, group=self.group)
-        biased = f"{names[0]}.bias" in self.source.tensors
-        bias = torch.cat([self.dense(f"{name}.bias") for name in names]) if biased else None
+        bias = torch.cat([self.dense(f"{name}.bias") for name in names]) if all(biased) else None
         if self.ranks > 1:
             ranges = torch.arange(weight.shape[0]).split([part.shape[0] for part in weights])
             rows = torch.cat([self._share(each.view(pieces or len(each), -1)) for each in ranges])
             weight, bias = weight[rows], None if bias is None else bias[rows]
-        mode = self.act_quant or self.source.act_quant.get(f"{names[0]}.weight")
+        mode = self.act_quant or modes.pop()
         mode = mode if isinstance(weight, km.Weight) else None
         return Linear([Projection(weight.to(self.device), bias, mode)])
 
     def _joined(self, weights: list[Any]) -> Any:
         if all(isinstance(weight, Tensor) for weight in weights):
             return torch.cat(weights).to(self.source.dtype)
-        return formats.cat(weights) if len(weights) > 1 else weights[0]
+        try:
+            return formats.cat(weights) if len(weights) > 1 else weights[0]
+        except km.ArgumentError:  # Their encodings differ.
+            return None
 
     def _share(self, pieces: Tensor) -> Tensor:
         """Shares are equal. What they have too much repeats the last piece, and is dropped."""
@@ -155,8 +169,10 @@ class Model:
         config, group = source.config, group or (64 if quantize == "int4" else None)
         if act_quant and not quantize and km.Weight not in map(type, source.tensors.values()):
             raise km.UnsupportedError(f"expected quantized weights for act_quant={act_quant!r}")
+        if group and not quantize:
+            raise km.ArgumentError("group: expected None, since quantize is None")
         place = (ranks.rank, ranks.size) if ranks else (0, 1)
-        load = Loader(source, device, quantize, act_quant, group, *place)
+        load = Loader(source, device, quantize, act_quant, group, *place, set(source.tensors))
 
         self.device, self.dtype, self.eps = device, source.dtype, config.rms_norm_eps
         self.config, self.ranks, self.neox = config, ranks, source.neox
@@ -180,8 +196,10 @@ class Model:
         self.norm = load.dense("model.norm.weight")
         tied = "lm_head.weight" not in source.tensors
         self.head = load.linear("model.embed_tokens" if tied else "lm_head")
+        if unread := sorted(name for name in load.unread if not name.endswith(NEEDLESS)):
+            raise km.UnsupportedError(f"expected only a Llama's tensors, got {unread[0]}")
         positions = torch.arange(config.max_position_embeddings)
-        angles = torch.outer(positions.float(), source.rotary.inv_freq.float())
+        angles = torch.outer(positions.float(), source.rotary.original_inv_freq.float())
         rotations = torch.cat((angles.cos(), angles.sin()), 1) * source.rotary.attention_scaling
         self.cos_sin = rotations.to(device)
 

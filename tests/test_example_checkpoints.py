@@ -61,7 +61,7 @@ def write_awq(model, folder):
     return folder
 
 
-def write_gguf(model, folder, architecture="llama"):
+def write_gguf(model, folder, architecture="llama", **numbers):
     """v has another type than q and k, as in llama.cpp's mixtures."""
     config, writer = model.config, gguf.GGUFWriter(folder / "model.gguf", architecture)
     writer.add_embedding_length(config.hidden_size)
@@ -69,6 +69,8 @@ def write_gguf(model, folder, architecture="llama"):
     writer.add_block_count(1), writer.add_context_length(config.max_position_embeddings)
     writer.add_head_count(HEADS), writer.add_head_count_kv(KV_HEADS)
     writer.add_layer_norm_rms_eps(config.rms_norm_eps), writer.add_rope_freq_base(500.0)
+    for key, number in numbers.items():
+        writer.add_float32(key, number)
     writer.add_tokenizer_model("gpt2"), writer.add_token_list(TOKENS)
     writer.add_token_types([1] * (len(TOKENS) - 1) + [3]), writer.add_token_merges(["a b"])
     writer.add_bos_token_id(len(TOKENS) - 1), writer.add_eos_token_id(len(TOKENS) - 1)
@@ -109,3 +111,25 @@ def test_a_gguf_file_that_cannot_run_is_named(model, tmp_path):
         checkpoints.read(str(write_gguf(model, tmp_path, "falcon")), torch.float32)
     with pytest.raises(km.ArgumentError, match=r"absent\.gguf"):
         checkpoints.read(str(tmp_path / "absent.gguf"), torch.float32)
+
+
+@pytest.mark.parametrize("key", ["rope.scaling.factor", "rope.dimension_count", "attention.scale"])
+def test_a_gguf_key_that_would_change_the_numbers_is_refused(key, model, tmp_path):
+    with pytest.raises(km.UnsupportedError, match=key):
+        checkpoints.read(str(write_gguf(model, tmp_path, **{f"llama.{key}": 8})), torch.float32)
+
+
+@pytest.mark.parametrize(
+    ("key", "change"),
+    [
+        ("rope_type", lambda m: m.config.rope_parameters.update(rope_type="longrope")),
+        ("rotary_factor", lambda m: m.config.rope_parameters.update(partial_rotary_factor=0.5)),
+        ("is_causal", lambda m: m.config.update({"is_causal": False})),
+        ("sliding_window", lambda m: m.config.update({"sliding_window": 4})),
+        ("weight_scale", lambda m: m.lm_head.register_buffer("weight_scale", torch.ones(1))),
+    ],
+)
+def test_a_setting_or_tensor_that_would_be_skipped_is_refused(key, change, model):
+    change(model)
+    with pytest.raises(km.UnsupportedError, match=key):
+        Model(model, "cpu")
