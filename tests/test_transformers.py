@@ -8,11 +8,11 @@ import pytest
 import tiny_models as tiny
 import torch
 import transformers
-from tiny_models import generate, prompts
+from tiny_models import generate, pair, prompts, same
 from torch.testing import assert_close
 
 import kernmill as km
-from kernmill.integrations.transformers import accelerate
+from kernmill.integrations.transformers import _attention, _room, accelerate
 from kernmill.integrations.transformers._build import build
 from kernmill.targets import host
 
@@ -26,23 +26,10 @@ def _inference():
         yield
 
 
-def pair(name, *args, **options):
-    """A stock model, its accelerated twin, and the report."""
-    stock = tiny.model(name)
-    fast = copy.deepcopy(stock)
-    return stock, fast, accelerate(fast, *args, **options)
-
-
-def same(actual, expected):
-    assert_close(actual, expected, rtol=2e-4, atol=2e-4)
-
-
-def count_calls(monkeypatch, module_class):
-    """How often transformers' own code for a module runs from now on."""
-    calls, forward = [], module_class.forward
-    monkeypatch.setattr(
-        module_class, "forward", lambda *args, **kwargs: calls.append(1) or forward(*args, **kwargs)
-    )
+def count_unfused(monkeypatch):
+    """How often attention runs apart from its layer from now on."""
+    calls, paged = [], _attention._paged
+    monkeypatch.setattr(_attention, "_paged", lambda *args: calls.append(1) or paged(*args))
     return calls
 
 
@@ -51,7 +38,7 @@ def test_a_padded_batch_generates_as_before(name, monkeypatch):
     stock, fast, report = pair(name)
     inputs = prompts(9, 4, 1)
     expected = generate(stock, inputs)
-    calls = count_calls(monkeypatch, type(stock.model.layers[1]))
+    calls = count_unfused(monkeypatch)
     same(generate(fast, inputs), expected)
     assert (report.replaced.get("model.layers.1") == FUSED) == (not calls) == ("seek" not in name)
     unfused = {"model.layers.0", "model.layers.1", "model.layers.1.mlp.gate"} if calls else set()
@@ -116,7 +103,7 @@ def test_hidden_states_and_router_logits_are_still_recorded(monkeypatch):
         actual, expected = (m(ids, **{f"output_{name}": True})[name] for m in (fast, stock))
         assert len(actual) >= 2
         same(actual, expected)
-    calls = count_calls(monkeypatch, type(stock.model.layers[0]))
+    calls = count_unfused(monkeypatch)
     fast(ids)
     assert not calls
 
@@ -231,6 +218,77 @@ def test_a_model_with_chunked_masks_keeps_its_attention():
         model = transformers.AutoModelForCausalLM.from_config(tiny.config("llama4_text"))
     assert "attention_chunk_size" in accelerate(model).left["model.layers.0.self_attn"]
     assert model.config._attn_implementation == "sdpa"
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [
+        ("deepseek_v32", "passes indices"),
+        ("glm_moe_dsa", "passes indices"),
+        ("deepseek_v4", "mask of its own"),
+        ("qwen3_next", None),  # Which does not say that it takes attention from outside.
+    ],
+)
+def test_attention_is_judged_by_what_its_code_passes(name, reason):
+    if name not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"this release of transformers has no {name}")
+    with torch.device("meta"):
+        config = transformers.AutoConfig.for_model(name, num_hidden_layers=4)
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    report, attention = accelerate(model), "model.layers.3.self_attn"
+    assert reason in report.left[attention] if reason else attention in report.replaced
+    assert (model.config._attn_implementation == "kernmill") == (not reason)
+
+
+def test_only_the_step_with_an_image_attends_in_torch(monkeypatch):
+    vision = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4}
+    vision |= {"num_hidden_layers": 0, "image_size": 16, "patch_size": 4, "vision_use_head": False}
+    config = transformers.Gemma3Config(
+        text_config=tiny.config("gemma3_text"),
+        vision_config=vision,
+        mm_tokens_per_image=4,
+        image_token_index=1,
+    )
+    stock = tiny.randomized(transformers.Gemma3ForConditionalGeneration(config))
+    stock.set_attn_implementation("eager")
+    fast, inputs = copy.deepcopy(stock), prompts(9, 7)
+    inputs["input_ids"][:, 3:7] = 1
+    inputs["token_type_ids"] = (inputs["input_ids"] == 1).long()
+    inputs["pixel_values"] = torch.randn(2, 3, 16, 16)
+    assert "image" in accelerate(fast).left["model"]
+    fused, extend = [], _room.extend
+    monkeypatch.setattr(_room, "extend", lambda *args: fused.append(1) or extend(*args))
+    same(generate(fast, inputs), generate(stock, inputs))
+    assert len(fused) == 2 * 5
+
+
+def test_a_weight_that_the_models_own_code_reads_is_not_quantized():
+    with torch.device("meta"):
+        model = transformers.MambaForCausalLM(transformers.MambaConfig(num_hidden_layers=1))
+    replaced = accelerate(model, "int8").replaced
+    assert "not quantized" in replaced["backbone.layers.0.mixer.dt_proj"]
+    assert isinstance(model.backbone.layers[0].mixer.dt_proj.weight, torch.Tensor)
+
+
+def test_a_compressed_model_that_has_not_run_yet(tmp_path):
+    quantization = pytest.importorskip("compressed_tensors.quantization")
+    from compressed_tensors.compressors import ModelCompressor
+
+    model, scheme = (
+        tiny.model("qwen2"),
+        quantization.preset_name_to_scheme("FP8_DYNAMIC", ["Linear"]),
+    )
+    config = quantization.QuantizationConfig(config_groups={"all": scheme}, ignore=["lm_head"])
+    quantization.apply_quantization_config(model, config)
+    for name, parameter in model.named_parameters():
+        if name.endswith(("_scale", "_zero_point")):
+            parameter.data.fill_(0.05 * name.endswith("_scale"))
+    compressor = ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model), model.save_pretrained(tmp_path)
+    compressor.update_config(tmp_path)
+    stock, fast = (transformers.AutoModelForCausalLM.from_pretrained(tmp_path) for _ in range(2))
+    assert "another library" in accelerate(fast).left["model.layers.0.mlp.up_proj"]
+    same(generate(fast, inputs := prompts(9, 4)), generate(stock, inputs))
 
 
 def test_modules_that_only_look_familiar_are_left_with_the_reason():

@@ -4,6 +4,9 @@ import copy
 
 import torch
 import transformers
+from torch.testing import assert_close
+
+from kernmill.integrations.transformers import accelerate
 
 WINDOW = 6
 _SIZES = {"vocab_size": 96, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
@@ -40,14 +43,29 @@ def config(name, **changes):
 
 
 def model(name, dtype=torch.float32, **changes):
-    """Norms and biases are random too: as initialized, they would hide a mistake."""
     made = transformers.AutoModelForCausalLM.from_config(
         config(name, **changes), attn_implementation="eager", experts_implementation="eager"
     )
+    return randomized(made).to(dtype)
+
+
+def randomized(made):
+    """Norms and biases are random too: as initialized, they would hide a mistake."""
     for parameter in made.parameters():
         scale = parameter.shape[-1] ** -0.5 if parameter.dim() > 1 else 0.7
         parameter.data.normal_(std=scale)
-    return made.to(dtype).eval()
+    return made.eval()
+
+
+def pair(name, *args, **options):
+    """A stock model, its accelerated twin, and the report."""
+    stock = model(name)
+    fast = copy.deepcopy(stock)
+    return stock, fast, accelerate(fast, *args, **options)
+
+
+def same(actual, expected):
+    assert_close(actual, expected, rtol=2e-4, atol=2e-4)
 
 
 def prompts(*lengths, device="cpu"):

@@ -1,26 +1,27 @@
 """Goes through a model's modules, and replaces those that have a part."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
 import transformers
 from torch import nn
-from transformers.integrations import moe
 
-import kernmill as km
-from kernmill import _cache
-from kernmill.compiler.specs.attention import MAX_HEAD_SIZE
 from kernmill.errors import ArgumentError
-from kernmill.integrations.transformers import _attention, _describe, _forward
+from kernmill.integrations.transformers import (
+    _attention,
+    _attention_plan,
+    _describe,
+    _forward,
+    _mask,
+    _quantized,
+    _sharing,
+    _source,
+)
 from kernmill.integrations.transformers import _parts as parts
-from kernmill.integrations.transformers._describe import Quantized, Unsuited
-from kernmill.integrations.transformers._report import Report
+from kernmill.integrations.transformers._describe import Unsuited
+from kernmill.integrations.transformers._report import SHARED, Report
 
-_NAME = "kernmill"
-_INT4_GROUP = 32
 _ROUTERS = ("gate", "router", "shared_expert_gate")  # Small, and a rounded one picks other experts.
-_ODD_MASKS = ("attention_chunk_size", "use_bidirectional_attention", "local_attention")
 _MATRICES = {parts.Linear: ("weight",), parts.Experts: ("gate_up_proj", "down_proj")}
 _RUNS = {
     parts.Linear: "linear",
@@ -31,23 +32,8 @@ _RUNS = {
     parts.Layer: "one call for the whole layer",
 }
 
-transformers.AttentionInterface.register(_NAME, _attention.attend)
-transformers.AttentionMaskInterface.register(_NAME, _attention.make_mask)
-moe.ExpertsInterface.register(_NAME, _forward.run_experts)
-
-
-class _Rounding(NamedTuple):
-    format: str
-    group: int | None
-    act_quant: str | None
-
-    def __call__(self, weight: torch.Tensor) -> Quantized:
-        rounded = km.quantize(weight.detach(), self.format, group=self.group)
-        return Quantized(rounded.to(weight.device), self.act_quant)
-
-    def __str__(self) -> str:
-        groups = f" in groups of {self.group}" * bool(self.group)
-        return self.format + groups + f", {self.act_quant} activations" * bool(self.act_quant)
+transformers.AttentionInterface.register(_attention.NAME, _attention.attend)
+transformers.AttentionMaskInterface.register(_attention.NAME, _mask.make_mask)
 
 
 def accelerate(
@@ -64,108 +50,89 @@ def accelerate(
     """
     if not isinstance(model, transformers.PreTrainedModel):
         raise ArgumentError(f"model: expected a model of transformers, got {type(model).__name__}")
-    if any(isinstance(vars(m).get("forward"), _forward.Replacement) for m in model.modules()):
+    if any(isinstance(module, _forward.Accelerated) for module in model.modules()):
         raise ArgumentError("model: expected one that is not accelerated yet")
-    rounding, report = _rounding(quantize, group, act_quant), Report()
-    obstacle = _attention_obstacle(model, report)
-    found = _find_parts(model, report, obstacle)
-    matrices = dict(_matrices(model, found)) if rounding else {}
-    model.eval().requires_grad_(False)  # The first change: nothing below refuses the model.
-    if not obstacle:
-        model.set_attn_implementation(_NAME)
+    rounding, report = _quantized.checked_rounding(quantize, group, act_quant), Report()
+    shared = _sharing.shared(model)
+    attention = _attention_plan.plan(model, shared, report)
+    found = _find_parts(model, shared, report)
+    matrices = dict(_matrices(model, found, report)) if rounding else {}
+
+    own = [module for module in model.modules() if id(module) not in shared]
+    for module in own:  # The first change: nothing below refuses the model.
+        module.training = False
+    for parameter in model.parameters():
+        if id(parameter) not in shared:
+            parameter.requires_grad_(False)
+    attention.apply(own)
     for name, kind in found.items():
-        module: Any = model.get_submodule(name)
-        if kind is parts.Experts:
-            module.config._experts_implementation_internal = _NAME
-        else:
-            module.forward = (_forward.Layer if kind is parts.Layer else _forward.Rows)(module)
-        report.replaced[name] = _RUNS[kind]
-        if rounding and name in matrices:
-            chosen = _for_head(rounding) if module is model.get_output_embeddings() else rounding
-            for key in matrices[name]:
-                quantized = chosen(getattr(module, key))
-                delattr(module, key)
-                setattr(module, key, quantized)
-            report.replaced[name] += f", {chosen}"
+        _forward.replace(model.get_submodule(name), kind)
+    if rounding:
+        _quantize(model, matrices, rounding, report)
     report.left.update(_others(model, report, found))
     return report
 
 
-def _rounding(format: str | None, group: int | None, act_quant: str | None) -> _Rounding | None:
-    """Checked here, before the model changes."""
-    if format is None:
-        if group is not None or act_quant is not None:
-            raise ArgumentError("group and act_quant: expected None, since quantize is None")
-        return None
-    group = _INT4_GROUP if group is None and format == "int4" else group
-    rounding, trial = _Rounding(format, group, act_quant), torch.empty(64, 1024, device="meta")
-    token = _cache.PRECOMPILING.set(())
-    try:
-        km.ops.linear(trial, rounding(trial).value, act_quant=act_quant)
-    finally:
-        _cache.PRECOMPILING.reset(token)
-    return rounding
-
-
-def _matrices(model: Any, found: dict[str, type]) -> Iterator[tuple[str, tuple[str, ...]]]:
-    """The modules to quantize, each with the names of its matrices."""
-    for name, kind in found.items():
-        if kind in _MATRICES and name.rpartition(".")[2] not in _ROUTERS:
-            for key in _MATRICES[kind]:
-                weight = model.get_parameter(f"{name}.{key}").detach()
-                if not weight.is_meta and not all(end.isfinite() for end in weight.aminmax()):
-                    raise ArgumentError(f"{name}.{key}: expected finite values to quantize")
-            yield name, _MATRICES[kind]
-
-
-def _for_head(rounding: _Rounding) -> _Rounding:
-    """The logits suffer most from 4 bits, so the head keeps 8."""
-    if not rounding.format.endswith("4"):
-        return rounding
-    return _Rounding("int8", None, "int8" if rounding.act_quant == "int8" else None)
-
-
-def _attention_obstacle(model: Any, report: Report) -> str | None:
-    """Why attention cannot be replaced, if so. Either way it goes into the report."""
-    names = [
-        name
-        for name, module in model.named_modules()
-        if "Attention" in type(module).__name__
-        and not any("Attention" in type(child).__name__ for child in module.children())
-    ]
-    models = [m for m in model.modules() if isinstance(m, transformers.PreTrainedModel)]
-    sizes = (getattr(m, key, 0) for m in model.modules() for key in ("head_dim", "qk_head_dim"))
-    obstacle = None
-    if not all(m._supports_attention_backend and m._can_set_attn_implementation() for m in models):
-        obstacle = "the model does not take an attention function from outside"
-    elif odd := [key for key in _ODD_MASKS for m in models if getattr(m.config, key, None)]:
-        obstacle = f"its {odd[0]} asks for masks that the kernels lack"
-    elif any(hasattr(module, "_hf_hook") for module in model.modules()):
-        obstacle = "its device_map moves masks between devices"
-    elif any(isinstance(size, int) and size > MAX_HEAD_SIZE for size in sizes):
-        obstacle = f"a head is larger than {MAX_HEAD_SIZE}"
-    (report.left if obstacle else report.replaced).update(
-        dict.fromkeys(names, obstacle or "paged_attention")
-    )
-    return obstacle
-
-
-def _find_parts(model: Any, report: Report, attention_obstacle: str | None) -> dict[str, type]:
+def _find_parts(model: Any, shared: set[int], report: Report) -> dict[str, type]:
     found = {}
     for name, module in model.named_modules():
         if describer := _describe.describer(module):
             try:
-                if describer is _describe.layer and attention_obstacle:
-                    raise Unsuited(attention_obstacle)
-                _forward.check_forward(module)
-                found[name] = type(_forward.describe(module))
+                if id(module) in shared:
+                    raise Unsuited(SHARED)
+                kind = type(_describe.describe(module))
+                if describer is _describe.layer and (why := report.left.get(f"{name}.self_attn")):
+                    raise Unsuited(why)
+                found[name], report.replaced[name] = kind, _RUNS[kind]
             except Unsuited as why:
                 report.left[name] = str(why)
-    if any(_describe.describer(model.get_submodule(n)) is _describe.experts for n in report.left):
-        for name in [name for name, kind in found.items() if kind is parts.Experts]:
-            report.left[name] = "transformers switches all experts at once, and others are unsuited"
-            del found[name]
     return found
+
+
+def _matrices(
+    model: Any, found: dict[str, type], report: Report
+) -> Iterator[tuple[str, tuple[str, ...]]]:
+    """The modules to quantize, each with the names of its matrices."""
+    for name, kind in found.items():
+        if kind not in _MATRICES or name.rpartition(".")[2] in _ROUTERS:
+            continue
+        if _is_weight_read(model, name):
+            report.replaced[name] += ", not quantized since the model's own code reads its weight"
+            continue
+        for key in _MATRICES[kind]:
+            weight = model.get_parameter(f"{name}.{key}").detach()
+            if not weight.is_meta and not all(end.isfinite() for end in weight.aminmax()):
+                raise ArgumentError(f"{name}.{key}: expected finite values to quantize")
+        yield name, _MATRICES[kind]
+
+
+def _is_weight_read(model: Any, name: str) -> bool:
+    """By code around the module. One in a list or a dict goes by its container's name."""
+    line = [*_attention_plan.lineage(model, name).values()]
+    is_item = isinstance(line[-2], nn.ModuleList | nn.ModuleDict)
+    return any(name.split(".")[-1 - is_item] in _source.weights_read(m.__class__) for m in line)
+
+
+def _quantize(
+    model: Any, matrices: dict[str, tuple[str, ...]], rounding: _quantized.Rounding, report: Report
+) -> None:
+    head = model.get_output_embeddings()
+    embeddings = (m for m in model.modules() if isinstance(m, nn.Embedding))
+    tied = {id(weight) for embedding in embeddings for weight in embedding.parameters()}
+    for name, keys in matrices.items():
+        module = model.get_submodule(name)
+        chosen = rounding.for_head() if module is head else rounding
+        for key in keys:
+            weight = getattr(module, key)
+            kind = _quantized.Tied if id(weight) in tied else _quantized.Quantized
+            quantized = kind(weight, chosen)
+            delattr(module, key)
+            setattr(module, key, quantized)
+        report.replaced[name] += f", {chosen}"
+        if module is head:
+            model.resize_token_embeddings = _quantized.refuse_to_resize
+    for module in {m for name in matrices for m in _attention_plan.lineage(model, name).values()}:
+        module.register_load_state_dict_pre_hook(_quantized.refuse_to_load)
 
 
 def _others(model: Any, report: Report, found: dict[str, type]) -> Iterator[tuple[str, str]]:

@@ -72,4 +72,4 @@ def _exercise(model: Any) -> None:
             model(torch.zeros(1, tokens, dtype=torch.long, device="meta"), use_cache=True)
         for module in model.modules():
             if _describe.describer(module) is composite:
-                vars(module).pop("forward", None)
+                module.__class__ = _describe.stock_class(module)

@@ -6,6 +6,7 @@ the architectures that the tests compare with transformers' own code.
 
 import copy
 import inspect
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -14,11 +15,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers.integrations import moe
 
-from kernmill.errors import UnsupportedError
 from kernmill.integrations.transformers import _parts as parts
+from kernmill.integrations.transformers._quantized import Quantized
+from kernmill.integrations.transformers._source import is_patched
 from kernmill.runtime.dtypes import FLOATS, short_name
-from kernmill.runtime.weight import Weight
 
+GLOBAL_HOOKS = nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks
 _LATENT = ("deepseek_v2", "deepseek_v3")
 ARCHITECTURES = (
     *("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3", "granite"),
@@ -41,6 +43,11 @@ def architecture(kind: type) -> str | None:
     return next((a for a in ARCHITECTURES if package == f"transformers.models.{a}"), None)
 
 
+def stock_class(module: nn.Module) -> Any:
+    """Its class before it was accelerated."""
+    return type(module).__dict__.get("stock_class", type(module))
+
+
 def describer(module: nn.Module) -> Any:
     """The function here that may make a part of the module, if there is one."""
     name = type(module).__name__
@@ -55,28 +62,41 @@ def describer(module: nn.Module) -> Any:
     return experts if hasattr(module, "is_transposed") and hasattr(module, "_apply_gate") else None
 
 
-class Quantized(nn.Module):
-    """Stands in the place of a quantized parameter, and moves with its model."""
+def describe(module: nn.Module) -> Any:
+    """The module's part. One that bypasses code must not bypass what users hung on it."""
+    if not (function := describer(module)):
+        raise Unsuited("it has become a module of another kind")
+    if function in (layer, mlp, experts) and any(GLOBAL_HOOKS):
+        raise Unsuited("all modules have hooks, so its submodules run one by one")
+    for inner in module.modules():
+        if isinstance(inner, Quantized):
+            continue
+        # Where the module is accelerated, a new forward of its own is called before ours.
+        if "forward" in vars(inner) and (inner is not module or stock_class(inner) is type(inner)):
+            raise Unsuited("another library has replaced a forward in it")
+        if _is_taken_on_trust(inner) and is_patched(stock_class(inner).forward):
+            raise Unsuited(f"the forward of {type(inner).__name__} is not the library's own")
+        hooks = (*inner._forward_hooks.values(), *inner._forward_pre_hooks.values())
+        if inner is not module and any(map(_is_users, hooks)):
+            raise Unsuited("a submodule has hooks, so its submodules run one by one")
+    try:
+        return function(module)
+    except AttributeError as why:
+        raise Unsuited(f"it lacks a piece: {why}") from why
 
-    def __init__(self, value: Weight, act_quant: str | None) -> None:
-        super().__init__()
-        self.held, self.act_quant = {"value": value}, act_quant
 
-    @property
-    def value(self) -> Weight:
-        return self.held["value"]
+def _is_taken_on_trust(module: nn.Module) -> bool:
+    """Whether it is recognized by its class, and not by a trial."""
+    kind, function = stock_class(module), describer(module)
+    return (
+        kind is nn.Linear
+        or function is experts
+        or (function is not norm and bool(architecture(kind)))
+    )
 
-    def extra_repr(self) -> str:
-        return repr(self.value)
 
-    def _apply(self, fn: Any, recurse: bool = True) -> "Quantized":
-        self.held["value"] = self.value.to(fn(torch.empty(0, device=self.value.device)).device)
-        return self
-
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        raise UnsupportedError(
-            f"{prefix[:-1]} is quantized, so the model has no state dict: save it before accelerate"
-        )
+def _is_users(hook: Any) -> bool:
+    return getattr(hook, "__name__", "") != "output_capturing_hook"  # That is transformers' own.
 
 
 def _parameter(module: nn.Module, name: str) -> Any:
@@ -95,13 +115,13 @@ def _bias(module: nn.Module) -> Any:
 def _matrix(module: nn.Module, name: str) -> tuple[Any, str | None]:
     """The weight, and its `act_quant`."""
     if isinstance(held := getattr(module, name, None), Quantized):
-        return held.value, held.act_quant
+        return held.value, held.rounding.act_quant
     return _parameter(module, name), None
 
 
-def _expect(module: nn.Module, *children: str) -> None:
-    if not architecture(type(module)):
-        raise Unsuited(f"{type(module).__name__} is of no known architecture")
+def _expect(module: nn.Module, family: str | None, *children: str) -> None:
+    if not family or architecture(type(module)) != family:
+        raise Unsuited(f"{type(module).__name__} is not of the architecture around it")
     if others := sorted(set(module._modules) - set(children)):
         raise Unsuited(f"{type(module).__name__} has submodules that are not known: {others}")
 
@@ -111,13 +131,20 @@ def _same(actual: Any, expected: Tensor) -> bool:
     return alike and torch.allclose(actual, expected, rtol=2e-5, atol=2e-5)
 
 
+def _has_state(module: Any, *known: Any) -> bool:
+    """Whether it has other tensors, which may be written to after a trial."""
+    inside = module.modules() if isinstance(module, nn.Module) else ()
+    values = (v for m in inside for t in (vars(m), m._parameters, m._buffers) for v in t.values())
+    return any(isinstance(v, Tensor) and id(v) not in map(id, known) for v in values)
+
+
 def _waves(*shape: int, phase: float) -> Tensor:
     steps = torch.arange(torch.Size(shape).numel(), dtype=torch.float32, device="cpu")
     return torch.sin(steps * 1.7 + phase).view(shape)
 
 
 def linear(module: nn.Module) -> parts.Linear:
-    if type(module) is not nn.Linear:
+    if stock_class(module) is not nn.Linear:
         raise Unsuited(f"{type(module).__name__} is not plain nn.Linear")
     weight, act_quant = _matrix(module, "weight")
     return parts.Linear(weight, _bias(module), act_quant)
@@ -126,16 +153,18 @@ def linear(module: nn.Module) -> parts.Linear:
 def norm(module: nn.Module) -> parts.RmsNorm | parts.LayerNorm:
     weight, bias = _parameter(module, "weight"), _bias(module)
     eps = getattr(module, "variance_epsilon", getattr(module, "eps", None))
-    inputs = len(inspect.signature(type(module).forward).parameters) - 1
+    inputs = len(inspect.signature(stock_class(module).forward).parameters) - 1
     if weight.dim() != 1 or not isinstance(eps, float) or inputs != 1 or module._modules:
         raise Unsuited("it is not a norm of one input, with a weight of one axis and an eps")
+    if _has_state(module, weight, bias):
+        raise Unsuited("it has tensors besides a weight and a bias")
     w, b = _waves(len(weight), phase=1), None if bias is None else _waves(len(weight), phase=2)
     x = _waves(2, 3, len(weight), phase=0) + 0.5
     x[0] *= eps**0.5  # Rows in which eps counts.
     twin: Any = copy.copy(module)
     twin._parameters = {"weight": w, "bias": b}
     try:
-        actual = type(module).forward(twin, x)
+        actual = stock_class(module).forward(twin, x)
     except Exception as why:
         raise Unsuited(f"it failed on a trial input: {why}") from why
     if _same(actual, functional.layer_norm(x, w.shape, w, b, eps)):
@@ -148,7 +177,7 @@ def norm(module: nn.Module) -> parts.RmsNorm | parts.LayerNorm:
 
 def _activation(module: Any) -> str:
     x = torch.linspace(-30, 30, 241, dtype=torch.float32, device="cpu")
-    if not any(True for _ in getattr(module.act_fn, "parameters", tuple)()):
+    if not _has_state(module.act_fn):
         for name, function in _ACTIVATIONS.items():
             if _same(module.act_fn(x.clone()), function(x)):
                 return name
@@ -156,7 +185,7 @@ def _activation(module: Any) -> str:
 
 
 def mlp(module: Any) -> parts.Mlp:
-    _expect(module, "gate_proj", "up_proj", "down_proj", "act_fn")
+    _expect(module, architecture(type(module)), "gate_proj", "up_proj", "down_proj", "act_fn")
     gate, up, down = map(linear, (module.gate_proj, module.up_proj, module.down_proj))
     return parts.Mlp(gate, up, down, _activation(module))
 
@@ -167,22 +196,22 @@ def experts(module: Any) -> parts.Experts:
     for name, value in usual.items():
         if getattr(module, name, value) != value:
             raise Unsuited(f"its experts have {name}={not value}")
-    if getattr(type(module), "_apply_gate", None) is not moe._default_apply_gate:
+    if getattr(module._apply_gate, "__func__", None) is not moe._default_apply_gate:
         raise Unsuited("its experts have a gate of their own")
     (w13, act_quant), (w2, _) = _matrix(module, "gate_up_proj"), _matrix(module, "down_proj")
     return parts.Experts(w13, w2, _activation(module), act_quant)
 
 
-def _mixture(module: Any) -> parts.Mixture:
-    _expect(module, "gate", "router", "experts", "shared_expert", "shared_expert_gate")
-    router = getattr(module, "gate", None) or module.router
-    shared = hasattr(module, "shared_expert")
-    _expect(router)
-    _expect(module.experts, "act_fn", "gate_up_proj", "down_proj")
+def _mixture(module: Any, family: str) -> parts.Mixture:
+    shared, name = family == "qwen2_moe", "router" if family == "granitemoe" else "gate"
+    router = getattr(module, name)
+    _expect(module, family, name, "experts", "shared_expert", "shared_expert_gate")
+    _expect(router, family)
+    _expect(module.experts, family, "act_fn", "gate_up_proj", "down_proj")
     return parts.Mixture(
         parts.Linear(_parameter(router, "weight"), None, None),
         router.top_k,
-        bool(getattr(router, "norm_topk_prob", True)),
+        not family.startswith("qwen") or bool(router.norm_topk_prob),
         experts(module.experts),
         (mlp(module.shared_expert), linear(module.shared_expert_gate)) if shared else None,
     )
@@ -198,24 +227,28 @@ def layer(module: Any) -> parts.Layer:
     norms = ["input_layernorm", None, "post_attention_layernorm", None]
     if family in ("gemma2", "gemma3"):
         norms[1:] = norms[2], "pre_feedforward_layernorm", "post_feedforward_layernorm"
-    _expect(module, "self_attn", "mlp", "block_sparse_moe", *filter(None, norms))
-    _expect(attention, "q_proj", "k_proj", "v_proj", "o_proj", "q_norm", "k_norm")
+    heads = ["q_norm", "k_norm"] if family in ("qwen3", "qwen3_moe", "gemma3") else [None, None]
+    _expect(module, family, "self_attn", "mlp", "block_sparse_moe", *filter(None, norms))
+    _expect(attention, family, "q_proj", "k_proj", "v_proj", "o_proj", *filter(None, heads))
+    code = sys.modules[type(module).__module__]
+    if is_patched(code.apply_rotary_pos_emb) or is_patched(code.rotate_half):
+        raise Unsuited("its rotary embedding is not the library's own")
 
     def optional(owner: nn.Module, name: str | None) -> Any:
-        return norm(getattr(owner, name)) if name and hasattr(owner, name) else None
+        return norm(getattr(owner, name)) if name else None
 
     found = [optional(module, name) for name in norms]
-    scale = float(getattr(module, "residual_multiplier", 1))
+    scale = float(module.residual_multiplier) if family.startswith("granite") else 1.0
     softcap = attention.attn_logit_softcapping if family == "gemma2" else None
     return parts.Layer(
         parts.Branch(found[0], found[1], scale),
         linear(attention.q_proj),
         linear(attention.k_proj),
         linear(attention.v_proj),
-        optional(attention, "q_norm"),
-        optional(attention, "k_norm"),
+        optional(attention, heads[0]),
+        optional(attention, heads[1]),
         parts.Attention(float(attention.scaling), softcap and float(softcap), None),
         linear(attention.o_proj),
         parts.Branch(found[2], found[3], scale),
-        _mixture(block) if hasattr(block, "experts") else mlp(block),
+        _mixture(block, family) if hasattr(block, "experts") else mlp(block),
     )

@@ -4,6 +4,8 @@ import re
 from collections import Counter
 from dataclasses import dataclass, field
 
+SHARED = "another model holds it too, and would change with it"
+
 
 @dataclass(frozen=True)
 class Report:

@@ -8,17 +8,19 @@ from typing import Any
 
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from transformers.cache_utils import Cache, DynamicLayer, DynamicSlidingWindowLayer
 
 _STEP = 128
-# By a layer's keys: their room, their end in it, and the values. As an attribute of the keys, all
-# that would be saved and copied with them.
+_UPDATE = Cache.update
+_UPDATES = {kind: kind.update for kind in (DynamicLayer, DynamicSlidingWindowLayer)}
+# By the keys that end a room's used slots: the room, and where they and the values lie. As an
+# attribute of the keys, that would be saved and copied with them.
 _PLACES: Any = WeakIdKeyDictionary()
 
 
 class Room:
     def __init__(self, like: Tensor, batch: int, capacity: int, heads: int, size: int) -> None:
-        memory = like.new_empty(2, batch, capacity, heads, size)
+        memory = like.new_zeros(2, batch, capacity, heads, size)  # Saving a view saves it all.
         self.blocks = memory.view(2, -1, 1, heads, size).unbind()
         self.keys, self.values = memory.transpose(2, 3).unbind()
         self.capacity, self.used = capacity, 0
@@ -28,14 +30,15 @@ def layer_of(cache: Any, index: int) -> Any:
     """The cache's layer, if it is of a kind that may live in a room."""
     if cache is None:
         return DynamicLayer()
-    layers: Any = getattr(cache, "layers", ())
-    if getattr(cache, "layer_class_to_replicate", None) is DynamicLayer:
-        layers += [DynamicLayer() for _ in range(len(layers), index + 1)]
-    if index >= len(layers) or cache.offloading or getattr(layers[index], "record_past", False):
+    if getattr(cache.update, "__func__", None) is not _UPDATE or cache.offloading:
         return None
-    return (
-        layers[index] if type(layers[index]) in (DynamicLayer, DynamicSlidingWindowLayer) else None
-    )
+    layers = cache.layers
+    if cache.layer_class_to_replicate is DynamicLayer:
+        layers += [DynamicLayer() for _ in range(len(layers), index + 1)]
+    if index >= len(layers) or getattr(layer := layers[index], "record_past", False):
+        return None
+    is_stock = getattr(layer.update, "__func__", None) is _UPDATES.get(type(layer), NotImplemented)
+    return layer if is_stock else None
 
 
 def held(layer: Any) -> int:
@@ -46,10 +49,9 @@ def reserve(layer: Any, x: Tensor, old: int, heads: int, size: int) -> Room:
     """A room that ends in the layer's `old` tokens, and has space for those of x."""
     batch, new, _ = x.shape
     capacity = ((old + new) * 5 // 4 // _STEP + 1) * _STEP
-    room: Any
-    room, end, values = (old and _PLACES.get(layer.keys)) or (None, 0, None)
-    ours = room and room.used == end and layer.values is values
-    if ours and end + new <= room.capacity <= 2 * capacity:
+    room: Any  # Popped, so that of two caches with the same keys only one goes on in place.
+    room, place = _PLACES.pop(layer.keys, (None, None)) if old else (None, None)
+    if room and place == _place(layer) and room.used + new <= room.capacity <= 2 * capacity:
         return room
     room = Room(x, batch, capacity, heads, size)
     if old:
@@ -68,4 +70,8 @@ def extend(layer: Any, room: Room, old: int, new: int) -> None:
         kept = min(kept, layer.sliding_window - 1)
     layer.keys = room.keys.narrow(2, room.used - kept, kept)
     layer.values = room.values.narrow(2, room.used - kept, kept)
-    _PLACES[layer.keys] = room, room.used, layer.values
+    _PLACES[layer.keys] = room, _place(layer)
+
+
+def _place(layer: Any) -> tuple[Any, ...]:
+    return layer.keys.data_ptr(), layer.values.data_ptr(), layer.keys.shape, layer.values.shape

@@ -1,0 +1,77 @@
+"""A module's compiled part, which is made anew whenever the module changes."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from operator import getitem
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from kernmill import _jit
+from kernmill.integrations.transformers import _describe
+from kernmill.integrations.transformers import _parts as parts
+from kernmill.integrations.transformers._watch import Watch
+
+
+@dataclass(slots=True)
+class Bound:
+    """A compiled part with the module's present weights, for one call."""
+
+    caller: Callable[[Any], Tensor]
+    leaves: list[Any]
+
+    def __call__(self, *args: Any) -> Tensor:
+        return self.caller((*self.leaves, *args))
+
+    def cast(self, dtype: torch.dtype) -> "Bound":
+        return Bound(self.caller, cast(dtype, *self.leaves))
+
+    def tensors(self) -> list[Tensor]:
+        return [leaf for leaf in self.leaves if isinstance(leaf, Tensor)]
+
+
+def cast(dtype: torch.dtype, *values: Any) -> list[Any]:
+    return [each.to(dtype) if isinstance(each, Tensor) else each for each in values]
+
+
+class _Plan:
+    """Knows where the weights lie, and does not hold them."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.watch, self._caller = Watch(module), None
+        with suppress(_describe.Unsuited):
+            part, leaves = _describe.describe(module), list[Any]()
+            if isinstance(part, parts.Layer) and any(each.training for each in module.modules()):
+                return  # Its own code knows where dropout and noise go.
+            compiled, structure = parts.COMPILED[type(part)], _jit._split(part, leaves)
+            compiled.bind(part)
+            self._floats = {n: leaf for n, leaf in enumerate(leaves) if isinstance(leaf, float)}
+            dicts = enumerate([*self.watch.dicts, self._floats])
+            places = {id(v): (n, key) for n, table in dicts for key, v in table.items()}
+            if all(id(leaf) in places for leaf in leaves):
+                self._dicts, self._keys = zip(*(places[id(leaf)] for leaf in leaves), strict=True)
+                self._caller = compiled._bound[structure]
+
+    def bind(self) -> Bound | None:
+        if self._caller is None:
+            return None
+        dicts = map([*self.watch.dicts, self._floats].__getitem__, self._dicts)
+        return Bound(self._caller, [*map(getitem, dicts, self._keys)])
+
+
+class Planner:
+    """An attribute of an accelerated module. Unlike a new attribute, a new plan changes no dict."""
+
+    def __init__(self) -> None:
+        self._plan: _Plan | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Planner, ()
+
+    def __call__(self, module: nn.Module) -> Bound | None:
+        """None if the module, as it is now, has no part."""
+        if (plan := self._plan) is None or not plan.watch.holds(module):
+            plan = self._plan = _Plan(module)
+        return plan.bind()

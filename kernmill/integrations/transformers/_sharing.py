@@ -1,0 +1,98 @@
+"""Keeps `accelerate` from changing what other models share with this one."""
+
+import copy
+import gc
+from functools import cache
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedConfig
+
+_CHOICE = "_attn_implementation_internal"
+
+
+def shared(model: nn.Module) -> set[int]:
+    """The ids of its modules and parameters that another module holds too.
+
+    A wrapper, which holds the whole model, does not count.
+    """
+    if _held_outside(model):  # Perhaps only by garbage.
+        gc.collect()
+        return _held_outside(model)
+    return set()
+
+
+def _held_outside(model: nn.Module) -> set[int]:
+    """A module does not know its parents, so the collector is asked for all that exist."""
+    own = {id(each) for each in (*model.modules(), *model.parameters())}
+    kinds, found = _subclasses(nn.Module), set[int]()
+    for other in [each for each in gc.get_objects() if type(each) in kinds]:
+        tables = (vars(other).get(name) for name in ("_modules", "_parameters"))
+        held = [v for table in tables if isinstance(table, dict) for v in table.values()]
+        held = [each for each in held if id(each) in own]
+        if held and id(other) not in own and model not in other.modules():
+            for each in held:
+                inner = (*each.modules(), *each.parameters()) if type(each) in kinds else (each,)
+                found.update(map(id, inner))
+    return found
+
+
+def _subclasses(kind: type) -> set[type]:
+    return {kind}.union(*map(_subclasses, type.__subclasses__(kind)))
+
+
+class _View:
+    """A config that has the attributes of another, in one dict, but its own choice of attention."""
+
+    __slots__ = ()
+    _viewed: PreTrainedConfig
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._viewed.sub_configs:
+            setattr(self._viewed, name, value)
+        super().__setattr__(name, value)
+
+    def __copy__(self) -> Any:
+        return copy.copy(self._viewed)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        own = {name: getattr(self, name, None) for name in (_CHOICE, *self._viewed.sub_configs)}
+        return _new_view, (self._viewed, own)
+
+
+@cache
+def _view_class(kind: Any) -> Any:
+    """Slots come before the dict, so they hold what is the view's own."""
+    slots = ("_viewed", _CHOICE, *kind.sub_configs)
+    body = {"__slots__": slots, "__class__": kind, "__module__": kind.__module__}
+    return type(kind.__name__, (_View, kind), body)
+
+
+def _new_view(config: Any, own: dict[str, Any]) -> Any:
+    view = object.__new__(_view_class(config.__class__))
+    for name, value in {"__dict__": vars(config), "_viewed": config, **own}.items():
+        object.__setattr__(view, name, value)
+    return view
+
+
+def viewed(config: Any) -> Any:
+    """The config as other models see it."""
+    return config._viewed if isinstance(config, _View) else config
+
+
+def choose_attention(modules: list[Any], configs: set[int], name: str) -> None:
+    """Give the modules views of their configs, in which those with these ids choose `name`."""
+    views: dict[int, Any] = {}
+
+    def view(config: Any) -> Any:
+        if not isinstance(config, PreTrainedConfig):
+            return config
+        if id(config) not in views:
+            own = {key: view(getattr(config, key, None)) for key in config.sub_configs}
+            own[_CHOICE] = name if id(config) in configs else config._attn_implementation
+            views[id(config)] = _new_view(viewed(config), own)
+        return views[id(config)]
+
+    before = [dict(vars(module)) for module in modules]  # Alive, so that their ids stay theirs.
+    for module, attributes in zip(modules, before, strict=True):
+        vars(module).update({key: view(value) for key, value in attributes.items()})

@@ -1,0 +1,113 @@
+"""What a module's own code does, as far as its source shows. Flags and names do not tell."""
+
+import ast
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import cache
+from typing import Any, NamedTuple
+
+from torch import nn
+from transformers import PreTrainedModel
+
+_LIBRARIES = ("torch", "transformers", "kernels")
+
+
+class AttentionCall(NamedTuple):
+    """How a module calls transformers' attention interface."""
+
+    keywords: frozenset[str]
+    alters_mask: bool
+    eager: Callable[..., Any] | None
+
+
+@cache
+def _methods(kind: type) -> list[tuple[Any, ast.Module]]:
+    """Those that may run in a step, each with its syntax tree."""
+    found = []
+    for base in kind.__mro__:
+        if issubclass(base, nn.Module) and base not in PreTrainedModel.__mro__:
+            for name, method in vars(base).items():
+                if inspect.isfunction(method) and "init" not in name.split("_"):
+                    method = inspect.unwrap(method)
+                    with suppress(OSError, SyntaxError):  # No source, or a function set later.
+                        found.append((method, ast.parse(f"if 1:\n{inspect.getsource(method)}")))
+    return found
+
+
+@cache
+def attention_call(kind: type) -> AttentionCall | None:
+    for method, tree in _methods(kind):
+        nodes = list(ast.walk(tree))
+        lookups = dict(_lookups(nodes))
+        calls = [n for n in nodes if isinstance(n, ast.Call) and ast.unparse(n.func) in lookups]
+        if calls:
+            keywords = [each for call in calls for each in call.keywords if each.arg]
+            masks = [each.value for each in keywords if each.arg == "attention_mask"]
+            masks += [mask for call in calls for mask in call.args[4:5]]
+            return AttentionCall(
+                frozenset(str(each.arg) for each in keywords),
+                any(_is_computed(mask, nodes) for mask in masks),
+                method.__globals__.get(lookups[ast.unparse(calls[0].func)]),
+            )
+    return None
+
+
+def _lookups(nodes: list[ast.AST]) -> Iterator[tuple[str, str]]:
+    """The variables that get a function from the interface, each with the eager one's name."""
+    for node in nodes:
+        match node:
+            case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, value):
+                if value and ast.unparse(value).startswith("ALL_ATTENTION_FUNCTIONS"):
+                    yield name, ast.unparse(getattr(value, "args", [value])[-1])
+
+
+def _is_computed(value: ast.expr, nodes: list[ast.AST]) -> bool:
+    """Whether it is anything but a constant, or an argument as the method got it."""
+    if not isinstance(value, ast.Name):
+        return not isinstance(value, ast.Constant)
+    assignments = (node for node in nodes if isinstance(node, ast.Assign))
+    return any(
+        value.id in _words(each.targets[0], None) and not isinstance(each.value, ast.Name)
+        for each in assignments
+    )
+
+
+def joins_masks(module: Any) -> bool:
+    """Whether it makes one mask of several."""
+    nodes = (node for _, tree in _methods(module.__class__) for node in ast.walk(tree))
+    calls = (n for n in nodes if isinstance(n, ast.Call) and ast.unparse(n.func) == "torch.cat")
+    return any("attn_mask" in word for call in calls for word in _words(call, None))
+
+
+def words(module: Any) -> set[str]:
+    """The names, keywords and strings in its code, less the branches that its config turns off."""
+    config = getattr(module, "config", None)
+    return {word for _, tree in _methods(module.__class__) for word in _words(tree, config)}
+
+
+def _words(node: ast.AST, config: Any) -> Iterator[str]:
+    children = ast.iter_child_nodes(node)
+    match node:
+        case ast.Name(word) | ast.keyword(str(word)) | ast.Constant(str(word)):
+            yield word
+        case ast.If(ast.Attribute(ast.Attribute(ast.Name("self"), "config"), key), _, orelse):
+            children = children if getattr(config, key, True) else iter(orelse)
+    for child in children:
+        yield from _words(child, config)
+
+
+@cache
+def weights_read(kind: type) -> set[str]:
+    """The names of the submodules whose `weight` it reads itself."""
+    nodes = (node for _, tree in _methods(kind) for node in ast.walk(tree))
+    owners = (n.value for n in nodes if isinstance(n, ast.Attribute) and n.attr == "weight")
+    return {ast.unparse(owner).rpartition(".")[2].partition("[")[0] for owner in owners}
+
+
+def is_patched(function: Any) -> bool:
+    """Whether it, or any function that it wraps, is not the library's own."""
+    scope = getattr(function, "__globals__", {"__name__": type(function).__module__})
+    if scope.get("__name__", "").partition(".")[0] not in _LIBRARIES:
+        return True
+    return hasattr(function, "__wrapped__") and is_patched(function.__wrapped__)
