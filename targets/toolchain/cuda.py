@@ -1,9 +1,12 @@
 """NVIDIA GPUs: NVRTC for microkernels, and IREE's CUDA back end for the rest."""
 
+from importlib.metadata import distributions
+
 from kernmill.errors import CompileError
 from kernmill.targets import Target
 
-PACKAGES = ("cuda-bindings", "nvidia-cuda-nvrtc")
+_IS_CUDA_12 = next((each.version for each in distributions(name="cuda-bindings")), "")[:3] == "12."
+PACKAGES = ("cuda-bindings", "nvidia-cuda-nvrtc-cu12" if _IS_CUDA_12 else "nvidia-cuda-nvrtc")
 
 
 def compile_kernel(source: str, target: Target) -> bytes:
@@ -21,6 +24,12 @@ def compile_kernel(source: str, target: Target) -> bytes:
     except RuntimeError as why:  # The bindings look for the library at their first call.
         raise CompileError(f"NVRTC cannot be loaded: {why}") from None
     try:
+        if int(target.features[0].removeprefix("sm_")) not in nvrtc.nvrtcGetSupportedArchs()[1]:
+            _, major, minor = nvrtc.nvrtcVersion()
+            raise CompileError(
+                f"NVRTC {major}.{minor} is older than {target.name}:"
+                " install torch built for a later CUDA"
+            )
         if nvrtc.nvrtcCompileProgram(program, len(options), options)[0]:
             log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
             nvrtc.nvrtcGetProgramLog(program, log)
