@@ -48,5 +48,5 @@ def _launch(site: Site, offsets: dict[Storage, Size], target: Target) -> KernelL
     buffers = (("add", "scratch", to_expr(offsets[storage])) for storage in site.temporaries)
     grid, block = (words[0], 1, 1), (site.launch.team, 1, 1)
     arguments = ("status", *buffers, *words)
-    overlaps = "early_start" in target.instructions
+    overlaps = "pdl" in target.instructions
     return KernelLaunch(site.name, site.name, grid, block, site.launch.scratch, arguments, overlaps)

@@ -8,7 +8,7 @@ from iree.compiler import ir
 
 from kernmill.errors import CompileError, UnsupportedError
 from kernmill.runtime.expr import Expr
-from kernmill.runtime.manifest import Copy, Fill, KernelLaunch, Plan, Signature
+from kernmill.runtime.manifest import SMS, Copy, Fill, KernelLaunch, Plan, Signature
 from kernmill.runtime.vm import function_name
 from kernmill.targets import Target
 
@@ -109,6 +109,7 @@ class _Reader:
     ) -> None:
         spans = [f"{name}.address" for name in signature.spans]
         self._arguments = ["status", "scratch", *spans, *signature.moving, *signature.fixed]
+        self._arguments += [SMS] * signature.takes_sms
         self._exports, self._members, self._target = exports, members, target
         self.values: dict[str, Expr] = {}
         self.steps: list[KernelLaunch | Copy | Fill] = []
@@ -175,7 +176,7 @@ class _Reader:
         # PTX has no dots in its names. AMD's code objects keep them.
         symbol = re.sub(r"\W", "_", kernel) if self._target.device == "cuda" else kernel
         image, export = self._members[executable], self._exports[kernel]
-        overlaps = ours and "early_start" in self._target.instructions
+        overlaps = ours and "pdl" in self._target.instructions
         return KernelLaunch(image, symbol, tuple(grid), *export, arguments, overlaps)
 
 

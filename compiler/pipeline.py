@@ -19,7 +19,7 @@ from kernmill.compiler.trace import trace
 from kernmill.errors import SpecError
 from kernmill.runtime import manifest
 from kernmill.runtime.artifact import Artifact
-from kernmill.runtime.manifest import Manifest, Signature
+from kernmill.runtime.manifest import SMS, Manifest, Signature
 from kernmill.runtime.vm import function_name
 from kernmill.targets import Target, portable, toolchain
 from kernmill.templates.render import Site, environment, fault_code, fault_messages
@@ -81,8 +81,8 @@ class _Module:
         written, described = (self._generated if is_portable else self._with_kernels)(selection)
         self.signatures[selection.graph.name] = described
         last = signature.thread_inputs(self.target)
-        inputs = [*described.moving, *signature.fixed_inputs(selection.graph), *last]
-        taken = {*described.moving, *described.fixed, *last}
+        inputs = [*described.moving, *signature.fixed_inputs(selection.graph), *last, SMS]
+        taken = {*described.moving, *described.fixed, *last, *[SMS] * described.takes_sms}
         integers = [(f"%input{n}", name) for n, name in enumerate(inputs) if name in taken]
         name = function_name(selection.graph.name)
         self.functions.append({"name": name, "entry": written, "integers": integers})
@@ -95,7 +95,7 @@ class _Module:
             if not isinstance(step, Region):
                 self.sites |= {site.name: site for site in step[1]}
 
-        last = signature.thread_inputs(self.target)
+        last = *signature.thread_inputs(self.target), SMS
         inputs = [*signature.moving_inputs(graph, placement), *signature.fixed_inputs(graph), *last]
         written = entry.write_entry(steps, placement, inputs, self._lower, self.target)
         return written, signature.describe(graph, placement, steps, written, selection.choices)

@@ -10,13 +10,20 @@ from kernmill.compiler.place import Placement
 from kernmill.runtime.call import MAX_SIZE
 from kernmill.runtime.dtypes import TensorType
 from kernmill.runtime.expr import evaluate
-from kernmill.runtime.manifest import Check, Choice, ScalarParameter, Signature, TensorParameter
+from kernmill.runtime.manifest import (
+    SMS,
+    Check,
+    Choice,
+    ScalarParameter,
+    Signature,
+    TensorParameter,
+)
 from kernmill.targets import Target
 from kernmill.templates.kernel import Call
 from kernmill.templates.operands import View
 from kernmill.templates.symbolic import Size, substitute, to_expr
 
-_MAX_COUNT = 2**32 - 1
+_MAX_COUNT, _MAX_SMS = 2**32 - 1, 1024
 
 
 def moving_inputs(graph: Graph, placement: Placement) -> list[str]:
@@ -60,6 +67,7 @@ def describe(
         never_zero=tuple(s for s in sizes if s not in idle and any(_zero(n, s) for n in generated)),
         choices=choices,
         tape_bytes=_tape_bytes(steps),
+        takes_sms=SMS in entry.inputs,
     )
 
 
@@ -89,7 +97,8 @@ def _count_checks(steps: list[Step], sizes: list[str]) -> Iterator[Check]:
     """A launch takes its counts in 32 bits, which a product of sizes could overflow."""
     sites = (site for step in steps if not isinstance(step, Region) for site in step[1])
     largest = dict.fromkeys(sizes, MAX_SIZE)
-    for count in dict.fromkeys(count for site in sites for count in site.counts()):
+    counts = dict.fromkeys(count for site in sites for count in site.counts())
+    for count in (substitute(count, SMS, _MAX_SMS) for count in counts):
         if all(str(name) in largest for name in sympy.sympify(count).free_symbols):
             expr, message = to_expr(count), "expected at most {} rows for a kernel, got {}"
             if evaluate(expr, largest) > _MAX_COUNT:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import kernmill
 from kernmill import _cache
 from kernmill.errors import Error
-from kernmill.runtime import devices
+from kernmill.runtime import cuda, devices
 from kernmill.runtime.artifact import read_library
 from kernmill.runtime.manifest import FORMAT, Choice, ConstantParameter, Parameter
 from kernmill.targets import REFUSED, TARGETS, Target, host, portable, toolchain
@@ -154,6 +154,11 @@ def doctor() -> Report:
         cpu = devices.target_of("cpu").name
     except Error as why:
         cpu, problems = "none", [*problems, str(why)]
+    try:
+        driver = "{}.{}".format(*cuda.version())
+        problems += filter(None, [cuda.outdated(versions)])
+    except Error:
+        driver = "none"
     adapters = {kind: found for kind in portable.DEVICES if (found := _adapter(kind))}
     data = {
         "kernmill": kernmill.__version__,
@@ -162,6 +167,7 @@ def doctor() -> Report:
         "cpu_target": cpu,
         "cores": host.usable_cores(),
         "gpus": [f"{name} {arch}" for name, arch in _gpus()],
+        "cuda_driver": driver,
         "adapters": [f"{kind} {adapter}" for kind, adapter in adapters.items()],
         "can_build": [name for name, target in TARGETS.items() if _builds_here(target)],
         "cache": str(folder),

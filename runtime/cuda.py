@@ -1,7 +1,7 @@
 """The few calls of NVIDIA's driver that the runtime needs, through ctypes."""
 
 import ctypes
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from ctypes import byref, c_int, c_size_t, c_uint, c_void_p
 from functools import cache, partial
@@ -11,11 +11,12 @@ from kernmill.errors import Error, UnsupportedError
 from kernmill.runtime.gpu import STATUS_BYTES, Gpu, Queue
 from kernmill.runtime.manifest import KernelLaunch
 
-_CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
+_MULTIPROCESSOR_COUNT, _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 16, 75, 76
+_SM_RESOURCE = 1
 _MAX_DYNAMIC_SHARED_BYTES = 8
 _CAPTURE_MODE_RELAXED = 2
 # CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, padding, and its value of 64 bytes.
-_START_EARLY = (c_uint * 18)(6, 0, 1)
+_PDL = (c_uint * 18)(6, 0, 1)
 # Cubins run on later chips of their generation, except on Tegra and if built for an "a" chip.
 _OLDER_CHIPS = {"sm_86": ("sm_80",), "sm_89": ("sm_80", "sm_86"), "sm_103": ("sm_100",)}
 
@@ -29,6 +30,10 @@ class _LaunchConfig(ctypes.Structure):
         ("attributes", c_void_p),
         ("attribute_count", c_uint),
     )
+
+
+class _SmResource(ctypes.Structure):
+    _fields_ = (("header", c_uint * 24), ("count", c_uint), ("rest", c_uint * 39))
 
 
 @cache
@@ -49,6 +54,26 @@ def check(code: int) -> None:
         raise Error(f"the CUDA driver reports {(name.value or b'an error').decode()} ({code})")
 
 
+def version() -> tuple[int, int]:
+    """The latest CUDA that the driver supports."""
+    check(driver().cuDriverGetVersion(byref(number := c_int())))
+    return number.value // 1000, number.value % 1000 // 10
+
+
+def outdated(tools: Mapping[str, str | None]) -> str | None:
+    """Why the driver cannot load what these versions of the tools build, if it cannot."""
+    major, minor = version()
+    old = f"the NVIDIA driver is too old: it supports CUDA {major}.{minor}"
+    if major < 13 and str(tools.get("nvidia-cuda-nvrtc")).startswith("13."):
+        return (
+            f"{old}, and kernels from NVRTC 13 need driver 580 or later. Update it, or install"
+            " torch built for CUDA 12, run `kernmill cache prune --all` and build again"
+        )
+    if (major, minor) < (12, 4):  # For the PTX of generated code, and to ask about green contexts.
+        return f"{old}, and kernmill needs CUDA 12.4, which is driver 550 or later"
+    return None
+
+
 class Device(Gpu):
     """A GPU's primary context, which torch shares, and its status word."""
 
@@ -60,6 +85,7 @@ class Device(Gpu):
         if driver().cuDeviceGet(byref(self._handle), number):
             raise UnsupportedError(f"this machine has no device cuda:{number}")
         self.arch = f"sm_{self._attribute(_CAPABILITY_MAJOR)}{self._attribute(_CAPABILITY_MINOR)}"
+        self.sms = self._attribute(_MULTIPROCESSOR_COUNT)
         check(driver().cuDevicePrimaryCtxRetain(byref(self.context), self._handle))
         self.status = self._new_status_block()
 
@@ -81,6 +107,14 @@ class Device(Gpu):
 
     def chips(self) -> frozenset[str]:
         return frozenset([self.arch, *_OLDER_CHIPS.get(self.arch, ())])
+
+    def sms_of(self, stream: int) -> int:
+        green = c_void_p()  # It stays null outside green contexts, and in a thread without any.
+        driver().cuStreamGetGreenCtx(c_void_p(stream), byref(green))
+        if not green:
+            return self.sms
+        check(driver().cuGreenCtxGetDevResource(green, byref(own := _SmResource()), _SM_RESOURCE))
+        return own.count
 
     @staticmethod
     def current_ordinal() -> int:
@@ -104,7 +138,14 @@ class Device(Gpu):
     def current_test(self) -> Callable[[], bool]:
         context, own = c_void_p(), self.context.value
         read = partial(driver().cuCtxGetCurrent, byref(context))
-        return lambda: not read() and context.value == own
+
+        def is_current() -> bool:
+            """A green context must stay current, since its default stream is its own."""
+            if read() or not context:
+                return False
+            return context.value == own or self.current_ordinal() == self.ordinal
+
+        return is_current
 
     def synchronize(self) -> None:
         with self.current():
@@ -134,7 +175,7 @@ class Device(Gpu):
     ) -> Queue:
         config = _LaunchConfig(grid, launch.block, launch.shared_bytes)
         if launch.overlaps:
-            config.attributes, config.attribute_count = ctypes.addressof(_START_EARLY), 1
+            config.attributes, config.attribute_count = ctypes.addressof(_PDL), 1
         issue = partial(driver().cuLaunchKernelEx, byref(config), kernel, arguments, None)
 
         def queue(stream: int) -> int:

@@ -18,6 +18,7 @@ class Gpu(ABC):
     dlpack_type: ClassVar[int]
     ordinal: int
     arch: str  # The chip: "sm_90" or "gfx942".
+    sms: int  # Its streaming multiprocessors, which AMD calls compute units.
     status: int  # The address of its status block.
 
     @abstractmethod
@@ -72,6 +73,10 @@ class Gpu(ABC):
     def chips(self) -> frozenset[str]:
         """Those whose machine code it runs."""
         return frozenset([self.arch])
+
+    def sms_of(self, stream: int) -> int:
+        """Those that a stream's kernels may use."""
+        return self.sms
 
     def take_status(self) -> int:
         """Wait for the device, then read and clear its status word."""

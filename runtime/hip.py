@@ -15,6 +15,7 @@ from kernmill.runtime.manifest import KernelLaunch
 
 _LIBRARY = "libamdhip64.so"
 _PROPERTIES_BYTES, _ARCH_NAME_AT = 1472, 1160  # In hipDeviceProp_tR0600.
+_MULTIPROCESSOR_COUNT = 63
 _ANY_DIRECTION = 4  # hipMemcpyDefault
 _CAPTURE_MODE_RELAXED = 2
 
@@ -63,6 +64,8 @@ class Device(Gpu):
         check(driver().hipGetDevicePropertiesR0600(properties, number))
         name = ctypes.string_at(ctypes.addressof(properties) + _ARCH_NAME_AT).decode()
         self.arch = name.partition(":")[0]  # Our code runs with xnack and sramecc on or off.
+        check(driver().hipDeviceGetAttribute(byref(count), _MULTIPROCESSOR_COUNT, number))
+        self.sms = count.value * (2 if self.arch.startswith("gfx1") else 1)  # RDNA counts pairs.
         self.status = self._new_status_block()
         self._images: list[bytes] = []  # HIP may go on reading one after it is loaded.
 

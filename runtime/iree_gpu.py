@@ -76,7 +76,9 @@ class IreeGpuExecutor:
         self._scratch = _allocate(1, device)
 
     def prepare(self, entry: str, layout: Layout) -> Run:
-        spans = vm.spans(self._artifact.manifest.entries[entry], layout)
+        signature = self._artifact.manifest.entries[entry]
+        spans = vm.spans(signature, layout)
+        fixed = [*layout.fixed.values(), *[self._gpu.sms] * signature.takes_sms]
 
         def run(inputs: list[int]) -> None:
             if devices.is_capturing(layout.device):
@@ -88,7 +90,7 @@ class IreeGpuExecutor:
             borrowed = [dlpack.GpuBytes(*span, self._gpu) for span in ranges]
             self._gpu.synchronize()
             with self._lock, self._gpu.current():
-                self._invoke(vm.function_name(entry), borrowed, [*inputs, *layout.fixed.values()])
+                self._invoke(vm.function_name(entry), borrowed, [*inputs, *fixed])
 
         return run
 

@@ -10,6 +10,7 @@ from kernmill.runtime.dtypes import TensorType, WeightType
 from kernmill.runtime.expr import Expr
 
 FORMAT = 1
+SMS = "gpu.sms"  # In a launch plan: the count of SMs that the call's stream may use.
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,7 @@ class KernelLaunch:
     block: tuple[int, ...]
     shared_bytes: int
     arguments: tuple[Expr, ...]  # Addresses, then 32-bit words.
-    overlaps: bool = False  # It waits for the step before it by itself, so it may start early.
+    overlaps: bool = False  # It waits for the step before it by itself, so PDL may launch it.
 
 
 @dataclass(frozen=True)
@@ -98,7 +99,7 @@ class Fill:
 
 @dataclass(frozen=True)
 class Plan:
-    """A GPU entry as launches on one stream, over the inputs, "status" and "scratch"."""
+    """A GPU entry as launches on one stream, over the inputs, `SMS`, "status" and "scratch"."""
 
     values: tuple[tuple[str, Expr], ...]  # Named subexpressions, in order.
     scratch_bytes: Expr
@@ -126,6 +127,7 @@ class Signature:
     choices: tuple[Choice, ...]
     plan: Plan | None = None
     tape_bytes: int = 0  # On a CPU, room to record its dispatches. 0: they cannot be recorded.
+    takes_sms: bool = False  # On a GPU, its last integer is the count of SMs.
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from typing import Any, get_args, get_origin
 from kernmill.runtime import expr, layouts
 from kernmill.runtime.dtypes import DTYPES
 from kernmill.runtime.manifest import (
+    SMS,
     Copy,
     Fill,
     KernelLaunch,
@@ -105,7 +106,8 @@ def _verify_signature(signature: Signature) -> None:
     _among("buffer", signature.spans, {*tensors, *parts, *results})
     _among("result", _indices(signature.returns), range(len(parameters) + len(results)))
     if signature.plan:
-        _verify_plan(signature.plan, {*signature.moving, *signature.fixed, "status", "scratch"})
+        inputs = *signature.moving, *signature.fixed
+        _verify_plan(signature.plan, {*inputs, SMS, "status", "scratch"})
 
 
 def _verify_plan(plan: Plan, known: set[str]) -> None:

@@ -1,10 +1,10 @@
-"""Specializes a GPU launch plan to one set of shapes and strides."""
+"""Specializes a GPU launch plan to one set of shapes and strides, and to a count of SMs."""
 
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from kernmill.runtime.expr import Expr, fold
-from kernmill.runtime.manifest import Copy, Fill, KernelLaunch, Signature
+from kernmill.runtime.manifest import SMS, Copy, Fill, KernelLaunch, Signature
 
 _WORD = 2**64 - 1
 
@@ -28,12 +28,13 @@ class BoundPlan(NamedTuple):
     scratch_bytes: int
 
 
-def bind(signature: Signature, fixed: Mapping[str, int]) -> BoundPlan:
+def bind(signature: Signature, fixed: Mapping[str, int], sms: int) -> BoundPlan:
     """Steps with nothing to do, such as the forms of a kernel for other sizes, are dropped."""
     plan = signature.plan
     assert plan is not None
     names = (*signature.moving, "status", "scratch")
-    known: dict[str, int | str] = {**fixed, **{name: f"i[{n}]" for n, name in enumerate(names)}}
+    known: dict[str, int | str] = {**fixed, SMS: sms}
+    known |= {name: f"i[{n}]" for n, name in enumerate(names)}
     for name, expr in plan.values:
         known[name] = fold(expr, known)
 

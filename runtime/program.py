@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, Protocol
 
 from kernmill.errors import ArtifactError
-from kernmill.runtime import arrays, choices, devices, status
+from kernmill.runtime import arrays, choices, cuda, devices, status
 from kernmill.runtime.artifact import Artifact
 from kernmill.runtime.call import Call, Layout, Run
 from kernmill.runtime.dtypes import DTYPES
@@ -31,6 +31,8 @@ def obstacle(manifest: Manifest, device: str) -> str | None:
         return None
     if missing := sorted(set(manifest.features) - devices.features(device)):
         return f"{manifest.target} needs {', '.join(missing)}"
+    if manifest.device == "cuda" and (reason := cuda.outdated(manifest.tools)):
+        return reason
     if manifest.device == "cuda" and devices.gpu(device).arch not in manifest.features:
         steps = (step for e in manifest.entries.values() if e.plan for step in e.plan.steps)
         needed = max((s.shared_bytes for s in steps if isinstance(s, KernelLaunch)), default=0)

@@ -4,8 +4,9 @@ import ctypes
 import struct
 import sys
 import threading
+from collections.abc import Callable
 from ctypes import c_size_t, c_uint, c_void_p
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from kernmill.runtime import plan
@@ -22,36 +23,44 @@ class StreamExecutor:
         self._kernels: dict[tuple[str, str], c_void_p] = {}
 
     def prepare(self, entry: str, layout: Layout) -> Run:
-        bound = plan.bind(self._artifact.manifest.entries[entry], layout.fixed)
+        current_stream = sys.modules["torch"]._C._cuda_getCurrentRawStream
+        gpu, replay_on = self._gpu, cache(partial(self._bind, entry, layout))
+
+        def run(inputs: list[int]) -> None:
+            stream = current_stream(gpu.ordinal)
+            replay_on(gpu.sms_of(stream))(inputs, stream)
+
+        return run
+
+    def _bind(self, entry: str, layout: Layout, sms: int) -> Callable[[list[int], int], None]:
+        bound = plan.bind(self._artifact.manifest.entries[entry], layout.fixed, sms)
         slots: Any = (ctypes.c_uint64 * (bound.computed + len(bound.constants)))()
         slots[bound.computed :] = bound.constants
         store = partial(struct.Struct(f"<{bound.computed}Q").pack_into, slots, 0)
         steps = [self._step(step, slots) for step in bound.steps]
         size = bound.scratch_bytes
         allocate = layout.family.allocator((size,), "u8", layout.device) if size else None
-        current_stream = sys.modules["torch"]._C._cuda_getCurrentRawStream
         gpu, compute, lock = self._gpu, bound.compute, threading.Lock()
         is_current = gpu.current_test()
 
-        def launch() -> None:
-            stream = current_stream(gpu.ordinal)
+        def launch(stream: int) -> None:
             for step in steps:
                 if code := step(stream):
                     gpu.check(code)
 
-        def run(inputs: list[int]) -> None:
+        def replay(inputs: list[int], stream: int) -> None:
             # torch's allocator is ordered by stream, so the scratch may be freed once queued.
             scratch = allocate() if allocate else None
             inputs += gpu.status, scratch.data_ptr() if scratch is not None else 0
             with lock:
                 store(*compute(inputs))
                 if is_current():
-                    launch()
+                    launch(stream)
                 else:
                     with gpu.current():
-                        launch()
+                        launch(stream)
 
-        return run
+        return replay
 
     def _step(self, step: plan.Step, slots: Any) -> Queue:
         action = step.action

@@ -3,7 +3,8 @@
 from kernmill.targets.target import Target
 
 _ADA = ("fp8_conversions", "fp8_mma")
-_SINCE_HOPPER = ("fp8_conversions", "early_start", "bulk_prefetch")
+_SINCE_HOPPER = ("fp8_conversions", "pdl", "bulk_prefetch")
+_SMALLER_CARDS = {"sm_90a": (114, 78)}  # H100 PCIe and H20
 
 
 def _chip(arch: str, processors: int, shared_kib: int, *instructions: str) -> Target:
@@ -17,13 +18,14 @@ def _chip(arch: str, processors: int, shared_kib: int, *instructions: str) -> Ta
         weight_layout="mma16.v1",
         features=(capability,),
         processors=processors,
+        smaller_cards=_SMALLER_CARDS.get(arch, ()),
         shared_bytes=shared_kib * 1024,
         instructions=instructions,
     )
 
 
-# The newest first, since a card takes the first that it can run. The count of multiprocessors is
-# that of the card named; it only sizes grids.
+# The newest first, since a card takes the first that it can run. The count of SMs is that of the
+# card named, for which tiles are chosen. Grids follow the count that a call really has.
 TARGETS = (
     _chip("sm_121a", 48, 99, *_SINCE_HOPPER, "fp8_mma", "fp4_mma"),  # GB10
     _chip("sm_120a", 170, 99, *_SINCE_HOPPER, "fp8_mma", "fp4_mma"),  # RTX 5090

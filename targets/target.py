@@ -17,7 +17,8 @@ class Target:
     dot_products: tuple[str, ...] = ()  # CPUs: the dtypes that a lane can sum products of.
     matrix_products: tuple[str, ...] = ()  # CPUs: the dtypes that a matrix unit multiplies.
     paired_registers: bool = False  # CPUs: a vector is two registers, so fewer are in flight.
-    processors: int = 0  # GPUs: the multiprocessors that a grid should fill.
+    processors: int = 0  # GPUs: the SMs that tiles are chosen for.
+    smaller_cards: tuple[int, ...] = ()  # GPUs: lower counts of SMs that get tiles of their own.
     shared_bytes: int = 0  # GPUs: the most shared memory that one block can have.
     warp: int = 32  # GPUs: the lanes that run in step.
     instructions: tuple[str, ...] = ()  # The optional ones that it has, as its `isa` names them.

@@ -4,10 +4,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from kernmill.runtime import manifest
 from kernmill.targets import Target
 from kernmill.templates.operands import Packed, View
-from kernmill.templates.symbolic import Size
+from kernmill.templates.symbolic import Size, symbol
 
+SMS = symbol(manifest.SMS)  # Those that a call has, which may be a part of the GPU.
 _CLAIM = 1 << 15  # Elements of work that are worth a CPU thread's while.
 _DEVICES = {None: ("cpu", "cuda", "hip"), "gpu": ("cuda", "hip")}
 
@@ -48,6 +50,7 @@ class Launch:
     team: int = 32
     cluster: int = 1  # GPU blocks that run together, and reach each other's shared memory.
     scratch: int = 0  # Bytes for each team: shared memory on a GPU.
+    brief: bool = False  # It is over so soon that PDL launches the next kernel as it begins.
     when: Size = 1  # The launch is skipped when this is 0.
     form: str = ""  # For reports: what it is, and when it runs.
 

@@ -181,6 +181,7 @@ def render(launch: Launch, target: Target, compact: bool = False) -> Site:
         "grain": launch.grain,
         "team": launch.team,
         "cluster": launch.cluster,
+        "brief": launch.brief,
         "scratch": scratch,
     }
     site.name, site.source = _source(target, tuple(variables.items()))

@@ -14,6 +14,7 @@ import kernmill as km
 from kernmill import ops
 from kernmill._conformance import cases, reference
 from kernmill._conformance.cases import BF16, randn
+from kernmill.runtime import devices
 
 pytestmark = pytest.mark.gpu
 SPEC = {
@@ -102,7 +103,7 @@ def test_prefill_blocks_claim_many_units(gpu):
     assert reference.error(result, expected) < 1e-2
 
 
-def test_a_kernel_that_starts_early_still_sees_what_came_before(gpu):
+def test_under_pdl_a_kernel_still_sees_what_came_before(gpu):
     """Each product's weight is the result of the one before it."""
     order = torch.randperm(512)
     shuffle, start = torch.eye(512, dtype=BF16)[order], randn(BF16, 512, 512)
@@ -116,6 +117,33 @@ def test_a_kernel_that_starts_early_still_sees_what_came_before(gpu):
     for result in few[1:]:
         start = start.T[order]
         assert torch.equal(result.cpu(), start.T[order[:8]])
+
+
+@pytest.mark.parametrize("sms", [8, 80, 120])
+def test_calls_stay_in_a_green_context_and_fit_its_sms(sms, gpu):
+    weight = cases.weight(BF16, (4096, 1024), cases.INT4)
+    calls = [("linear", {"x": randn(BF16, m, 1024), "weight": weight}) for m in (1, 16, 200, 900)]
+    for batch in ([900, 40, 300], [(1, 140), (300, 500)]):
+        calls.append(("paged_attention", next(cases.paged_attention(BF16, 8, 2, 64, 16, [batch]))))
+    placed = [(getattr(ops, op), {n: gpu(v) for n, v in args.items()}) for op, args in calls]
+    for op, args in placed:
+        op(**args)
+    gpu.compiled()
+    context = torch.cuda.green_contexts.GreenContext.create(num_sms=sms, device_id=0)
+    context.set_context()
+    try:
+        assert devices.gpu("cuda").sms_of(torch.cuda.current_stream().cuda_stream) == sms
+        results = []
+        for op, args in placed:
+            name, x = next(iter(args.items()))
+            late = torch.zeros_like(x)
+            torch.cuda._sleep(50_000_000)  # A launch in any other context would overtake the copy.
+            results.append(op(**args | {name: late.copy_(x)}).cpu())
+    finally:
+        context.pop_context()
+    for (op, args), result in zip(calls, results, strict=True):
+        expected = getattr(reference, op)(**{n: reference.exact(v) for n, v in args.items()})
+        assert reference.error(result, expected) < 1e-2
 
 
 def test_dlpack_arrays_need_no_torch(library):

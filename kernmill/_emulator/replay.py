@@ -31,7 +31,11 @@ def lacks(artifact: Artifact, entry: str) -> str | None:
 
 
 def run(
-    artifact: Artifact, entry: str, values: Sequence[Any], edit: Callable[[str], str] = str
+    artifact: Artifact,
+    entry: str,
+    values: Sequence[Any],
+    edit: Callable[[str], str] = str,
+    sms: int | None = None,
 ) -> Any:
     """Call an entry with the host's arrays. `edit` may change the source of each kernel."""
     signature, target = artifact.manifest.entries[entry], TARGETS[artifact.manifest.target]
@@ -44,7 +48,7 @@ def run(
         return build.kernel(name, build.for_host(edit(source), target))
 
     def prepare(layout: Layout) -> Callable[[list[int]], None]:
-        return partial(_replay, target, library, signature, layout)
+        return partial(_replay, target, sms or target.processors, library, signature, layout)
 
     return Call(entry, signature, values, "cpu", prepare).repeat(values)
 
@@ -75,12 +79,13 @@ def regions(signature: Signature, layout: Layout, inputs: list[int]) -> list[ran
 
 def _replay(
     target: Target,
+    sms: int,
     library: Callable[[str], Path],
     signature: Signature,
     layout: Layout,
     inputs: list[int],
 ) -> None:
-    bound, memory = plan.bind(signature, layout.fixed), Memory()
+    bound, memory = plan.bind(signature, layout.fixed, sms), Memory()
     moved = {
         region: memory.place(ctypes.string_at(region.start, len(region)), like=region.start)
         for region in regions(signature, layout, inputs)

@@ -8,6 +8,7 @@ from kernmill.templates.attention import cpu, mma, waves, wgmma
 from kernmill.templates.attention.launches import attention, shape_of
 from kernmill.templates.attention.skeleton import Shape, Skeleton
 from kernmill.templates.kernel import (
+    SMS,
     Call,
     Kernel,
     Launch,
@@ -21,7 +22,8 @@ from kernmill.templates.symbolic import ceil_div, round_up
 
 
 def _plain(shape: Shape, target: Target) -> Skeleton:
-    return Skeleton("attention/plain.cc.j2", 1, wanted_units=64 + 16 * target.processors)
+    wanted = 64 if target.device == "cpu" else 64 + 16 * SMS
+    return Skeleton("attention/plain.cc.j2", 1, wanted_units=wanted)
 
 
 def _for_simd(call: Call, target: Target) -> Iterator[str]:

@@ -84,7 +84,9 @@ def _cuts(call: Call, shape: Shape, skeleton: Skeleton) -> _Cuts:
     limit = least(skeleton.most_splits, MOST_SPLITS)
     possible = least(ceil_div(keys, skeleton.shortest_split), limit)
     if skeleton.balanced:
-        wanted = max(1, skeleton.wanted_units // (across * tiles_a_token))
+        wave = most(1, div(skeleton.wanted_units, across * tiles_a_token))
+        # A few sequences more would make a thin second wave, as long as the first unless split.
+        wanted = wave * (1 + at_most(wave + 1, tokens) * at_most(3 * tokens, 4 * wave))
         splits = most(1, least(wanted, possible))
         parts = least(tokens * splits, tokens + wanted)
         return _Cuts(parts * tiles_a_token * across, splits, parts, {"wanted": wanted})
@@ -149,6 +151,7 @@ def attention(
         work=8 * shape.value_size,
         team=team_for(shape.value_size),
         scratch=4 * MOST_SPLITS,
+        brief=True,
         when=is_split,
         form="merge, where too few sequences make it split their keys",
     )

@@ -9,6 +9,7 @@ from kernmill.runtime.dtypes import DTYPES
 from kernmill.targets import Target
 from kernmill.templates import tuning
 from kernmill.templates.attention.skeleton import Shape, Skeleton
+from kernmill.templates.kernel import SMS
 from kernmill.templates.symbolic import round_up
 
 _WARP_COLUMNS = 320  # Of a key and a value together. With more, a warp's registers may spill.
@@ -65,9 +66,7 @@ class Cut(NamedTuple):
     def resident(self, target: Target) -> int:
         return min(12 // self.warps, target.shared_bytes // (self.scratch + 2048))
 
-    def skeleton(
-        self, target: Target, resident: int, scratch: int, constants: Mapping[str, Any]
-    ) -> Skeleton:
+    def skeleton(self, resident: int, scratch: int, constants: Mapping[str, Any]) -> Skeleton:
         fewest_copied = 16 if self.shape.layout == "split" else 8
         own = self.ring._asdict() | {
             "row_warps": self.row_warps,
@@ -77,7 +76,7 @@ class Cut(NamedTuple):
         return Skeleton(
             "attention/mma.cc.j2",
             tile_rows=16 * self.row_warps,
-            wanted_units=resident * target.processors,
+            wanted_units=resident * SMS,
             shortest_split=128,
             balanced=not self.shape.mixed,
             team=32 * self.warps,
@@ -127,7 +126,7 @@ def skeleton(shape: Shape, target: Target) -> Skeleton:
     if not (shape.is_wide or shape.mixed):
         cut = _tuned(cut, target)
     resident = max(1, cut.resident(target))
-    return cut.skeleton(target, resident, cut.scratch, _launch_bounds(shape, resident, target))
+    return cut.skeleton(resident, cut.scratch, _launch_bounds(shape, resident, target))
 
 
 def _launch_bounds(shape: Shape, resident: int, target: Target) -> dict[str, int]:
@@ -137,6 +136,6 @@ def _launch_bounds(shape: Shape, resident: int, target: Target) -> dict[str, int
     """
     if not shape.mixed:
         return {"resident": resident}
-    is_after_hopper = "early_start" in target.instructions and "wgmma" not in target.instructions
+    is_after_hopper = "pdl" in target.instructions and "wgmma" not in target.instructions
     needs_bound = resident < 3 or is_after_hopper or target.arch == "sm_87"
     return {"resident": min(resident, 2)} if needs_bound else {}

@@ -42,7 +42,7 @@ class Skeleton(NamedTuple):
     most_splits: Size = MOST_SPLITS
     shortest_split: int = 256
     balanced: bool = False  # Decode on a GPU: see balance.h.j2.
-    blocks: int = 0  # If not 0, at most so many GPU blocks stay, and claim unit after unit.
+    blocks: Size = 0  # If not 0, at most so many GPU blocks stay, and claim unit after unit.
     team: int = 32
     scratch: int = 0
     constants: tuple[tuple[str, Any], ...] = ()

@@ -48,4 +48,4 @@ def _skeleton(shape: Shape, target: Target, keys: int) -> Skeleton:
     cut = mma.Cut(shape, mma.Ring(keys, stages=1), warps, row_warps, column_warps)
     scratch = cut.scratch_for(shares=key_warps)
     resident = max(1, min(target.shared_bytes // (scratch + _STATIC_BYTES), _MOST_RESIDENT))
-    return cut.skeleton(target, resident, scratch, {"uses_fragments": True, "merged_rows": 16})
+    return cut.skeleton(resident, scratch, {"uses_fragments": True, "merged_rows": 16})

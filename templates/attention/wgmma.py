@@ -6,7 +6,7 @@ from kernmill.targets import Target
 from kernmill.templates import tuning
 from kernmill.templates.attention.launches import shape_of
 from kernmill.templates.attention.skeleton import Shape, Skeleton
-from kernmill.templates.kernel import Call, hopper, tensor_core_dtype
+from kernmill.templates.kernel import SMS, Call, hopper, tensor_core_dtype
 from kernmill.templates.symbolic import round_up
 
 
@@ -41,8 +41,8 @@ def skeleton(shape: Shape, target: Target) -> Skeleton:
     return Skeleton(
         "attention/wgmma.cc.j2",
         rows,
-        wanted_units=target.processors,
-        blocks=target.processors,
+        wanted_units=SMS,
+        blocks=SMS,
         team=384,
         scratch=rest + stages * stage,
         constants=tuple(constants.items()),

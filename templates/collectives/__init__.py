@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from kernmill.runtime.dtypes import DTYPES
 from kernmill.targets import Target
-from kernmill.templates.kernel import Call, Kernel, Launch
+from kernmill.templates.kernel import SMS, Call, Kernel, Launch
 from kernmill.templates.operands import View
 from kernmill.templates.symbolic import ceil_div, least, most
 
@@ -42,9 +42,9 @@ GEOMETRY = {
 def _launches(call: Call, target: Target) -> Iterator[Launch]:
     x, geometry = call["x"], GEOMETRY[target.device]
     wanted = ceil_div(x.size * DTYPES[x.dtype].size, geometry.channel_bytes)
-    # A small GPU cannot run every channel at once. Its peers must then leave out as many.
-    unused = max(0, geometry.channels - target.processors) if target.processors else 0
-    channels = most(1, least(wanted, geometry.channels - unused))
+    channels = most(1, least(wanted, geometry.channels))
+    if target.device != "cpu":  # With an SM each, they all run at once.
+        channels = least(channels, SMS)
     tensors = {name: value for name, value in call.args.items() if isinstance(value, View)}
     yield Launch(
         f"collectives/{call.op.lstrip('_')}.cc.j2",
@@ -56,7 +56,7 @@ def _launches(call: Call, target: Target) -> Iterator[Launch]:
             "region_bytes": geometry.region_bytes,
             "most_ranks": MOST_RANKS,
             "ranks": call["link"].shape[0] - 1,
-            "kind": unused << 10 | _OPS.index(call.op) << 8 | list(DTYPES).index(x.dtype),
+            "kind": _OPS.index(call.op) << 8 | list(DTYPES).index(x.dtype),
             "uneven": True,  # Threads take channels one by one, as their peers' threads do.
         },
         faults=_FAULTS,

@@ -1,12 +1,16 @@
-"""The forms of the GPU's products. Every one is in the plan, and the count of rows picks one."""
+"""The forms of the GPU's products. All are in the plan, and the counts of rows and SMs pick one."""
 
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+import itertools
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
 
+from kernmill.targets import Target
 from kernmill.templates.gemm.product import Product
-from kernmill.templates.kernel import Launch
+from kernmill.templates.kernel import SMS, Launch
 from kernmill.templates.operands import View
 from kernmill.templates.symbolic import Size, at_most, ceil_div
+
+T = TypeVar("T", bound=Hashable)
 
 
 class Range(NamedTuple):
@@ -34,19 +38,45 @@ def tile_rows(ranges: Sequence[Range], rows: Size, experts: int) -> Size:
     return least + sum((r.tile_rows - least) * r.holds(rows, experts) for r in ranges)
 
 
+class Card(NamedTuple):
+    """A size in which a chip is sold. Tiles that make one wave on it may make two on the next."""
+
+    sms: int
+    when: Size  # Whether it is the largest that a call's SMs amount to, or else the smallest.
+
+
+def cards(target: Target) -> list[Card]:
+    counts = target.processors, *target.smaller_cards
+    reached = itertools.pairwise([0, *(at_most(count, SMS) for count in counts[:-1]), 1])
+    return [Card(n, own - larger) for n, (larger, own) in zip(counts, reached, strict=True)]
+
+
+def by_choice(choices: Iterable[tuple[T, Card]]) -> dict[T, tuple[Card, ...]]:
+    """Cards that choose alike share a launch."""
+    found: dict[T, tuple[Card, ...]] = {}
+    for choice, card in choices:
+        found[choice] = *found.get(choice, ()), card
+    return found
+
+
 class Form(NamedTuple):
-    """A product at some counts of rows."""
+    """A product at some counts of rows, on some cards."""
 
     product: Product
     range: Range
+    cards: tuple[Card, ...] = (Card(0, 1),)
 
     @property
     def experts(self) -> int:
         return self.product.weight.shape[0] if self.product.groups else 1
 
     @property
+    def _on_its_cards(self) -> Size:
+        return sum(card.when for card in self.cards)
+
+    @property
     def when(self) -> Size:
-        return self.range.holds(self.product.out.rows, self.experts)
+        return self.range.holds(self.product.out.rows, self.experts) * self._on_its_cards
 
     @property
     def tokens(self) -> int:
@@ -56,7 +86,9 @@ class Form(NamedTuple):
 
     @property
     def sizes(self) -> str:
-        return f"{self.range}{' an expert' if self.product.groups else ''}"
+        rows = f"{self.range}{' an expert' if self.product.groups else ''}"
+        counts = " or ".join(str(card.sms) for card in self.cards)
+        return rows if self._on_its_cards == 1 else f"{rows} on {counts} SMs"
 
     def problem(self, kernel: str) -> str:
         return f"{kernel}: {self.product}, {self.sizes}"
@@ -77,5 +109,6 @@ def sum_parts(
         writes=("out",),
         constants={"n": product.n, "splits": splits},
         team=128,
+        brief=True,
         when=when,
     )

@@ -1,17 +1,17 @@
 """Launches the GPU's mma.sync kernels."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
 from kernmill.targets import Target
 from kernmill.templates import tuning
 from kernmill.templates.gemm import fp4, gpu, gpu_operands
-from kernmill.templates.gemm.gpu import Form, Range
+from kernmill.templates.gemm.gpu import Card, Form, Range
 from kernmill.templates.gemm.gpu_operands import STEP, Activations
 from kernmill.templates.gemm.product import Method, Product
-from kernmill.templates.kernel import Launch
+from kernmill.templates.kernel import SMS, Launch
 from kernmill.templates.operands import Packed, temporary
 from kernmill.templates.symbolic import Size, at_most, ceil_div, div, least, most, round_up
 
@@ -42,9 +42,9 @@ class Gemm(NamedTuple):
 _GEMM = Gemm(128, 3, 64, 32)
 
 
-def _blocks_a_processor(form: Form, target: Target, panels: int) -> int:
+def _blocks_a_processor(form: Form, sms: int, panels: int) -> int:
     """At least, for a grouped product: one token may meet as few as eight experts."""
-    return ceil_div(ceil_div(form.product.n, 16 * panels) * min(form.experts, 8), target.processors)
+    return ceil_div(ceil_div(form.product.n, 16 * panels) * min(form.experts, 8), sms)
 
 
 def _is_narrow(form: Form, shape: Gemv) -> bool:
@@ -77,9 +77,9 @@ def _room(form: Form, shape: Gemv, target: Target) -> int:
     return 4 * (512 // registers) // shape.warps
 
 
-def _gemv_rule(form: Form, target: Target) -> Gemv:
+def _gemv_rule(form: Form, target: Target, sms: int) -> Gemv:
     """As many warps as let all blocks run at once, since a second wave would be a thin one."""
-    product, per_processor = form.product, partial(_blocks_a_processor, form, target)
+    product, per_processor = form.product, partial(_blocks_a_processor, form, sms)
     # Two panels share their loads of x, unless that leaves the processors unevenly loaded.
     panels = 2 if 2 * per_processor(2) <= 1.15 * per_processor(1) else 1
     is_light = product.bits == 8 and form.range.tile_rows == 8 and not product.groups
@@ -99,7 +99,8 @@ def _gemv_scratch(form: Form, shape: Gemv) -> int:
     return 4 * shape.warps * form.range.tile_rows * (16 * shape.panels + 4)
 
 
-def gemv(form: Form, x: Activations, target: Target) -> Launch:
+def _gemv_shapes(form: Form, target: Target) -> Iterator[tuple[Gemv, Card]]:
+    """A tuned shape serves every card."""
     product = form.product
     others = (
         Gemv(panels, warps, depth)
@@ -108,9 +109,20 @@ def gemv(form: Form, x: Activations, target: Target) -> Launch:
         if _room(form, Gemv(panels, warps, depth), target)
         if _gemv_scratch(form, Gemv(panels, warps, depth)) <= target.shared_bytes
     )
-    rule = _gemv_rule(form, target)
+    rule = _gemv_rule(form, target, target.processors)
     shape = tuning.choose(form.problem("GEMV"), rule, others, tokens=form.tokens)
-    blocks = _blocks_a_processor(form, target, shape.panels)
+    for card in gpu.cards(target):
+        yield _gemv_rule(form, target, card.sms) if shape == rule else shape, card
+
+
+def gemvs(forms: Iterable[Form], x: Activations, target: Target) -> Iterator[Launch]:
+    for form in forms:
+        for shape, cards in gpu.by_choice(_gemv_shapes(form, target)).items():
+            yield _gemv(form._replace(cards=cards), x, shape, target)
+
+
+def _gemv(form: Form, x: Activations, shape: Gemv, target: Target) -> Launch:
+    product, blocks = form.product, _blocks_a_processor(form, form.cards[0].sms, shape.panels)
     prefetches = product.bits < 16 and not product.groups and blocks * shape.warps <= 16
     prefetches &= "bulk_prefetch" in target.instructions and not fp4.applies(product, target)
     constants = {
@@ -145,7 +157,7 @@ def _splits(product: Product, tiles: Size, columns: int, target: Target) -> Size
         return 1
     if ceil_div(product.n, columns) > target.processors:
         return 1
-    return most(1, least(div(2 * target.processors, most(tiles, 1)), possible))
+    return most(1, least(div(2 * SMS, most(tiles, 1)), possible))
 
 
 def gemm(form: Form, x: Activations, shape: Gemm, target: Target) -> Iterator[Launch]:
@@ -184,7 +196,7 @@ def _launches(product: Product, target: Target) -> Iterator[Launch]:
     x = fp4.activations(product) if in_fp4 else gpu_operands.activations(product, target)
     yield from x.preparation
     few = FEW_ROWS_AN_EXPERT if product.groups else _FEW_ROWS
-    yield from (gemv(form, x, target) for form in gpu.forms(product, few))
+    yield from gemvs(gpu.forms(product, few), x, target)
     more = _MORE_ROWS_AN_EXPERT if product.groups else _MORE_ROWS
     for form in gpu.forms(product, [more]):
         yield from gemm(form, x, _GEMM, target)

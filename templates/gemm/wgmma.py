@@ -14,9 +14,9 @@ from kernmill.templates.gemm.gpu import Form, Range
 from kernmill.templates.gemm.gpu_operands import Activations
 from kernmill.templates.gemm.product import Method, Product
 from kernmill.templates.gemm.wgmma_tiles import Tile
-from kernmill.templates.kernel import Launch, hopper
+from kernmill.templates.kernel import SMS, Launch, hopper
 from kernmill.templates.operands import View, temporary
-from kernmill.templates.symbolic import Size, at_most, least, mod, round_up
+from kernmill.templates.symbolic import Size, at_most, div, least, mod, most, round_up
 
 _FEW_ROWS = (Range(0, 8, 8), Range(8, 16, 16))
 _ENDS = (16, 64, 128, 192, 256, 384, 512, 768, 1024, 2048)
@@ -55,20 +55,26 @@ def _shared_memory(product: Product, tile: Tile, x: Activations, target: Target)
     return stages, stages * stage + rest
 
 
-def _merged(forms: list[Form], target: Target) -> Iterator[tuple[Form, Tile]]:
-    """Neighbouring ranges that take the same tile share a launch."""
-    pairs = zip(forms, wgmma_tiles.choose(forms, target), strict=True)
-    for tile, group in itertools.groupby(pairs, itemgetter(1)):
-        ranges = [form.range for form, _ in group]
-        yield Form(forms[0].product, ranges[0]._replace(high=ranges[-1].high)), tile
+def _by_tile(forms: list[Form], target: Target) -> dict[Tile, list[Form]]:
+    """Forms that take the same tile share a launch, and neighbouring ranges become one."""
+    runs = []
+    for card, tiles in wgmma_tiles.choose(forms, target).items():
+        for tile, group in itertools.groupby(zip(forms, tiles, strict=True), itemgetter(1)):
+            ranges = [form.range for form, _ in group]
+            runs.append(((tile, ranges[0]._replace(high=ranges[-1].high)), card))
+    found: dict[Tile, list[Form]] = {}
+    for (tile, rows), cards in gpu.by_choice(runs).items():
+        found.setdefault(tile, []).append(Form(forms[0].product, rows, cards))
+    return found
 
 
-def _gemm(form: Form, tile: Tile, x: Activations, target: Target) -> Iterator[Launch]:
-    product, rows = form.product, form.product.out.rows
+def _gemm(forms: list[Form], tile: Tile, x: Activations, target: Target) -> Iterator[Launch]:
+    product, when = forms[0].product, sum(form.when for form in forms)
     stages, scratch = _shared_memory(product, tile, x, target)
-    blocks = least(product.tiles(tile.rows) * tile.across(product.n), target.processors // 2 * 2)
-    maps = temporary("u8", (_maps(product, x) * blocks + 1) * 128 * form.when)
-    parts = temporary("f32", rows * form.when, tile.splits, round_up(product.n, 8))
+    clusters = most(1, div(SMS, tile.cluster))
+    blocks = least(product.tiles(tile.rows) * tile.across(product.n), clusters * tile.cluster)
+    maps = temporary("u8", (_maps(product, x) * blocks + 1) * 128 * when)
+    parts = temporary("f32", product.out.rows * when, tile.splits, round_up(product.n, 8))
     args = x.args | product.args() | {"maps": maps, "blocks": blocks}
     constants = {
         "tile_rows": tile.rows,
@@ -81,6 +87,7 @@ def _gemm(form: Form, tile: Tile, x: Activations, target: Target) -> Iterator[La
         "looks_ahead": True,
     }
     split = f", K in {tile.splits} parts" * (tile.splits > 1)
+    sizes = "; ".join(form.sizes for form in forms)
     yield Launch(
         "gemm/wgmma.cc.j2",
         units=blocks,
@@ -90,11 +97,11 @@ def _gemm(form: Form, tile: Tile, x: Activations, target: Target) -> Iterator[La
         team=128 * (tile.multipliers + 1),
         cluster=tile.cluster,
         scratch=scratch,
-        when=form.when,
-        form=f"wgmma, {tile.rows} x {tile.columns}{split}, for {form.sizes}",
+        when=when,
+        form=f"wgmma, {tile.rows} x {tile.columns}{split}, for {sizes}",
     )
     if split:
-        yield gpu.sum_parts(product, parts, form.when, tile.splits)
+        yield gpu.sum_parts(product, parts, when, tile.splits)
 
 
 def _as_matrix(product: Product, x: Activations, when: Size) -> Activations:
@@ -125,13 +132,13 @@ def _launches(product: Product, target: Target) -> Iterator[Launch]:
     x = gpu_operands.activations(product, target)
     yield from x.preparation
     few, more = _ranges(product)
-    yield from (mma.gemv(form, x, target) for form in gpu.forms(product, few))
+    yield from mma.gemvs(gpu.forms(product, few), x, target)
     forms = list(gpu.forms(product, more))
     if forms and not product.act_quant:
         x = _as_matrix(product, x, when=Form(product, forms[0].range._replace(high=None)).when)
         yield from x.preparation
-    for form, tile in _merged(forms, target):
-        yield from _gemm(form, tile, x, target)
+    for tile, served in _by_tile(forms, target).items():
+        yield from _gemm(served, tile, x, target)
 
 
 METHOD = Method(

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from kernmill.targets import Target
 from kernmill.templates import tuning
-from kernmill.templates.gemm.gpu import Form
+from kernmill.templates.gemm.gpu import Card, Form, cards
 from kernmill.templates.gemm.gpu_operands import STEP, byte_mode, has_blocks
 from kernmill.templates.gemm.product import Product
 from kernmill.templates.operands import Packed
@@ -40,22 +40,32 @@ def _is_decoded(product: Product) -> bool:
     return isinstance(product.weight, Packed) and not byte_mode(product)
 
 
-def choose(forms: Sequence[Form], target: Target) -> list[Tile]:
-    """A tile for each form. Each new one must be compiled, so it has to be clearly better."""
-    rules: list[Tile] = []
-    chosen: list[Tile] = []
+def choose(forms: Sequence[Form], target: Target) -> dict[Card, list[Tile]]:
+    """On each card, a tile for each form. A tuned one serves every card."""
+    compiled: list[Tile] = []
+    chosen = {card: _rules(forms, card.sms, compiled) for card in cards(target)}
+    largest, *_ = chosen.values()
+    for number, (form, rule) in reversed([*enumerate(zip(forms, largest, strict=True))]):
+        others = _candidates(form, target.processors)
+        if (tile := tuning.choose(form.problem("wgmma"), rule, others, tokens=form.tokens)) != rule:
+            for tiles in chosen.values():
+                tiles[number] = tile
+    return chosen
+
+
+def _rules(forms: Sequence[Form], sms: int, compiled: list[Tile]) -> list[Tile]:
+    """A tile that is not yet among those to be `compiled` has to be clearly better."""
+    rules = []
     for form in reversed(forms):
-        candidates, cycles = _candidates(form, target), partial(_cycles, form, target)
-        suited = [tile for tile in candidates if _suits(form, tile)]
-        rule = min(suited, key=cycles)
-        kept = [t for t in rules if t in suited and cycles(t) < _CLEARLY * cycles(rule)]
-        rules.append(min(kept, key=cycles, default=rule))
-        problem = form.problem("wgmma")
-        chosen.append(tuning.choose(problem, rules[-1], candidates, tokens=form.tokens))
-    return chosen[::-1]
+        suited = [tile for tile in _candidates(form, sms) if _suits(form, tile)]
+        best = min(suited, key=(cycles := partial(_cycles, form, sms)))
+        kept = [t for t in compiled if t in suited and cycles(t) < _CLEARLY * cycles(best)]
+        rules.append(min(kept, key=cycles, default=best))
+        compiled.append(rules[-1])
+    return rules[::-1]
 
 
-def _candidates(form: Form, target: Target) -> list[Tile]:
+def _candidates(form: Form, sms: int) -> list[Tile]:
     """Those that fit a thread's registers: fp8 has a second set of sums, and decoding operands."""
     product, typical = form.product, form.range.typical
     heights = [form.range.tile_rows] if product.groups else [64, 128, 192, 256]
@@ -70,7 +80,7 @@ def _candidates(form: Form, target: Target) -> list[Tile]:
     )
 
     def may_split(tile: Tile) -> bool:
-        fits = ceil_div(typical, tile.rows) * tile.across(product.n) <= target.processors
+        fits = ceil_div(typical, tile.rows) * tile.across(product.n) <= sms
         return fits and not product.groups and form.range.high is not None
 
     return [tile for tile in tiles if tile.splits == 1 or may_split(tile)]
@@ -87,7 +97,7 @@ def _suits(form: Form, tile: Tile) -> bool:
     return tile.cluster == 1 and (is_slow or tile.rows * tile.columns <= 128**2)
 
 
-def _cycles(form: Form, target: Target, tile: Tile) -> float:
+def _cycles(form: Form, sms: int, tile: Tile) -> float:
     """A step of K takes as long as the slowest of the tensor cores, L2 and decoding."""
     product, rows = form.product, form.range.typical
     if form.range.high is None and not product.groups:
@@ -102,7 +112,7 @@ def _cycles(form: Form, target: Target, tile: Tile) -> float:
 
     steps = ceil_div(product.k, STEP * (2 if byte_mode(product) else 1) * tile.splits)
     tiles = form.experts * ceil_div(rows, tile.rows) * tile.across(product.n)
-    total = ceil_div(tiles, target.processors) * (steps * step + area / 32 + _TO_START_A_TILE)
+    total = ceil_div(tiles, sms) * (steps * step + area / 32 + _TO_START_A_TILE)
     total = math.hypot(total, product.n * product.k * product.bits / 8 / _DRAM_BYTES)
     traffic = rows * product.n * tile.splits / 250
     summing = max(_TO_LAUNCH, traffic) if rows > _FEW_ROWS else _TO_LAUNCH + traffic

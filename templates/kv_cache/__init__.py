@@ -33,7 +33,7 @@ def _crews(tokens: Size, crew: int, target: Target) -> tuple[dict[str, Any], dic
     """A launch's grid and constants, for tokens.h.j2. A block for each short token is slow."""
     on_gpu = target.device != "cpu"
     in_unit = max(1, _TEAM // crew) if on_gpu else 1
-    grid = {"units": ceil_div(tokens, in_unit), "team": in_unit * crew}
+    grid = {"units": ceil_div(tokens, in_unit), "team": in_unit * crew, "brief": True}
     return grid, {"tokens": in_unit, "looks_ahead": on_gpu}
 
 

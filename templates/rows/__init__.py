@@ -72,6 +72,7 @@ def _rotary_embedding(call: Call, target: Target) -> Iterator[Launch]:
         faults={"BAD_POSITION": bad_index(call.op, "positions", "-1 or a row of cos_sin_cache")},
         work=2 * (heads + kv_heads) * pairs,
         team=team,
+        brief=True,
     )
 
 

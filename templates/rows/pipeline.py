@@ -88,5 +88,6 @@ def launch(
         faults=faults or {},
         work=span * (team // crew) * (2 if stages.gate else 1),
         team=team,
+        brief=True,
         scratch=4 * round_up(span, 16) if on_cpu and span > _ON_THE_STACK else 0,
     )

@@ -40,6 +40,6 @@ def test_no_launch_puts_them_on_a_short_axis(tmp_path):
     signature = Artifact.read(tmp_path / "cuda-sm90.vmfb").manifest.entries["mixed"]
     for batch, tokens in ((2**24, 2), (2, 2**17)):
         fixed = {"batch": batch, "tokens": tokens, "x.stride0": 64 * tokens, "x.stride1": 64}
-        grids = [step.grid for step in plan.bind(signature, fixed).steps]
+        grids = [step.grid for step in plan.bind(signature, fixed, sms=132).steps]
         assert len(grids) > 4 and max(max(grid) for grid in grids) >= COUNT
         assert all(size < 2**16 for grid in grids for size in grid[1:]), grids

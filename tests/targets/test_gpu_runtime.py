@@ -2,6 +2,7 @@
 
 import ctypes
 import dataclasses
+import re
 import shutil
 from pathlib import Path
 
@@ -15,14 +16,15 @@ from backends import artifact_for
 from mock_gpu import Launch, Machine, forked
 
 import kernmill as km
-from kernmill import _eager, _tune, ops
+from kernmill import _eager, _reports, _tune, ops
+from kernmill._conformance.cases import paged_attention
 from kernmill.compiler import direct, pipeline
 from kernmill.compiler.specs import OPS
 from kernmill.runtime import devices
 from kernmill.runtime.artifact import Artifact
 from kernmill.runtime.manifest import Copy, Fill, Plan
 from kernmill.runtime.program import Program
-from kernmill.targets import TARGETS
+from kernmill.targets import TARGETS, toolchain
 from kernmill.templates.render import fault_code
 
 pytestmark = pytest.mark.targets
@@ -331,15 +333,79 @@ def test_an_older_chips_artifact_must_fit_in_shared_memory(built, tmp_path):
         km.load(tmp_path, device="hip")
 
 
+@pytest.fixture
+def decode(request):
+    """One long sequence, whose keys are split to fill the GPU."""
+    args = next(paged_attention(torch.bfloat16, 2, 1, 32, 16, [[16384]]))
+    return artifact_for("paged_attention", args, request.param)
+
+
+def decode_grid(machine, decode, **options):
+    artifact, values = decode
+    machine.describe(artifact)
+    placed = [machine.place(v) if isinstance(v, torch.Tensor) else v for v in values]
+    call = Program(artifact, "cuda", **options).check("paged_attention", placed)
+
+    def grid():
+        call(placed)
+        return machine.launches()[0].grid[0]
+
+    return grid
+
+
+@pytest.mark.parametrize("decode", ["cuda-sm80"], indirect=True)
 @forked
-def test_nothing_starts_early_before_hopper(built):
+def test_a_grid_follows_the_sms_of_the_card_or_of_the_streams_green_context(decode):
+    machine = Machine("sm_80")
+    machine.driver.mock_set_sms(30)
+    machine.driver.mock_make_green(ctypes.c_size_t(7), 10)
+    grid = decode_grid(machine, decode)
+    seen = [grid() for machine.streams[0] in (0, 7, 0)]
+    assert seen == [90, 30, 90]  # An SM holds three blocks.
+
+
+@pytest.mark.parametrize("decode", ["hip-gfx942"], indirect=True)
+@pytest.mark.parametrize("iree_driver", [False, True])
+@forked
+def test_a_grid_follows_the_compute_units_on_both_drivers(decode, iree_driver):
+    machine = Machine(MI300)
+    machine.driver.mock_set_sms(20)
+    assert decode_grid(machine, decode, iree_driver=iree_driver)() == 4 * 20
+
+
+@pytest.mark.parametrize(
+    ("tools", "old", "enough", "remedy"),
+    [
+        ({"nvidia-cuda-nvrtc": "13.0.88"}, 12080, 13000, r"CUDA 12\.8, .* need driver 580"),
+        ({"nvidia-cuda-nvrtc-cu12": "12.9.86"}, 12020, 12040, r"CUDA 12\.2, .* driver 550"),
+    ],
+)
+@forked
+def test_a_driver_that_is_too_old_is_named(
+    built, tmp_path, monkeypatch, tools, old, enough, remedy
+):
+    altered(Artifact.read(built / "cuda-sm80.vmfb"), tmp_path / "a.vmfb", tools=tools)
+    machine = Machine("sm_80")
+    machine.driver.mock_set_cuda_version(old)
+    with pytest.raises(km.ArtifactError, match=f"driver is too old: it supports {remedy}"):
+        km.load(tmp_path, device="cuda:0")
+    monkeypatch.setattr(toolchain, "version", tools.get)
+    monkeypatch.setattr(_reports, "_adapter", lambda kind: None)
+    (problem,) = _reports.doctor().data["problems"]
+    assert re.search(remedy, problem)
+    machine.driver.mock_set_cuda_version(enough)
+    assert km.load(tmp_path, device="cuda:0").target == "cuda-sm80" and _reports.doctor().healthy
+
+
+@forked
+def test_there_is_no_pdl_before_hopper(built):
     machine, library = started(built, "sm_86")
     library.step(*arguments(machine, 5))
-    assert [launch.starts_early for launch in machine.launches()] == [False] * 3
+    assert [launch.pdl for launch in machine.launches()] == [False] * 3
 
 
 @forked
-def test_hoppers_microkernels_start_early_and_get_their_shared_memory():
+def test_hoppers_microkernels_get_pdl_and_their_shared_memory():
     machine, library = started(FORMAT1, "sm_90")
     weight = library.pack(
         "block", km.quantize(torch.ones(64, 64), "int4", group=32, symmetric=False)
@@ -348,5 +414,5 @@ def test_hoppers_microkernels_start_early_and_get_their_shared_memory():
     library.block(x, gain, weight, 0.5)
     calls = machine.calls()
     norm, product, total = (call for call in calls if isinstance(call, Launch))
-    assert norm.starts_early and product.starts_early and not total.starts_early
+    assert norm.pdl and product.pdl and not total.pdl
     assert product.shared_bytes == 640 and ("attribute", product.kernel, 8, 640) in calls

@@ -8,8 +8,9 @@ import backends
 import pytest
 import torch
 
+import kernmill as km
+from kernmill import _eager, formats
 from kernmill import _emulator as emulator
-from kernmill import formats
 from kernmill._conformance import prepare
 from kernmill._conformance.cases import BF16, CASES, E4M3, F16, FP8, INT8, case
 from kernmill._conformance.cases.attention import ALL_OPTIONS, paged_attention
@@ -19,9 +20,15 @@ from kernmill._conformance.cases.gemm import _scaled_linear, linear
 from kernmill._conformance.cases.moe import fused_experts
 from kernmill._conformance.checks.gpu import instructions
 from kernmill._conformance.runners import native
+from kernmill.compiler import pipeline
+from kernmill.compiler.select import kernel_for
+from kernmill.compiler.specs import OPS
+from kernmill.runtime.expr import evaluate
+from kernmill.runtime.manifest import SMS
 from kernmill.targets import TARGETS, nvidia
 from kernmill.templates.attention import mma
 from kernmill.templates.attention.skeleton import Shape
+from kernmill.templates.symbolic import to_expr
 
 DECODE, MIXED = Named("decode", [[300, 0, 17]]), Named("mixed", [[(1, 140), (35, 36)]])
 RUNS = [
@@ -45,6 +52,11 @@ RUNS = [
     ("cuda-sm120", case(_attention, BF16, "paged", 40, 1, 576, 16, DECODE, latent=512)),
     ("cuda-sm120", case(paged_attention, F16, 2, 1, 512, 16, MIXED)),
 ]
+SPLIT_BY_SMS = [
+    ("cuda-sm80", case(linear, F16, 140, 1570, bias=True, rows=(70,))),
+    ("cuda-sm89", case(paged_attention, BF16, 4, 1, 128, 16, MIXED)),
+    ("cuda-sm89", case(paged_attention, F16, 2, 1, 160, 16, DECODE)),
+]
 
 
 def emulated(target, op, args):
@@ -59,6 +71,40 @@ def test_mma_kernels_match_the_reference(target, case):
         assert trial.artifact.manifest.entries[case.op].choices[0].kernel == "mma"
         assert instructions(trial.artifact, case.op, TARGETS[target])
         trial.attempt(emulator.run)
+
+
+@pytest.mark.targets
+@pytest.mark.parametrize("sms", [1, 5, 300])
+@pytest.mark.parametrize(("target", "case"), SPLIT_BY_SMS, ids=str)
+def test_results_hold_for_any_count_of_sms(target, case, sms):
+    for trial in prepare.trials(case, TARGETS[target]):
+        trial.attempt(partial(emulator.run, sms=sms))
+
+
+@pytest.mark.parametrize("shape", [(4096, 4096), (2560, 9728)], ids=str)
+def test_one_kernel_serves_each_count_of_rows_on_each_count_of_sms(shape):
+    target, weight = TARGETS["cuda-sm90"], km.quantize(torch.empty(shape, device="meta"), "int4")
+    x = torch.empty(1, shape[1], dtype=BF16, device="meta")
+    values = list(prepare.in_order("linear", {"x": x, "weight": weight}).values())
+    function = _eager.specialize(OPS["linear"], values)[0](target)
+    (call,) = pipeline.front_end(function, target).graph.steps
+    gemms = [each for each in kernel_for(call, target, None)[0].launches(call, target) if each.form]
+    counts = {each.form: (to_expr(each.when * each.units), each.cluster) for each in gemms}
+    for rows, sms in itertools.product((1, 9, 17, 129, 700, 5000), (1, 77, 78, 113, 114, 132, 144)):
+        known = {str(call["x"].rows): rows, SMS: sms}
+        grids = {form: evaluate(units, known) for form, (units, _) in counts.items()}
+        (form,) = filter(grids.get, grids)
+        cluster = counts[form][1]
+        assert grids[form] % cluster == 0
+        assert rows <= 16 or grids[form] <= max(sms, cluster)  # Persistent blocks make one wave.
+
+
+@pytest.mark.targets
+def test_a_trigger_before_the_wait_is_caught():
+    args = {"x": torch.ones(1, 64), "weight": torch.ones(64)}
+    artifact, values = backends.artifact_for("rms_norm", args, "cuda-sm90")
+    with pytest.raises(emulator.Failure, match="before the kernel's own wait"):
+        emulator.run(artifact, "rms_norm", values, lambda text: text.replace("  pdl_wait();", ""))
 
 
 @pytest.mark.parametrize("target", nvidia.TARGETS, ids=lambda target: target.name)

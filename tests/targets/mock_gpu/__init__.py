@@ -24,7 +24,7 @@ class Launch(NamedTuple):
     grid: tuple
     block: tuple
     shared_bytes: int
-    starts_early: bool
+    pdl: bool
     arguments: tuple
 
 

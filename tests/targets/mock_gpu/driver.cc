@@ -17,7 +17,8 @@ struct Kernel { std::string name; int device; };
 std::mutex lock;
 std::string lines;
 std::map<std::string, std::string> argument_sizes;
-int next_failure;
+int next_failure, sms = 132, cuda_version = 13000;
+std::map<size_t, int> green_streams;  // Their counts of SMs.
 thread_local std::vector<int> current{0};
 
 std::vector<std::string> chips() {
@@ -35,7 +36,7 @@ template <class... Values> int note(Values... values) {
   return 0;
 }
 
-int launch(Kernel* kernel, const unsigned* sizes, unsigned shared, size_t stream, int early, void** arguments) {
+int launch(Kernel* kernel, const unsigned* sizes, unsigned shared, size_t stream, int pdl, void** arguments) {
   if (int code = next_failure) return next_failure = 0, code;
   if (kernel->device != current.back()) return INVALID_DEVICE;
   std::string values;
@@ -44,7 +45,7 @@ int launch(Kernel* kernel, const unsigned* sizes, unsigned shared, size_t stream
     memcpy(&value, *arguments++, size - '0');
     values += std::to_string(value) + ' ';
   }
-  return note("launch", kernel->name, stream, sizes[0], sizes[1], sizes[2], sizes[3], sizes[4], sizes[5], shared, early, values);
+  return note("launch", kernel->name, stream, sizes[0], sizes[1], sizes[2], sizes[3], sizes[4], sizes[5], shared, pdl, values);
 }
 
 template <class T> int fill(T* to, T pattern, size_t count, size_t stream) {
@@ -67,6 +68,9 @@ const char* mock_take_log() {
 }
 void mock_describe(const char* kernel, const char* sizes) { argument_sizes[kernel] = sizes; }
 void mock_fail_next_launch(int code) { next_failure = code; }
+void mock_set_sms(int count) { sms = count; }
+void mock_make_green(size_t stream, int count) { green_streams[stream] = count; }
+void mock_set_cuda_version(int version) { cuda_version = version; }
 
 int hipInit(unsigned) { return chips().empty() ? NO_DEVICE : 0; }
 const char* hipGetErrorName(int code) { return code == INVALID_VALUE ? "hipErrorInvalidValue" : "hipErrorUnknown"; }
@@ -111,8 +115,8 @@ const char* hipGetErrorString(int code) { return hipGetErrorName(code); }
 int hipDeviceGet(int* device, unsigned number) { return number < chips().size() ? give(device, number) : INVALID_DEVICE; }
 int hipDeviceGetName(char* name, int, int) { return strcpy(name, "mock"), 0; }
 int hipDeviceGetUuid(char* uuid, int device) { return memset(uuid, device, 16), 0; }
-int hipDeviceGetAttribute(int* value, int which, int) {  // The limits of a block's sizes and memory.
-  return give(value, which >= 26 && which <= 28 ? 1024 : which == 74 ? 65536 : 0);
+int hipDeviceGetAttribute(int* value, int which, int) {  // The limits of a block, and the SMs.
+  return give(value, which >= 26 && which <= 28 ? 1024 : which == 74 ? 65536 : which == 63 ? sms : 0);
 }
 int hipDevicePrimaryCtxRetain(size_t* context, int device) { return give(context, 1 + device); }
 int hipCtxGetCurrent(size_t* context) { return give(context, 1 + current.back()); }
@@ -138,11 +142,12 @@ IDLE(hipStreamDestroy) IDLE(hipStreamWaitEvent)
 
 // CUDA's driver, as far as the stream's replay uses it.
 int cuInit(unsigned flags) { return hipInit(flags); }
+int cuDriverGetVersion(int* version) { return give(version, cuda_version); }
 int cuGetErrorName(int, const char** name) { return give(name, "CUDA_ERROR_UNKNOWN"); }
 int cuDeviceGet(int* device, unsigned number) { return hipDeviceGet(device, number); }
 int cuDeviceGetAttribute(int* value, int which, int device) {
   int chip = stoi(chips().at(device).substr(strlen("sm_")));
-  return which == 75 ? give(value, chip / 10) : which == 76 ? give(value, chip % 10) : INVALID_VALUE;
+  return which == 75 ? give(value, chip / 10) : which == 76 ? give(value, chip % 10) : which == 16 ? give(value, sms) : INVALID_VALUE;
 }
 int cuDevicePrimaryCtxRetain(size_t* context, int device) { return hipDevicePrimaryCtxRetain(context, device); }
 int cuCtxGetDevice(int* device) { return hipGetDevice(device); }
@@ -153,6 +158,11 @@ int cuCtxSynchronize() { return hipDeviceSynchronize(); }
 int cuThreadExchangeStreamCaptureMode(int* mode) { return hipThreadExchangeStreamCaptureMode(mode); }
 int cuMemAlloc_v2(void** address, size_t size) { return hipMalloc(address, size); }
 int cuStreamCreate(size_t* stream, unsigned flags) { return hipStreamCreateWithFlags(stream, flags); }
+int cuStreamGetGreenCtx(size_t stream, int** green) { return give(green, green_streams.count(stream) ? &green_streams[stream] : nullptr); }
+int cuGreenCtxGetDevResource(int* green, unsigned* resource, int type) {
+  memset(resource, 0, 144);
+  return type == 1 ? give(resource + 24, *green) : INVALID_VALUE;
+}
 int cuStreamSynchronize(size_t stream) { return hipStreamSynchronize(stream); }
 int cuMemcpy(void* to, void* from, size_t size) { return hipMemcpy(to, from, size, 4); }
 int cuMemcpyAsync(void* to, void* from, size_t size, size_t stream) { return hipMemcpyAsync(to, from, size, 4, stream); }
@@ -166,9 +176,9 @@ IDLE(cuStreamDestroy_v2)
 
 struct LaunchConfig { unsigned sizes[6], shared; size_t stream; unsigned* attributes; unsigned count; };
 int cuLaunchKernelEx(LaunchConfig* config, Kernel* kernel, void** arguments, void** extra) {
-  bool early = config->count == 1 && config->attributes[0] == 6 && config->attributes[2] == 1;
-  if (extra || config->count != early) return INVALID_VALUE;
-  return launch(kernel, config->sizes, config->shared, config->stream, early, arguments);
+  bool pdl = config->count == 1 && config->attributes[0] == 6 && config->attributes[2] == 1;
+  if (extra || config->count != pdl) return INVALID_VALUE;
+  return launch(kernel, config->sizes, config->shared, config->stream, pdl, arguments);
 }
 
 }  // extern "C"
