@@ -15,6 +15,7 @@ from benchmarks import suites
 from benchmarks.cuda import host, model
 from benchmarks.cuda.attention import attention
 from benchmarks.cuda.gemm import linear, moe
+from benchmarks.cuda.partition import stream_on
 from benchmarks.cuda.timing import TOLERANCE, Row, race
 
 _RAGGED = [8192, 4000, 2500, *[1100, 600, 300, 77] * 11, 1]
@@ -47,8 +48,8 @@ ROWS: dict[str, Callable[[str], Row]] = {
 }
 
 
-def _measure(name: str, row: Row) -> dict[str, Any]:
-    timings, skipped = race(row)
+def _measure(name: str, row: Row, stream: torch.cuda.Stream) -> dict[str, Any]:
+    timings, skipped = race(row, stream)
     ours, *peers = timings
     cells = [
         f"{t.name} {t.median:.1f}{'' if t.error < TOLERANCE else f' (WRONG: {t.error:.2g})'}"
@@ -68,6 +69,7 @@ def _measure(name: str, row: Row) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help="a regular expression that picks rows")
+    parser.add_argument("--sms", type=int, nargs="+", help="race each row on these counts of SMs")
     parser.add_argument("--json", type=Path, help="also write the results here")
     parser.add_argument(
         "--precompile", metavar="TARGET", help="only fill the cache, for a machine with no compiler"
@@ -91,7 +93,12 @@ def main() -> None:
     results: dict[str, Any] = {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__}
     print(f"{results['gpu']}\n\n| Work | Median µs | Best peer / kernmill | TB/s | TFLOP/s |")
     print("|---|---|---|---|---|")
-    results["rows"] = {name: _measure(name, make("cuda")) for name, make in rows.items()}
+    streams = {f", on {n} SMs": stream_on(n) for n in args.sms or ()} or {"": torch.cuda.Stream()}
+    results["rows"] = {}
+    for name, make in rows.items():
+        row = make("cuda")
+        for where, stream in streams.items():
+            results["rows"][name + where] = _measure(name + where, row, stream)
     if with_host:
         results["host"] = {name: host.microseconds(c) for name, c in host.calls("cuda").items()}
         print("\n| Eager call | Wall µs |\n|---|---|")

@@ -36,8 +36,14 @@ class Timing:
         return statistics.median(self.microseconds)
 
 
-def race(row: Row) -> tuple[list[Timing], dict[str, str]]:
+def race(row: Row, stream: torch.cuda.Stream) -> tuple[list[Timing], dict[str, str]]:
     """The timings, and the reason for each contender that could not run."""
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        return _race(row)
+
+
+def _race(row: Row) -> tuple[list[Timing], dict[str, str]]:
     expected, copies = row.reference().double(), -(-ROTATION_BYTES // row.bytes)
     graphs, skipped = [], {}
     for name, make in row.contenders.items():
@@ -49,7 +55,7 @@ def race(row: Row) -> tuple[list[Timing], dict[str, str]]:
             continue
         error = (results[0].reshape(expected.shape) - expected).norm() / expected.norm()
         calls, graph = runs * -(-_CALLS // copies), torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
+        with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
             for run in calls:
                 run()
         graphs.append((Timing(name, float(error)), graph, calls))
