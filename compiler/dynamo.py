@@ -4,17 +4,19 @@ It is traced again with torch.compile's own symbols. So whatever this trace assu
 becomes one of the guards that torch.compile tests before each call.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
+from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._guards import TracingContext
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
+from kernmill.compiler.aliasing import Strides
 from kernmill.compiler.function import Function
 from kernmill.compiler.trace import Trace, Traced
 from kernmill.errors import UnsupportedError
@@ -34,8 +36,11 @@ class Retraced(NamedTuple):
     finish: Callable[[Sequence[Any], list[Tensor]], list[Any]]  # The graph's results.
 
 
-def retrace(module: fx.GraphModule) -> Retraced:
+def retrace(module: fx.GraphModule, strided: Container[str] = ()) -> Retraced:
+    """The inputs named in `strided` claim not to be contiguous."""
     _refuse_autocast(module)
+    _guard_hooks()
+    _detach_data(module)
     _fix_floats(module)
     nodes = module.graph.find_nodes(op="placeholder")
     given: list[Any] = [node.meta["example_value"] if node.users else None for node in nodes]
@@ -53,7 +58,8 @@ def retrace(module: fx.GraphModule) -> Retraced:
             values = [numbers[n](arguments) if n in numbers else v for n, v in enumerate(given)]
             for (n, order), tensor in zip(orders.items(), arguments, strict=False):
                 values[n] = _permute(tensor, sorted(range(len(order)), key=order.__getitem__))
-            return [result for result in module(*values) if isinstance(result, Tensor)]
+            with Strides({f"input{n}": t for n, t in enumerate(arguments)}, strided):
+                return [result for result in module(*values) if isinstance(result, Tensor)]
 
         traced = make_fx(body, pre_dispatch=True)(*tensors)
         if any(node.target in _Wrapping.INDEXED for node in traced.graph.nodes):
@@ -82,6 +88,20 @@ def _refuse_autocast(module: fx.GraphModule) -> None:
         raise UnsupportedError("the kernmill backend does not apply autocast: convert the model")
 
 
+def _guard_hooks() -> None:
+    """By default torch.compile does not notice when a module gets its first hook."""
+    for guard in list(TracingContext.get().guards_context.dynamo_guards):
+        if guard.create_fn is GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT:
+            install_guard(guard.originating_source.make_guard(GuardBuilder.SEQUENCE_LENGTH))
+
+
+def _detach_data(module: fx.GraphModule) -> None:
+    """A tracer loses sight of a tensor at `.data`."""
+    for node in module.graph.nodes:
+        if node.target is torch._C._autograd._get_data_attr:  # type: ignore[attr-defined]
+            node.target = torch.detach
+
+
 def _device(module: fx.GraphModule) -> torch.device:
     values = (node.meta.get("example_value") for node in module.graph.nodes)
     devices = {value.device for value in values if isinstance(value, Tensor)}
@@ -93,7 +113,7 @@ def _device(module: fx.GraphModule) -> torch.device:
 def _fix_floats(module: fx.GraphModule) -> None:
     """torch.compile passes a float as an f64 tensor. Here it is a constant, under a guard."""
     for node in module.graph.find_nodes(op="placeholder"):
-        value = node.meta["example_value"]
+        value = node.meta.get("example_value")
         if isinstance(value, Tensor) and node.meta["grapharg"].pass_arg_as_tensor:
             for item in [user for user in node.users if user.target == "item"]:
                 item.op, item.target = "call_function", float

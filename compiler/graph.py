@@ -80,6 +80,8 @@ class Graph:
     pinned: set[View] = field(default_factory=set)  # Arguments that are ops' caches or weights.
     checks: list[Check] = field(default_factory=list)
     captured: list[Any] = field(default_factory=list)  # The values of the last parameters.
+    contiguous: set[str] = field(default_factory=set)  # Arguments that it is wrong for otherwise.
+    autocast: str | None = None  # One of its torch ops that autocast might change.
     kernel: str | None = None
 
     def flag(self, storage: Storage, **flags: bool) -> None:

@@ -26,6 +26,9 @@ from kernmill.runtime.weight import Weight, pack, parse_descriptor, restore
 from kernmill.targets import Target
 
 TARGET: ContextVar[Target | None] = ContextVar("the target being traced for", default=None)
+STAND_IN: ContextVar[Callable[[Any], Tensor]] = ContextVar("gives the trace's tensor for an array")
+# By op: the names of its arguments, and of its switches. Dynamo cannot always read a signature.
+_NAMES: dict[str, tuple[tuple[str, ...], list[str]]] = {}
 _LIBRARY = torch.library.Library("kernmill", "DEF")
 _FAKE = torch._C._TorchDispatchModeKey.FAKE
 _Bind = Callable[[tuple[Any, ...], Mapping[str, Any]], dict[str, Any]]  # All arguments, by name.
@@ -44,6 +47,7 @@ def torch_dtype(name: str) -> torch.dtype:
 
 def define(op: Op, implementation: Callable[..., Any]) -> None:
     switches = torch_schema.switches(op)
+    _NAMES[op.name] = tuple(op.signature.parameters), switches
     defaults = {name: parameter.default for name, parameter in op.signature.parameters.items()}
     for count in range(len(switches) + 1):
         for chosen in itertools.combinations(switches, count):
@@ -58,28 +62,33 @@ def define(op: Op, implementation: Callable[..., Any]) -> None:
 
 def call(op: Op, values: tuple[Any, ...]) -> Any:
     """Record an op in the running trace."""
-    args = dict(zip(op.signature.parameters, values, strict=True))
+    names, switches = _NAMES[op.name]
+    args = dict(zip(names, values, strict=True))
     for name, value in list(args.items()):
         if isinstance(value, Weight) and name in op.quantizable:
-            if not isinstance(value.buffers[0], Tensor):
-                raise ArgumentError(
-                    f"{op.name}: {name}: expected a Weight of torch tensors, since it is traced,"
-                    f" got one of {type(value.buffers[0]).__name__}s: pass it as an argument"
-                )
-            # It may be a real one, from a closure. Dynamo cannot read a context variable.
-            if not torch.compiler.is_dynamo_compiling() and (target := TARGET.get()):
-                with _disable_current_modes(), torch._C.DisableTorchFunction():
-                    pack(value, target.weight_layout)
-            args[name], *args[f"{name}_buffers"] = value.buffers
+            args[name], *args[f"{name}_buffers"] = _buffers(f"{op.name}: {name}", value)
             args[f"{name}_descriptor"] = value.descriptor
         elif isinstance(value, Tensor | np.generic) and name in op.scalars:
             args[name] = value.item()
-    switches = torch_schema.switches(op)
     chosen = [name for name in switches if args[name] is not None and args[name] is not False]
     given = {name: v for name, v in args.items() if name in chosen or name not in switches}
     overload = getattr(getattr(torch.ops.kernmill, op.name), "_".join(chosen) or "default")
     made = list(_unbundle(overload(**given)))
     return bundle([args[n] if n in chosen else made.pop(0) for n in op.results_of(args)])
+
+
+def _buffers(name: str, weight: Weight) -> Sequence[Tensor]:
+    """The weight may be a real one, from a closure. Dynamo cannot read a context variable."""
+    if not is_dynamo_compiling() and (target := TARGET.get()):
+        with _disable_current_modes(), torch._C.DisableTorchFunction():
+            pack(weight, target.weight_layout)
+        return [b if isinstance(b, Tensor) else STAND_IN.get()(b) for b in weight.buffers]
+    if not isinstance(weight.buffers[0], Tensor):
+        raise ArgumentError(
+            f"{name}: expected a Weight of torch tensors, since it is traced,"
+            f" got one of {type(weight.buffers[0]).__name__}s"
+        )
+    return weight.buffers
 
 
 def bundle(results: Sequence[Any]) -> Any:

@@ -5,13 +5,14 @@ that write a view. Runs of pure torch ops between calls become regions.
 """
 
 import operator
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.fx import Node
 
-from kernmill.compiler import indexing, small_sizes, views
+from kernmill.compiler import aliasing, indexing, small_sizes, views
 from kernmill.compiler.calls import append_call
 from kernmill.compiler.function import Function
 from kernmill.compiler.graph import Graph, Output, Ref, Region
@@ -52,12 +53,21 @@ def read(function: Function, trace: Trace) -> Graph:
     returned: Any = nodes.output_node().args[0]
     graph.returned = [reader.view(node) for node in returned]
     reader.close_region()
+    aliasing.note_strides(graph, trace.program, trace.inputs, trace.strides_read)
+    graph.autocast = next((str(n.target) for n in nodes.nodes if _may_autocast(n)), None)
     graph.checks += small_sizes.checks(trace, reader.sizes.names)
     return graph
 
 
-def _memory(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata
+def _may_autocast(node: Node) -> bool:
+    """Whether autocast has a rule for an op, or perhaps for those that it is made of."""
+    if getattr(node.target, "namespace", None) != "aten":
+        return False
+    op: Any = node.target
+    has = partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
+    computes = not any(result.alias_info for result in op._schema.returns)
+    is_composite = has("CompositeImplicitAutograd") and isinstance(node.meta.get("val"), Tensor)
+    return has("AutocastCPU") or has("AutocastCUDA") or (is_composite and computes)
 
 
 def _dtype(tensor: Tensor) -> str:
@@ -111,12 +121,13 @@ class _Reader:
 
     def captured(self, node: Node, value: Any) -> None:
         """A closure's tensor becomes one more parameter. So does a literal, but for a number."""
-        fresh = all(user.target is torch.ops.aten.lift_fresh_copy.default for user in node.users)
+        lift = torch.ops.aten.lift_fresh_copy.default
+        fresh = node.op != "call_function" and all(user.target is lift for user in node.users)
         if fresh and value.numel() == 1:
             self._literals[node] = value
             return
         name = f"captured.{len(self._graph.captured)}"
-        kind = TensorType(_dtype(value), tuple(value.shape))
+        kind = TensorType(_dtype(node.meta["val"]), tuple(value.shape))
         self._graph.captured.append(value)
         self._graph.parameters.append(TensorParameter(name, kind))
         self.argument(node, name, kind)
@@ -186,7 +197,9 @@ class _Reader:
     def _is_view(self, node: Node, source: Node, tensor: Tensor, name: str) -> bool:
         mutable = name and _schema(node).is_mutable and name not in _RELABELS
         root = self._roots.get(source)
-        return not mutable and root is not None and _memory(tensor) == _memory(root.tensor)
+        return (
+            not mutable and root is not None and views.memory(tensor) == views.memory(root.tensor)
+        )
 
     def _is_alias(self, view: Node) -> bool:
         """Whether a view changes nothing, as `x[:]`. Not every torch release records those."""

@@ -4,7 +4,7 @@ import itertools
 import math
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar, copy_context
 from dataclasses import dataclass
@@ -16,8 +16,10 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
+from kernmill.compiler.aliasing import Strides
+from kernmill.compiler.capture import Capture
 from kernmill.compiler.function import Function
-from kernmill.compiler.opaque import TARGET, torch_dtype
+from kernmill.compiler.opaque import STAND_IN, TARGET, torch_dtype
 from kernmill.errors import Error, SpecError
 from kernmill.runtime import forks, layouts
 from kernmill.runtime.dtypes import TensorType
@@ -42,6 +44,7 @@ class Trace:
     inputs: dict[str, TensorType]  # By buffer or scalar name, in the program's order.
     returns: Any  # As `Signature.returns`, but the indices are into the program's outputs.
     branches: list[Any]  # The conditions on sizes that the function's own Python tested.
+    strides_read: Container[str] = ()  # The inputs whose strides it asked for.
 
 
 def isolated(job: Callable[..., Any], *args: Any) -> Any:
@@ -53,22 +56,32 @@ def isolated(job: Callable[..., Any], *args: Any) -> Any:
         return thread_map(lambda context: context.run(job, *args), [copy_context()], threads=1)[0]
 
 
-def trace(function: Function, target: Target, device: str = "cpu") -> Trace:
-    """Trace with tensors that claim to be on `device`. Scalars are tensors without axes."""
+def trace(
+    function: Function, target: Target, device: str = "cpu", strided: Container[str] = ()
+) -> Trace:
+    """Trace with tensors that claim to be on `device`. Scalars are tensors without axes.
+
+    The inputs named in `strided` also claim not to be contiguous.
+    """
     follows_default = torch.get_default_device().type != "cpu"
     factories = torch.device(device) if follows_default else nullcontext()
-    return isolated(_export, function, target, device, factories)
+    return isolated(_export, function, target, device, strided, factories)
 
 
-def _export(function: Function, target: Target, device: str, factories: Any) -> Trace:
-    inputs, structure = _inputs(function), []
+def _export(
+    function: Function, target: Target, device: str, strided: Container[str], factories: Any
+) -> Trace:
+    inputs, structure, strides_read = _inputs(function), [], set()
+    capture = Capture(device)
 
     class Wrapper(torch.nn.Module):
         def forward(self, *tensors: Tensor) -> list[Tensor]:
             remaining, outputs = iter(tensors), list[Tensor]()
             values = [_value(parameter, remaining) for parameter in function.parameters]
-            structure.append(_flatten(function.body(*values), outputs))
-            return outputs
+            with capture, Strides(dict(zip(inputs, tensors, strict=True)), strided) as strides:
+                structure.append(_flatten(function.body(*values), outputs))
+            strides_read.update(strides.asked)
+            return [capture.stand_in(output) for output in outputs]
 
     names = dict.fromkeys(s for t in inputs.values() for s in t.shape if isinstance(s, str))
     # Distinct examples above 1 keep torch from guessing that two sizes are equal, or are constant.
@@ -93,6 +106,7 @@ def _export(function: Function, target: Target, device: str, factories: Any) -> 
         tensors = tuple(map(example, inputs.values()))
     dynamic = (tuple(map(dynamic_axes, inputs.values())),) if inputs else None
     TARGET.set(target)
+    STAND_IN.set(capture.stand_in)
     try:
         with factories, torch.no_grad(), _recording_branches() as branches:
             program = torch.export.export(Wrapper(), tensors, dynamic_shapes=dynamic, strict=False)
@@ -113,7 +127,8 @@ def _export(function: Function, target: Target, device: str, factories: Any) -> 
     )
     specs = zip(nodes, program.graph_signature.input_specs, strict=True)
     constants: Any = {node: lifted[spec.target] for node, spec in specs if spec.target is not None}
-    return Trace(Traced(program.graph_module, constants), inputs, structure[-1], branches)
+    traced = Traced(program.graph_module, constants | capture.take(program.graph))
+    return Trace(traced, inputs, structure[-1], branches, strides_read)
 
 
 @contextmanager

@@ -65,6 +65,11 @@ class Sizes:
         return self._known[expr]
 
 
+def memory(tensor: Tensor) -> int:
+    """Equal for a traced tensor and its views."""
+    return tensor.untyped_storage()._cdata
+
+
 def memory_order(strides: Sequence[Size]) -> tuple[int, ...]:
     """The axes from the slowest to the fastest, taking dynamic sizes to be large."""
 

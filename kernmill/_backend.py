@@ -4,7 +4,9 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from kernmill import _cache, _jit, ops  # noqa: F401  (ops registers what traces are made of)
+from kernmill import _cache
+from kernmill._jit import compiled
+from kernmill._jit.views import ResultViews
 from kernmill.compiler import dynamo, trace
 from kernmill.compiler.read import read
 from kernmill.errors import UnsupportedError
@@ -20,11 +22,22 @@ def compile_graph(module: Any, inputs: Sequence[Any], **options: Any) -> Callabl
         raise UnsupportedError(f"the kernmill backend takes no mode or options, got {options}")
     found = dynamo.retrace(module)
     graph = read(found.function, found.trace)
+    given = zip(found.trace.inputs, found.select(inputs), strict=True)
+    if strided := {
+        n for n, tensor in given if n in graph.contiguous and not tensor.is_contiguous()
+    }:
+        found = dynamo.retrace(module, strided)
+        graph = read(found.function, found.trace)
+        if strided & graph.contiguous:
+            raise UnsupportedError(
+                "expected a contiguous argument, since what the graph does depends on its strides"
+            )
+    views = ResultViews(graph)
 
     def artifact(target: Target) -> Artifact:
         token = trace.EXAMPLE_SIZES.set(found.examples)
         try:
-            return _jit.artifact_of(graph, target)
+            return compiled.artifact_of(graph, target)
         finally:
             trace.EXAMPLE_SIZES.reset(token)
 
@@ -32,7 +45,7 @@ def compile_graph(module: Any, inputs: Sequence[Any], **options: Any) -> Callabl
         return lambda *args: _cache.on_meta(artifact, partial(module, *args))
     device = devices.canonical(found.device)
     program = Program(artifact(devices.target_of(device)), device)
-    run = memo.memoized(partial(program.check, graph.name))
+    run = memo.memoized(partial(views.check, program))
     select, finish = found.select, found.finish
     captured = [tensor.to(device) for tensor in graph.captured]
     return lambda *args: finish(args, run([*select(args), *captured]))

@@ -14,11 +14,14 @@ from functools import cached_property, partial
 from operator import itemgetter
 from typing import Any
 
-from kernmill import _cache, _jit
+from kernmill import _cache, _eager
+from kernmill._jit import compiled
+from kernmill._jit.arguments import LEAF, join, split
 from kernmill.compiler.specs import OPS
-from kernmill.runtime import memo
+from kernmill.runtime import devices, memo
 from kernmill.runtime.artifact import Artifact
 from kernmill.runtime.manifest import ScalarParameter
+from kernmill.runtime.program import Program
 from kernmill.targets import Target
 
 Jobs = dict[Hashable, Callable[[], object]]
@@ -35,11 +38,12 @@ def deferred() -> Iterator[Jobs]:
         _DEFERRED.reset(token)
 
 
-class Sealed(_jit._Compiled):
-    def __init__(self, name: str, function: Callable[..., Any], dynamic: _jit.Dynamic) -> None:
+class Sealed(compiled.Compiled):
+    def __init__(self, name: str, function: Callable[..., Any], dynamic: compiled.Dynamic) -> None:
         super().__init__(function, dynamic)
         self._name = name
         self._bound: dict[Hashable, memo.Caller] = {}
+        self._programs: dict[Hashable, Program] = {}
 
     def bind(self, first: Any) -> Callable[..., Any]:
         """The function with its first argument given. The others may not be containers.
@@ -47,7 +51,7 @@ class Sealed(_jit._Compiled):
         That argument is taken apart only now, and not at every call.
         """
         leaves: list[Any] = []
-        structure = _jit._split(first, leaves)
+        structure = split(first, leaves)
         if structure not in self._bound:
             check = partial(self._check_bound, structure, len(leaves))
             self._bound[structure] = memo.memoized(check)
@@ -56,10 +60,26 @@ class Sealed(_jit._Compiled):
 
     def _check_bound(self, structure: Any, count: int, values: Sequence[Any]) -> memo.Caller:
         leaves: list[Any] = []
-        args = _jit._join(structure, iter(values)), *values[count:]
-        caller = self._check(_jit._split((args, {}), leaves), leaves)
-        moving = itemgetter(*(n for n, v in enumerate(values) if _jit._split(v, []) is _jit._LEAF))
+        args = join(structure, iter(values)), *values[count:]
+        caller = self._check(split((args, {}), leaves), leaves)
+        moving = itemgetter(*(n for n, v in enumerate(values) if split(v, []) is LEAF))
         return lambda values: caller(moving(values))
+
+    def _check(self, structure: Any, leaves: Sequence[Any]) -> memo.Caller:
+        values = dict(zip(self._names(structure), leaves, strict=True))
+        device, types = _eager.common_device(self._name, values), self._types(values)
+        if device == "meta":
+            build = partial(self._precompile, structure, types)
+            return lambda leaves: _cache.on_meta(build, partial(self._body, structure, *leaves))
+        key = structure, tuple(types.values()), device
+        if key not in self._programs:
+            artifact = self._artifact(structure, types, devices.target_of(device), device)
+            self._programs[key] = Program(artifact, device)
+        return self._programs[key].check(self._name, leaves)
+
+    def _body(self, structure: Any, *leaves: Any) -> Any:
+        args, kwargs = join(structure, iter(leaves))
+        return self._function(*args, **kwargs)
 
     @cached_property
     def _stand_in(self) -> str:
@@ -71,14 +91,15 @@ class Sealed(_jit._Compiled):
 
     def _artifact(
         self, structure: Any, types: dict[str, Any], target: Target, device: str
-    ) -> tuple[Artifact, list[Any]]:
+    ) -> Artifact:
         def build() -> Artifact:
-            return _jit.build(self._graph(structure, types, target, device), target)
+            body = partial(self._body, structure)
+            return compiled.build(self._graph_of(body, types, target, device), target)
 
         tensors = [f"{k}: {v}" for k, v in types.items() if not isinstance(v, ScalarParameter)]
         constants = re.sub(r"<class '(?:\w+\.)*(\w+)'>", r"\1", str(structure))
         description = f"({', '.join(tensors)}) with {constants} {self._stand_in}"
-        return _cache.fetch(self._name, description, target, build), []
+        return _cache.fetch(self._name, description, target, build)
 
     def _precompile(self, structure: Any, types: dict[str, Any], target: Target) -> None:
         job = partial(self._artifact, structure, types, target, "cpu")

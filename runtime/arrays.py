@@ -80,6 +80,15 @@ class Family:
             raise ArgumentError("a GPU array that is not torch's cannot be copied to suit a kernel")
         return NUMPY.from_numpy(self.to_numpy(array), "cpu")
 
+    def view(self, array: Any, shape: Shape, strides: Shape, offset: int) -> Any:
+        """Other elements of the array's memory, from `offset` elements after its first."""
+        facts = self.facts(array)._replace(shape=shape, strides=strides)
+        if facts.device != "cpu":
+            raise ArgumentError("a view of a GPU array that is not torch's cannot be returned")
+        view = view_of(self.address(array) + offset * DTYPES[facts.dtype].size, facts, array)
+        view.flags.writeable = facts.writable
+        return view
+
     def to_numpy(self, array: Any) -> Any:
         """The array on the host: the same memory, if it is there already."""
         self.check_memory(array)
@@ -155,6 +164,9 @@ class _Torch(Family):
         last = sum((n - 1) * stride for n, stride in zip(array.shape, array.stride(), strict=True))
         if not address or (array.storage_offset() + last + 1) * array.element_size() > size:
             raise ArgumentError(f"{expected}, got one whose storage was freed or shrunk")
+
+    def view(self, array: Any, shape: Shape, strides: Shape, offset: int) -> Any:
+        return array.as_strided(shape, strides, array.storage_offset() + offset)
 
     def to_numpy(self, array: Any) -> Any:
         return super().to_numpy(array.resolve_neg())

@@ -9,7 +9,8 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 import kernmill as km
-from kernmill import _backend, _jit, ops
+from kernmill import _backend, ops
+from kernmill._jit import compiled as route
 
 pytestmark = pytest.mark.filterwarnings("error::kernmill.SlowPathWarning")
 
@@ -18,8 +19,8 @@ pytestmark = pytest.mark.filterwarnings("error::kernmill.SlowPathWarning")
 def graphs(monkeypatch):
     """The graphs that go down kernmill's route, as text."""
     torch.compiler.reset()
-    seen, fetch = [], _jit.artifact_of
-    monkeypatch.setattr(_jit, "artifact_of", lambda g, t: seen.append(str(g)) or fetch(g, t))
+    seen, fetch = [], route.artifact_of
+    monkeypatch.setattr(route, "artifact_of", lambda g, t: seen.append(str(g)) or fetch(g, t))
     return seen
 
 

@@ -179,7 +179,8 @@ def test_a_trace_in_one_thread_does_not_send_another_to_eager_torch():
 
     @km.jit
     def warm(x):
-        runs.append(x)
+        if type(x) is torch.Tensor:  # Not a trace's stand-in.
+            runs.append(x)
         return x + 1
 
     @km.jit
@@ -189,7 +190,6 @@ def test_a_trace_in_one_thread_does_not_send_another_to_eager_torch():
         return x + 1
 
     warm(x)
-    runs.clear()
     with ThreadPoolExecutor(1) as pool:
         other = pool.submit(held, x)
         try:

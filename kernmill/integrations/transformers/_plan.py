@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kernmill import _jit
+from kernmill._jit.arguments import split
 from kernmill.integrations.transformers import _describe
 from kernmill.integrations.transformers import _parts as parts
 from kernmill.integrations.transformers._watch import Watch
@@ -45,7 +45,7 @@ class _Plan:
             part, leaves = _describe.describe(module), list[Any]()
             if isinstance(part, parts.Layer) and any(each.training for each in module.modules()):
                 return  # Its own code knows where dropout and noise go.
-            compiled, structure = parts.COMPILED[type(part)], _jit._split(part, leaves)
+            compiled, structure = parts.COMPILED[type(part)], split(part, leaves)
             compiled.bind(part)
             self._floats = {n: leaf for n, leaf in enumerate(leaves) if isinstance(leaf, float)}
             dicts = enumerate([*self.watch.dicts, self._floats])

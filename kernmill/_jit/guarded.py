@@ -1,0 +1,295 @@
+"""A function with one trace for each state that it has been called in."""
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from operator import is_
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, get_default_dtype
+from torch._C import _is_any_autocast_enabled
+
+from kernmill import _cache, _eager
+from kernmill._jit.arguments import LEAF, OBJECT, join, split
+from kernmill._jit.compiled import Compiled, Dynamic, artifact_of
+from kernmill._jit.guard import Guard
+from kernmill._jit.state import Place, State
+from kernmill._jit.views import ResultViews
+from kernmill._jit.watch import Watch
+from kernmill.compiler.graph import Graph
+from kernmill.errors import ArgumentError, UnsupportedError
+from kernmill.runtime import arrays, devices, memo, status
+from kernmill.runtime.program import Program
+from kernmill.runtime.unrolled import Unrolled
+from kernmill.runtime.weight import Weight, pack
+from kernmill.targets import Target
+
+_CAPACITY = 1024
+_PATIENCE = 8  # Calls in a row that may need a trace before that is reported.
+# Where a call finds a captured tensor: by a function of its values, or at a position among them,
+# as a whole or as one of a weight's buffers.
+_Source = Callable[[Sequence[Any]], Any] | tuple[int, int | None]
+
+
+class _Untraced(Exception):
+    """No trace of a variant is for tensors like these."""
+
+
+class _Traced(NamedTuple):
+    graph: Graph
+    views: ResultViews
+    guard: Guard
+    state: dict[int, tuple[Any, Place]]  # What the guard returns, by id.
+    strided: frozenset[str]  # The arguments that it took for not contiguous.
+
+
+class _Entry(NamedTuple):
+    """A trace as it runs. Its values are the leaves of the arguments, and then of the state."""
+
+    program: Program
+    views: ResultViews
+    captured: list[_Source]
+    layout: str  # Of its weights.
+    contiguous: set[str]
+    strided: frozenset[str]
+
+    def check(self, values: Sequence[Any], count: int) -> memo.Caller:
+        code, given = Unrolled(len(values)), [f"v{number}" for number in range(count)]
+        for source in self.captured:
+            if callable(source):
+                given.append(f"{code.name(source)}(values)")
+                continue
+            position, buffer = source
+            if buffer is not None:
+                pack(values[position], self.layout)
+            given.append(f"v{position}" + ("" if buffer is None else f"._state.buffers[{buffer}]"))
+        code.add(f"return [{', '.join(given)}]")
+        select = code.function()
+        call = self.views.check(self.program, select(values))
+        return call if len(given) == count == len(values) else lambda values: call(select(values))
+
+
+class _Variant:
+    """The traces that one guard admits. They differ in the types of their tensors."""
+
+    def __init__(self, guard: Guard, check: Callable[["_Variant", Sequence[Any]], Any]) -> None:
+        self.guard, self.call = guard, memo.memoized(partial(check, self))
+        self.entries: dict[Hashable, list[_Entry]] = {}
+
+
+class Guarded(Compiled):
+    """Its roots are the function, and then the objects among its arguments."""
+
+    def __init__(self, function: Callable[..., Any], dynamic: Dynamic) -> None:
+        super().__init__(function, dynamic)
+        self._variants: dict[Hashable, list[_Variant]] = {}
+        self._latest: dict[Hashable, _Variant] = {}  # For each set of roots, since layers differ.
+        self._traces_in_a_row = 0
+
+    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        leaves: list[Any] = []
+        roots = [self._function]
+        structure = split((args, kwargs), leaves, roots)
+        key = structure, get_default_dtype(), _is_any_autocast_enabled()
+        who = key, *map(id, roots)
+        latest = self._latest.get(who)
+        if latest and (result := self._try(latest, leaves, roots)) is not _Untraced:
+            return result
+        if len(self._latest) >= _CAPACITY:
+            self._latest.clear()
+        for variant in self._variants.get(key, ()):
+            if (result := self._try(variant, leaves, roots)) is not _Untraced:
+                self._latest[who] = variant
+                return result
+        device, traced = self._place(structure, leaves, roots)
+        if device == "meta":
+            build = partial(self._precompile, structure, leaves, roots)
+            return _cache.on_meta(build, partial(self._function, *args, **kwargs))
+        traced = traced or self._trace(structure, leaves, roots, devices.target_of(device), device)
+        state = [value for value, _ in traced.state.values()]
+        variant = self._latest[who] = self._variant_for(key, traced.guard, roots)
+        self._add_entry(variant, self._arguments(structure, leaves), traced, device)
+        self._note_trace(latest.guard.change(roots) if latest else None)
+        return variant.call(leaves + state)
+
+    def _try(self, variant: _Variant, leaves: list[Any], roots: list[Any]) -> Any:
+        try:
+            state = variant.guard.state(roots)
+        except Exception:  # A look-up that fails is a change too.
+            return _Untraced
+        try:
+            result = variant.call(leaves + state)
+        except _Untraced:
+            return _Untraced
+        self._traces_in_a_row = 0
+        return result
+
+    def _check(self, structure: Any, variant: _Variant, values: Sequence[Any]) -> memo.Caller:
+        arguments = self._arguments(structure, values)
+        strided = _strided(arguments)
+        for entry in variant.entries.get(self._key(arguments, values[len(arguments) :]), ()):
+            if entry.strided <= strided and not entry.contiguous & strided:
+                return entry.check(values, len(arguments))
+        raise _Untraced
+
+    def _key(self, arguments: dict[str, Any], state: Sequence[Any]) -> Hashable:
+        device = _eager.common_device(self._name, arguments)
+        return device, *self._types(arguments).values(), *map(_facts, state)
+
+    def _arguments(self, structure: Any, values: Sequence[Any]) -> dict[str, Any]:
+        return dict(zip(self._names(structure), values, strict=False))
+
+    def _place(
+        self, structure: Any, leaves: list[Any], roots: list[Any]
+    ) -> tuple[str, _Traced | None]:
+        """A call's device. Without tensor arguments it takes a trace to find the state's."""
+        if not all(isinstance(leaf, float) for leaf in leaves):
+            return _eager.common_device(self._name, self._arguments(structure, leaves)), None
+        traced = self._trace(structure, leaves, roots, devices.target_of("cpu"), "cpu")
+        device = _eager.common_device(self._name, _placed(traced))
+        return device, traced if device == "cpu" else None
+
+    def _precompile(self, structure: Any, leaves: list[Any], roots: list[Any], to: Target) -> None:
+        """torch traces some code, such as `x[0] = 1`, differently on the meta device."""
+        artifact_of(self._trace(structure, leaves, roots, to, "cpu").graph, to)
+
+    def _variant_for(self, key: Any, guard: Guard, roots: list[Any]) -> _Variant:
+        variants = self._variants.setdefault(key, [])
+        for variant in variants:
+            if variant.guard.lines == guard.lines and not variant.guard.change(roots):
+                return variant
+        variants.append(variant := _Variant(guard, partial(self._check, key[0])))
+        return variant
+
+    def _add_entry(
+        self, variant: _Variant, arguments: dict[str, Any], traced: _Traced, device: str
+    ) -> None:
+        _eager.common_device(self._name, arguments | _placed(traced))
+        entry = _entry(traced, len(arguments), device)
+        key = self._key(arguments, [value for value, _ in traced.state.values()])
+        variant.entries.setdefault(key, []).append(entry)
+
+    def _note_trace(self, change: str | None) -> None:
+        self._traces_in_a_row += 1
+        if self._traces_in_a_row >= _PATIENCE:
+            cause = change or "a constant among its arguments, or a size that `dynamic` leaves out,"
+            status.slow_path(
+                f"{self._name} is compiled again at every call, since {cause} changes. Tensors,"
+                " and floats that are arguments, may change freely"
+            )
+
+    def _trace(
+        self, structure: Any, leaves: list[Any], roots: list[Any], target: Target, device: str
+    ) -> _Traced:
+        """Traces again if a strided argument turns out to matter, or state had to settle."""
+        arguments = self._arguments(structure, leaves)
+        types, strided, unsettled = self._types(arguments), frozenset[str](), False
+        families = set(map(arrays.family_of, leaves)) - {None}
+        on = "cpu" if families and arrays.torch_family() not in families else device
+        while True:
+            watch = Watch(roots)
+            try:
+                body = partial(self._watched, watch, structure)
+                graph = self._graph_of(body, types, target, on, strided)
+                guard, state = _finish(watch.state)
+            finally:
+                assigned, drawn = watch.assigned, watch.state.drawn_from()
+                watch.forget()
+            if drawn:
+                raise UnsupportedError(f"{self._name} cannot draw random numbers, as from {drawn}")
+            if assigned or ((changed := guard.change(roots)) and unsettled):
+                raise UnsupportedError(
+                    f"{self._name} changes {assigned or changed}, which a compiled function cannot"
+                    " do: update a tensor in place, or return the new value. If it is set only"
+                    " once, call the function once without km.jit"
+                )
+            self._refuse_autocast(graph, on)
+            matter = graph.contiguous & _strided(arguments)
+            if matter & strided:
+                raise ArgumentError(
+                    f"{self._name}: {min(matter & strided)}: expected a contiguous tensor, since"
+                    " what the function does depends on its strides"
+                )
+            if not (changed or matter):
+                return _Traced(graph, ResultViews(graph), guard, state, strided)
+            strided, unsettled = strided | matter, unsettled or bool(changed)
+
+    def _refuse_autocast(self, graph: Graph, device: str) -> None:
+        if graph.autocast and torch.is_autocast_enabled(torch.device(device).type):
+            raise UnsupportedError(
+                f"{self._name}: km.jit does not apply autocast, which may change {graph.autocast}:"
+                " convert the model, or call it with autocast disabled"
+            )
+
+    def _watched(self, watch: Watch, structure: Any, *leaves: Any) -> Any:
+        named = list(self._parts(structure))
+        labels = [name for name, part in named if part is OBJECT]
+        if unseen := [name for name in labels if name in self._dynamic]:
+            raise ArgumentError(
+                f"{self._name}: {unseen[0]}: expected tensors, or a list, tuple, NamedTuple or"
+                " dict of them, since `dynamic` names it"
+            )
+        is_bound = self.forward is not self._function or hasattr(self._function, "__self__")
+        with watch.watching():
+            function, *objects = watch.add_roots(["self" if is_bound else self._name, *labels])
+            for kind in {part[0] for _, part in named if part not in (LEAF, OBJECT)} - {None}:
+                watch.add_class(kind)
+            args, kwargs = join(structure, iter(leaves), iter(objects))
+            results = function(*args, **kwargs)
+        after: tuple[list[Any], list[Any]] = [], []
+        is_same = split((args, kwargs), *after) == structure
+        if not (is_same and all(map(is_, [*after[0], *after[1]], [*leaves, *objects]))):
+            watch.assigned = "a list or a dict among its arguments"
+        return results
+
+
+def _finish(state: State) -> tuple[Guard, dict[int, tuple[Any, Place]]]:
+    state.finish()
+    return state.guard.finish([place.source for _, place in state.leaves.values()]), state.leaves
+
+
+def _facts(value: Any) -> object:
+    """All that a trace may have learnt of a tensor or a weight in the function's state."""
+    if isinstance(value, Weight):
+        return value._key
+    if isinstance(value, Tensor) and not arrays.is_wrapper(type(value)):
+        return arrays.describe("a tensor that the function reads", value)[1]
+    return type(value)
+
+
+def _strided(arguments: dict[str, Any]) -> set[str]:
+    given = ((name, value) for name, value in arguments.items() if arrays.family_of(value))
+    return {name for name, value in given if not arrays.is_dense(arrays.describe(name, value)[1])}
+
+
+def _placed(traced: _Traced) -> dict[str, Any]:
+    """The state that must be on the call's device. torch lets a number stay on the host."""
+    used = set(map(id, traced.graph.captured))
+    return {
+        place.label: value
+        for value, place in traced.state.values()
+        if (id(value.buffers[0]) in used if isinstance(value, Weight) else id(value) in used)
+        and value.shape
+    }
+
+
+def _entry(traced: _Traced, count: int, device: str) -> _Entry:
+    sources: dict[int, tuple[int, int | None]] = {}
+    for position, (value, _) in enumerate(traced.state.values(), count):
+        if isinstance(value, Weight):
+            sources |= {id(buffer): (position, n) for n, buffer in enumerate(value.buffers)}
+        else:
+            sources[id(value)] = position, None
+
+    def source(array: Any) -> _Source:
+        is_astray = isinstance(array, Tensor) and not array.dim() and str(array.device) != device
+        if id(array) not in sources:  # A literal, or one that kernmill's own objects hold.
+            fixed = array.to(device) if isinstance(array, Tensor) else array
+            return lambda values: fixed
+        position, _ = found = sources[id(array)]
+        return (lambda values: values[position].to(device)) if is_astray else found
+
+    graph, target = traced.graph, devices.target_of(device)
+    program = Program(artifact_of(graph, target), device)
+    captured, layout = [*map(source, graph.captured)], target.weight_layout
+    return _Entry(program, traced.views, captured, layout, graph.contiguous, traced.strided)

@@ -1,0 +1,83 @@
+"""What shares memory in torch shares it in a compiled function, and what does not, does not."""
+
+import numpy as np
+import pytest
+import torch
+from torch.testing import assert_close
+
+import kernmill as km
+from kernmill import ops
+
+LAYOUTS = {
+    "dense": lambda memory: memory[:24].view(4, 6),
+    "sliced": lambda memory: memory.view(4, 8)[:, :6],
+    "transposed": lambda memory: memory[:24].view(6, 4).T,
+}
+
+
+def backend(function):
+    torch.compiler.reset()
+    return torch.compile(function, backend="kernmill", fullgraph=True)
+
+
+def normalize_compacted(x):
+    y = x.contiguous()
+    return ops.rms_norm(y, out=y)
+
+
+def compacted(x):
+    return x.contiguous()
+
+
+def views_of_an_argument(x):
+    return x[1:, 2], x.T, x.reshape(-1)
+
+
+def views_of_each_other(x):
+    y = ops.rms_norm(x)
+    return y[:, :4], y[1]
+
+
+def observed(function, layout):
+    """The results, and what a write to each changes of the others and of the argument."""
+    memory = torch.arange(32.0)
+    results = function(LAYOUTS[layout](memory))
+    results = results if isinstance(results, tuple) else (results,)
+    for result in results:
+        result += 1
+    return memory, results
+
+
+@pytest.mark.parametrize("route", [km.jit, backend], ids=["jit", "backend"])
+@pytest.mark.parametrize(
+    "function", [normalize_compacted, compacted, views_of_an_argument, views_of_each_other]
+)
+def test_memory_is_shared_as_in_torch(route, function):
+    compiled = route(function)
+    for layout in LAYOUTS:
+        assert_close(observed(compiled, layout), observed(function, layout))
+
+
+def test_views_follow_dynamic_sizes_and_serve_numpy():
+    last = km.jit(lambda x: x[-1], dynamic={"x": {0: "tokens"}})
+    for x in (torch.randn(5, 8)[:, :6], torch.randn(1, 6), np.ones((3, 6), np.float32)):
+        last(x)[:] = 7
+        assert (x[-1] == 7).all() and (x[:-1] != 7).all()
+
+
+@pytest.mark.parametrize(
+    ("function", "layout"),
+    [
+        (lambda x: x.reshape(-1).add_(1), "sliced"),
+        (lambda x: x[1:].contiguous().add_(1), "sliced"),
+        (lambda x: x.T.contiguous().add_(1), "transposed"),
+        (lambda x: x.as_strided((2, 2), (6, 1)) + 1, "sliced"),
+        (lambda x: x + x.stride(0), "sliced"),
+    ],
+)
+def test_what_other_strides_would_change_is_refused(function, layout):
+    compiled, memory = km.jit(function), torch.zeros(32)
+    assert_close(observed(compiled, "dense"), observed(function, "dense"))
+    with pytest.raises(km.ArgumentError, match="x: expected a contiguous tensor"):
+        compiled(LAYOUTS[layout](memory))
+    assert not memory.any()
