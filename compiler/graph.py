@@ -84,6 +84,9 @@ class Graph:
     autocast: str | None = None  # One of its torch ops that autocast might change.
     kernel: str | None = None
 
+    def ops(self) -> set[str]:
+        return {step.op for step in self.steps if isinstance(step, Call)}
+
     def flag(self, storage: Storage, **flags: bool) -> None:
         """Note a fact about a storage, if it is a tensor parameter."""
         for index, parameter in enumerate(self.parameters):

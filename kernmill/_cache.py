@@ -4,7 +4,7 @@ import errno
 import hashlib
 import os
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from functools import cache
@@ -62,10 +62,20 @@ def _using(choices: dict[str, str]) -> AbstractContextManager[object]:
     return tuning.using(choices)
 
 
-def fetch(name: str, description: str, target: Target, build: Callable[[], Artifact]) -> Artifact:
-    """The artifact for a description of a function, built now if the cache has no sound one."""
+def fetch(
+    name: str,
+    description: str,
+    target: Target,
+    build: Callable[[], Artifact],
+    ops: Container[str] = (),
+) -> Artifact:
+    """The artifact for a function, built now if the cache has no sound one.
+
+    The description of kernmill's own function is its signature, and that of a user's is its trace.
+    `ops` are those that it may call.
+    """
     choices = _tuning_file.read(folder(), target)  # Once: a tune may end at any time.
-    plugins = [PLUGINS[op] for op in sorted(PLUGINS) if op == name or f" {op}\n" in description]
+    plugins = [PLUGINS[op] for op in sorted(PLUGINS) if op in ops]
     facts = _generator_digest(), target, sorted(choices.items()), plugins, description
     key = hashlib.sha256(" ".join(map(str, facts)).encode())
     path = folder() / target.name / f"{name}-{key.hexdigest()[:32]}.vmfb"

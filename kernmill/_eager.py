@@ -108,7 +108,8 @@ def artifact_of(function: Function, target: Target) -> Artifact:
 
         return pipeline.back_end([pipeline.front_end(function, target)], target)
 
-    return _cache.fetch(function.name, f"{function.parameters} {function.kernel}", target, build)
+    description = f"{function.parameters} {function.kernel}"
+    return _cache.fetch(function.name, description, target, build, [function.name])
 
 
 def _on_meta(

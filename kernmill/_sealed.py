@@ -1,23 +1,20 @@
 """`km.jit` for kernmill's own functions, whose artifacts are found without a trace.
 
-A sealed function uses nothing but its arguments, the ops, and the code of its own file. So that
-file's text can stand in the key for the trace, which takes seconds to make.
+A sealed function uses nothing but its arguments and kernmill's source, which every key covers. So
+its signature finds its artifact, as an op's does.
 """
 
-import hashlib
-import inspect
 import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cached_property, partial
+from functools import partial
 from operator import itemgetter
 from typing import Any
 
-from kernmill import _cache, _eager
+from kernmill import _cache, _eager, ops
 from kernmill._jit import compiled
 from kernmill._jit.arguments import LEAF, join, split
-from kernmill.compiler.specs import OPS
 from kernmill.runtime import devices, memo
 from kernmill.runtime.artifact import Artifact
 from kernmill.runtime.manifest import ScalarParameter
@@ -81,14 +78,6 @@ class Sealed(compiled.Compiled):
         args, kwargs = join(structure, iter(leaves))
         return self._function(*args, **kwargs)
 
-    @cached_property
-    def _stand_in(self) -> str:
-        """For the trace. It names the ops as a trace does, so their plug-ins are in the key."""
-        module: Any = inspect.getmodule(self._function)
-        source = inspect.getsource(module)
-        used = "".join(f" {name}\n" for name in sorted(OPS) if f"ops.{name}(" in source)
-        return f"{hashlib.sha256(source.encode()).hexdigest()}\n{used}"
-
     def _artifact(
         self, structure: Any, types: dict[str, Any], target: Target, device: str
     ) -> Artifact:
@@ -98,8 +87,8 @@ class Sealed(compiled.Compiled):
 
         tensors = [f"{k}: {v}" for k, v in types.items() if not isinstance(v, ScalarParameter)]
         constants = re.sub(r"<class '(?:\w+\.)*(\w+)'>", r"\1", str(structure))
-        description = f"({', '.join(tensors)}) with {constants} {self._stand_in}"
-        return _cache.fetch(self._name, description, target, build)
+        description = f"({', '.join(tensors)}) with {constants}"
+        return _cache.fetch(self._name, description, target, build, ops.__all__)
 
     def _precompile(self, structure: Any, types: dict[str, Any], target: Target) -> None:
         job = partial(self._artifact, structure, types, target, "cpu")

@@ -20,6 +20,7 @@ from stand_in_entries import ARTIFACT, entries, fetch, files
 import kernmill as km
 from kernmill import _cache, _eager, _sources, ops
 from kernmill._cli import main
+from kernmill._sealed import Sealed
 from kernmill.compiler import pipeline
 from kernmill.runtime.artifact import Artifact
 from kernmill.targets import toolchain
@@ -188,6 +189,23 @@ def test_a_process_whose_source_has_changed_stores_nothing(cache, copy_of_the_so
     with pytest.warns(UserWarning, match="not cached: restart Python"):
         assert fetch() == ARTIFACT
     assert not files(cache)
+
+
+@pytest.mark.parametrize("kind", ["op", "jit", "sealed"])
+def test_the_key_covers_the_plug_ins_of_the_ops_that_are_used(kind, cache, monkeypatch):
+    def gate(x):
+        return ops.silu_and_mul(x)
+
+    def count(**plugins):
+        monkeypatch.setattr(_cache, "PLUGINS", plugins)
+        sealed = Sealed("gate", lambda part, x: gate(x), {}).bind(None)
+        function = {"op": gate, "jit": km.jit(gate), "sealed": sealed}[kind]
+        with km.precompile("host"):
+            function(torch.empty(2, 32, device="meta"))
+        return len(entries(cache))
+
+    assert count() == count(acme_unused=["1"]) == 1
+    assert count(silu_and_mul=["1"]) == 2 and count(silu_and_mul=["2"]) == 3
 
 
 def test_a_lock_dies_with_its_owner_even_if_a_child_lives_on(cache):

@@ -31,14 +31,16 @@ SERVE = """
 
 
 @pytest.mark.long
-def test_the_folder_serves_any_batch_without_a_compiler_or_a_trace(tmp_path, capsys):
+def test_the_folder_serves_any_batch_without_a_compiler_or_a_trace(tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("KERNMILL_CACHE", os.environ["KERNMILL_OBJECT_CACHE"])
+    monkeypatch.delenv("KERNMILL_OBJECT_CACHE")
     source, out, settings = tmp_path / "model", tmp_path / "out", dict(os.environ)
     tiny.config("qwen3", dtype="bfloat16").save_pretrained(source)
     options = "--quantize", "int4", "--act-quant", "int8", "--out", str(out)
     assert main(["compile", "--model", str(source), *options]) == 0
     printed, count = capsys.readouterr(), len(list(out.glob("*/*.vmfb")))
     assert f"{count}/{count}" in printed.err and f"KERNMILL_CACHE={out}" in printed.out
-    assert dict(os.environ) == settings
+    assert dict(os.environ) == settings and not (out / "objects").exists()
 
     tiny.model("qwen3", torch.bfloat16).save_pretrained(source)
     settings = {"KERNMILL_CACHE": out, "KERNMILL_JIT": 0, "cwd": Path(__file__).parent}

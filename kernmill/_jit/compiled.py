@@ -115,7 +115,7 @@ def artifact_of(graph: "Graph", target: Target) -> Artifact:
     """The key is the trace itself, so an edited helper or closure is never served stale."""
     dtype = torch.get_default_dtype()  # Which a trace's ops use without naming it.
     description = str(graph) + ("" if dtype is torch.float32 else f"with {dtype}\n")
-    return _cache.fetch(graph.name, description, target, lambda: build(graph, target))
+    return _cache.fetch(graph.name, description, target, lambda: build(graph, target), graph.ops())
 
 
 def build(graph: "Graph", target: Target) -> Artifact:

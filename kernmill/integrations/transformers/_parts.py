@@ -1,7 +1,7 @@
 """The parts of a model, as weights and the ops that use them. Tokens lie along the first axis.
 
-Each part compiles to one artifact, of microkernels alone. This file's text is in their keys, so
-they must use no code of ours from outside it but the ops.
+Each part compiles to one artifact, of microkernels alone. Its key is its signature, so it must
+read nothing but its arguments: no setting, and no code outside kernmill.
 """
 
 from typing import Any, NamedTuple
