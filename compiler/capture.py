@@ -10,7 +10,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Graph, Node
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_map
 
 from kernmill.compiler.aliasing import RELABELS
 from kernmill.compiler.opaque import torch_dtype
@@ -45,9 +45,14 @@ class Capture(TorchFunctionMode):
             raise UnsupportedError("a compiled function cannot give a tensor other memory")
         elif func in RELABELS and not isinstance(args[0], FakeTensor):
             raise UnsupportedError("a compiled function cannot reshape its state in place")
-        args, kwargs = tree_map_only(Tensor, self.stand_in, (args, kwargs or {}))
+        args, kwargs = tree_map(self._traced, (args, kwargs or {}))
         result = func(*args, **kwargs)
         return self._tensors.get(id(result), result)  # So that `self.n += 1` rebinds nothing.
+
+    def _traced(self, value: Any) -> Any:
+        if isinstance(value, slice):
+            return slice(*map(self._traced, (value.start, value.stop, value.step)))
+        return self.stand_in(value) if isinstance(value, Tensor) else value
 
     def stand_in(self, array: Any) -> Tensor:
         if isinstance(array, FakeTensor):

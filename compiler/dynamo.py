@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, fx
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._guards import TracingContext
+from torch.autograd import grad_mode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 from torch.utils._sympy.interp import sympy_interp
@@ -78,6 +79,21 @@ def retrace(module: fx.GraphModule, strided: Container[str] = ()) -> Retraced:
         lambda args: anchor or [_permute(args[n], order) for n, order in orders.items()],
         _finisher(nodes, returned),
     )
+
+
+def disables_grad(module: fx.GraphModule) -> bool:
+    """Whether a graph does all its work inside `torch.no_grad()`, or the like."""
+    enabled, scopes = True, []
+    for node in module.graph.nodes:
+        if node.target is torch._C._set_grad_enabled:
+            enabled = bool(node.args[0])
+        elif node.target is grad_mode._enter_inference_mode:
+            scopes.append(node.args[0])
+        elif node.target is grad_mode._exit_inference_mode:
+            scopes.pop()
+        elif node.op.startswith("call") and enabled and not any(scopes[-1:]):
+            return False
+    return True
 
 
 def _refuse_autocast(module: fx.GraphModule) -> None:

@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import torch
+
 from kernmill import _cache
 from kernmill._jit import compiled
 from kernmill._jit.views import ResultViews
@@ -46,6 +48,8 @@ def compile_graph(module: Any, inputs: Sequence[Any], **options: Any) -> Callabl
     device = devices.canonical(found.device)
     program = Program(artifact(devices.target_of(device)), device)
     run = memo.memoized(partial(views.check, program))
+    if torch.is_grad_enabled() and dynamo.disables_grad(module):
+        run = torch.no_grad()(run)
     select, finish = found.select, found.finish
     captured = [tensor.to(device) for tensor in graph.captured]
     return lambda *args: finish(args, run([*select(args), *captured]))

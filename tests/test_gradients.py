@@ -69,6 +69,14 @@ def test_forward_works_and_backward_raises(route):
     assert torch.equal(torch.autograd.grad((x * constant).sum(), x)[0], constant)
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_function_that_disables_grad_itself_gives_constants(mode):
+    x, function = torch.randn(2, 8, requires_grad=True), mode()(norm)
+    for compiled in km.jit(function), torch.compile(lambda x: function(x), backend="kernmill"):
+        assert not compiled(x).requires_grad
+    assert km.jit(lambda x: norm(function(x) + x))(x).requires_grad
+
+
 def test_a_loaded_library_and_a_modules_parameters(tmp_path):
     (spec := tmp_path / "spec.toml").write_text(
         '[kernels.norm]\nop = "rms_norm"\nx = "f32[tokens, 8]"\n'

@@ -235,6 +235,41 @@ def test_equal_constants_of_other_types_differ():
         assert_close(by_key(ids, {holder.value: None}), ids + holder.value)
 
 
+def test_the_grad_mode_and_the_identity_of_arguments_are_followed():
+    compiled = km.jit(lambda x, y: x * (1 if x is y or torch.is_grad_enabled() else 2))
+    assert torch.equal(compiled(X, X), X) and torch.equal(compiled(X, X + 0), X * 2)
+    with torch.enable_grad():
+        assert torch.equal(compiled(X, X + 0), X)
+
+
+def test_what_is_set_on_a_tensor_is_followed_or_refused():
+    tagged = X.clone()
+    compiled = km.jit(lambda x: x * getattr(tagged, "gain", 1))
+    assert torch.equal(compiled(X), X)
+    tagged.gain = 2
+    assert torch.equal(compiled(X), X * 2)
+    with pytest.raises(km.UnsupportedError, match=r"x\.gain"):
+        km.jit(lambda x: x * getattr(x, "gain", 1))(tagged)
+
+
+def test_a_value_that_a_trace_would_fix_or_miss_is_refused():
+    count, local = torch.tensor(1), threading.local()
+    local.gain = 2
+    with pytest.raises(km.Error, match=r"value|data"):
+        km.jit(lambda x: x[:count] * 2)(X)
+    with pytest.raises(km.UnsupportedError, match="local to a thread"):
+        km.jit(lambda x: x * getattr(local, "gain", 1))(X)
+
+
+def test_caches_of_functools_keep_no_stand_in():
+    class Tables:
+        ones = functools.cached_property(lambda self: torch.ones(4))
+
+    tables, steps = Tables(), functools.cache(torch.arange)
+    function = lambda x: x * tables.ones + steps(4)  # noqa: E731
+    assert_close(km.jit(function)(X), function(X))
+
+
 def test_the_default_dtype_is_followed():
     function, ids = lambda x: (x / 3).float(), torch.arange(3)
     compiled = km.jit(function)

@@ -2,22 +2,18 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from operator import is_
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, get_default_dtype
+from torch import Tensor, get_default_dtype, is_grad_enabled
 from torch._C import _is_any_autocast_enabled
 
 from kernmill import _cache, _eager
-from kernmill._jit.arguments import LEAF, OBJECT, join, split
-from kernmill._jit.compiled import Compiled, Dynamic, artifact_of
+from kernmill._jit.arguments import split
+from kernmill._jit.compiled import Dynamic, artifact_of
 from kernmill._jit.guard import Guard
-from kernmill._jit.state import Place, State
+from kernmill._jit.tracer import Traced, Tracer, strided_among, twins_among
 from kernmill._jit.views import ResultViews
-from kernmill._jit.watch import Watch
-from kernmill.compiler.graph import Graph
-from kernmill.errors import ArgumentError, UnsupportedError
 from kernmill.runtime import arrays, devices, memo, status
 from kernmill.runtime.program import Program
 from kernmill.runtime.unrolled import Unrolled
@@ -35,14 +31,6 @@ class _Untraced(Exception):
     """No trace of a variant is for tensors like these."""
 
 
-class _Traced(NamedTuple):
-    graph: Graph
-    views: ResultViews
-    guard: Guard
-    state: dict[int, tuple[Any, Place]]  # What the guard returns, by id.
-    strided: frozenset[str]  # The arguments that it took for not contiguous.
-
-
 class _Entry(NamedTuple):
     """A trace as it runs. Its values are the leaves of the arguments, and then of the state."""
 
@@ -52,6 +40,7 @@ class _Entry(NamedTuple):
     layout: str  # Of its weights.
     contiguous: set[str]
     strided: frozenset[str]
+    disables_grad: bool
 
     def check(self, values: Sequence[Any], count: int) -> memo.Caller:
         code, given = Unrolled(len(values)), [f"v{number}" for number in range(count)]
@@ -66,6 +55,8 @@ class _Entry(NamedTuple):
         code.add(f"return [{', '.join(given)}]")
         select = code.function()
         call = self.views.check(self.program, select(values))
+        if self.disables_grad:
+            call = torch.no_grad()(call)
         return call if len(given) == count == len(values) else lambda values: call(select(values))
 
 
@@ -77,8 +68,8 @@ class _Variant:
         self.entries: dict[Hashable, list[_Entry]] = {}
 
 
-class Guarded(Compiled):
-    """Its roots are the function, and then the objects among its arguments."""
+class Guarded(Tracer):
+    """Finds the trace that is right for a call, or makes it."""
 
     def __init__(self, function: Callable[..., Any], dynamic: Dynamic) -> None:
         super().__init__(function, dynamic)
@@ -90,7 +81,8 @@ class Guarded(Compiled):
         leaves: list[Any] = []
         roots = [self._function]
         structure = split((args, kwargs), leaves, roots)
-        key = structure, get_default_dtype(), _is_any_autocast_enabled()
+        twins = self._compares and twins_among(leaves)
+        key = structure, twins, get_default_dtype(), is_grad_enabled(), _is_any_autocast_enabled()
         who = key, *map(id, roots)
         latest = self._latest.get(who)
         if latest and (result := self._try(latest, leaves, roots)) is not _Untraced:
@@ -107,7 +99,12 @@ class Guarded(Compiled):
             return _cache.on_meta(build, partial(self._function, *args, **kwargs))
         traced = traced or self._trace(structure, leaves, roots, devices.target_of(device), device)
         state = [value for value, _ in traced.state.values()]
-        variant = self._latest[who] = self._variant_for(key, traced.guard, roots)
+        key = (
+            structure,
+            self._compares and twins_among(leaves),
+            *key[2:],
+        )  # The trace may have found so.
+        variant = self._latest[key, *who[1:]] = self._variant_for(key, traced.guard, roots)
         self._add_entry(variant, self._arguments(structure, leaves), traced, device)
         self._note_trace(latest.guard.change(roots) if latest else None)
         return variant.call(leaves + state)
@@ -126,7 +123,7 @@ class Guarded(Compiled):
 
     def _check(self, structure: Any, variant: _Variant, values: Sequence[Any]) -> memo.Caller:
         arguments = self._arguments(structure, values)
-        strided = _strided(arguments)
+        strided = strided_among(arguments)
         for entry in variant.entries.get(self._key(arguments, values[len(arguments) :]), ()):
             if entry.strided <= strided and not entry.contiguous & strided:
                 return entry.check(values, len(arguments))
@@ -136,12 +133,9 @@ class Guarded(Compiled):
         device = _eager.common_device(self._name, arguments)
         return device, *self._types(arguments).values(), *map(_facts, state)
 
-    def _arguments(self, structure: Any, values: Sequence[Any]) -> dict[str, Any]:
-        return dict(zip(self._names(structure), values, strict=False))
-
     def _place(
         self, structure: Any, leaves: list[Any], roots: list[Any]
-    ) -> tuple[str, _Traced | None]:
+    ) -> tuple[str, Traced | None]:
         """A call's device. Without tensor arguments it takes a trace to find the state's."""
         if not all(isinstance(leaf, float) for leaf in leaves):
             return _eager.common_device(self._name, self._arguments(structure, leaves)), None
@@ -162,7 +156,7 @@ class Guarded(Compiled):
         return variant
 
     def _add_entry(
-        self, variant: _Variant, arguments: dict[str, Any], traced: _Traced, device: str
+        self, variant: _Variant, arguments: dict[str, Any], traced: Traced, device: str
     ) -> None:
         _eager.common_device(self._name, arguments | _placed(traced))
         entry = _entry(traced, len(arguments), device)
@@ -178,75 +172,6 @@ class Guarded(Compiled):
                 " and floats that are arguments, may change freely"
             )
 
-    def _trace(
-        self, structure: Any, leaves: list[Any], roots: list[Any], target: Target, device: str
-    ) -> _Traced:
-        """Traces again if a strided argument turns out to matter, or state had to settle."""
-        arguments = self._arguments(structure, leaves)
-        types, strided, unsettled = self._types(arguments), frozenset[str](), False
-        families = set(map(arrays.family_of, leaves)) - {None}
-        on = "cpu" if families and arrays.torch_family() not in families else device
-        while True:
-            watch = Watch(roots)
-            try:
-                body = partial(self._watched, watch, structure)
-                graph = self._graph_of(body, types, target, on, strided)
-                guard, state = _finish(watch.state)
-            finally:
-                assigned, drawn = watch.assigned, watch.state.drawn_from()
-                watch.forget()
-            if drawn:
-                raise UnsupportedError(f"{self._name} cannot draw random numbers, as from {drawn}")
-            if assigned or ((changed := guard.change(roots)) and unsettled):
-                raise UnsupportedError(
-                    f"{self._name} changes {assigned or changed}, which a compiled function cannot"
-                    " do: update a tensor in place, or return the new value. If it is set only"
-                    " once, call the function once without km.jit"
-                )
-            self._refuse_autocast(graph, on)
-            matter = graph.contiguous & _strided(arguments)
-            if matter & strided:
-                raise ArgumentError(
-                    f"{self._name}: {min(matter & strided)}: expected a contiguous tensor, since"
-                    " what the function does depends on its strides"
-                )
-            if not (changed or matter):
-                return _Traced(graph, ResultViews(graph), guard, state, strided)
-            strided, unsettled = strided | matter, unsettled or bool(changed)
-
-    def _refuse_autocast(self, graph: Graph, device: str) -> None:
-        if graph.autocast and torch.is_autocast_enabled(torch.device(device).type):
-            raise UnsupportedError(
-                f"{self._name}: km.jit does not apply autocast, which may change {graph.autocast}:"
-                " convert the model, or call it with autocast disabled"
-            )
-
-    def _watched(self, watch: Watch, structure: Any, *leaves: Any) -> Any:
-        named = list(self._parts(structure))
-        labels = [name for name, part in named if part is OBJECT]
-        if unseen := [name for name in labels if name in self._dynamic]:
-            raise ArgumentError(
-                f"{self._name}: {unseen[0]}: expected tensors, or a list, tuple, NamedTuple or"
-                " dict of them, since `dynamic` names it"
-            )
-        is_bound = self.forward is not self._function or hasattr(self._function, "__self__")
-        with watch.watching():
-            function, *objects = watch.add_roots(["self" if is_bound else self._name, *labels])
-            for kind in {part[0] for _, part in named if part not in (LEAF, OBJECT)} - {None}:
-                watch.add_class(kind)
-            args, kwargs = join(structure, iter(leaves), iter(objects))
-            results = function(*args, **kwargs)
-        after: tuple[list[Any], list[Any]] = [], []
-        is_same = split((args, kwargs), *after) == structure
-        if not (is_same and all(map(is_, [*after[0], *after[1]], [*leaves, *objects]))):
-            watch.assigned = "a list or a dict among its arguments"
-        return results
-
-
-def _finish(state: State) -> tuple[Guard, dict[int, tuple[Any, Place]]]:
-    state.finish()
-    return state.guard.finish([place.source for _, place in state.leaves.values()]), state.leaves
-
 
 def _facts(value: Any) -> object:
     """All that a trace may have learnt of a tensor or a weight in the function's state."""
@@ -257,12 +182,7 @@ def _facts(value: Any) -> object:
     return type(value)
 
 
-def _strided(arguments: dict[str, Any]) -> set[str]:
-    given = ((name, value) for name, value in arguments.items() if arrays.family_of(value))
-    return {name for name, value in given if not arrays.is_dense(arrays.describe(name, value)[1])}
-
-
-def _placed(traced: _Traced) -> dict[str, Any]:
+def _placed(traced: Traced) -> dict[str, Any]:
     """The state that must be on the call's device. torch lets a number stay on the host."""
     used = set(map(id, traced.graph.captured))
     return {
@@ -273,7 +193,7 @@ def _placed(traced: _Traced) -> dict[str, Any]:
     }
 
 
-def _entry(traced: _Traced, count: int, device: str) -> _Entry:
+def _entry(traced: Traced, count: int, device: str) -> _Entry:
     sources: dict[int, tuple[int, int | None]] = {}
     for position, (value, _) in enumerate(traced.state.values(), count):
         if isinstance(value, Weight):
@@ -292,4 +212,12 @@ def _entry(traced: _Traced, count: int, device: str) -> _Entry:
     graph, target = traced.graph, devices.target_of(device)
     program = Program(artifact_of(graph, target), device)
     captured, layout = [*map(source, graph.captured)], target.weight_layout
-    return _Entry(program, traced.views, captured, layout, graph.contiguous, traced.strided)
+    return _Entry(
+        program,
+        traced.views,
+        captured,
+        layout,
+        graph.contiguous,
+        traced.strided,
+        traced.disables_grad,
+    )

@@ -2,6 +2,7 @@
 
 import argparse
 import copy
+import gc
 import os
 import pickle
 import random
@@ -13,7 +14,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from contextvars import ContextVar
 from enum import Enum
-from functools import partial
+from functools import cached_property, partial
 from operator import is_
 from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
@@ -34,7 +35,10 @@ _LIBRARIES = sys.stdlib_module_names | {
     *("kernmill", "torch", "torchgen", "sympy", "mpmath", "numpy", "ml_dtypes"),
     *("optree", "typing_extensions"),
 }
-_RECORDS = torch.nn.Module, argparse.Namespace, UserDict, UserList, ChainMap  # But for these.
+_RECORDS = (  # But for these.
+    *(torch.nn.Module, argparse.Namespace, UserDict, UserList, ChainMap),
+    *(weakref.WeakKeyDictionary, weakref.WeakValueDictionary),
+)
 _CONTAINERS = list, tuple, dict, set, deque, MappingProxyType
 _COPIED = list, dict, OrderedDict, defaultdict, set, deque
 _WRAPPERS: dict[type, tuple[str, ...]] = {
@@ -43,6 +47,7 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
     property: ("fget",),
     SimpleNamespace: ("__dict__",),
     threading.local: ("__dict__",),
+    cached_property: ("func",),
 }
 _GENERATORS = random.Random, np.random.Generator, np.random.RandomState
 _SHARED_GENERATORS = {"random": random._inst, "np.random": np.random.mtrand._rand}
@@ -96,10 +101,11 @@ class State:
         self._live: dict[object, _Live] = {}
         self._generators: list[tuple[str, Any, bytes]] = []
         self._shared_generators = [(n, g, pickle.dumps(g)) for n, g in _SHARED_GENERATORS.items()]
+        self._caches: list[Any] = []  # Of `functools`.
         self._functions: dict[CodeType, list[tuple[Any, Place]]] = {}  # Those yet to be called.
         self._entered: set[CodeType] = set()
-        self._names = {"__call__"}
-        self._namespaces: dict[int, tuple[Any, str]] = {}
+        self.names = {"__call__"}  # All that occur in the code that has run.
+        self.namespaces: dict[int, tuple[Any, str]] = {}
         self._postponed: list[Callable[[], object]] = []
 
     def add(self, value: Any, place: Place, *, private: bool = False) -> Any:
@@ -129,7 +135,7 @@ class State:
         guard, kind = self.guard, type(value)
         if issubclass(kind, torch.Tensor | Weight):  # The memo of calls checks their types.
             self.leaves[id(value)] = value, place
-            if kind is not Weight and vars(value):
+            if isinstance(value, torch.Tensor) and vars(value):
                 self._add_items(vars(value), place.attribute("__dict__"), private=False)
             return
         guard.has_type(place.source, kind, place.label)
@@ -158,6 +164,8 @@ class State:
         kind: Any = type(value)
         if isinstance(generator := getattr(value, "__self__", value), _GENERATORS):
             self._generators.append((place.label, generator, pickle.dumps(generator)))
+        if hasattr(kind, "cache_clear"):
+            self._caches.append(value)
         if isinstance(value, np.ndarray | bytearray):
             self.guard.equals(place.source, value.copy(), place.label)
         elif kind.__eq__ is object.__eq__ or kind.__hash__ is None:
@@ -265,15 +273,15 @@ class State:
     def add_namespace(self, space: Any, label: str) -> None:
         """No hook sees a read from a module or a class, so all names in the traced code count."""
         for each in space.__mro__ if isinstance(space, type) else [space]:
-            if id(each) in self._namespaces or (isinstance(each, type) and is_library_class(each)):
+            if id(each) in self.namespaces or (isinstance(each, type) and is_library_class(each)):
                 continue
-            self._namespaces[id(each)] = each, label
-            self._look_up(each, label, self._names)
+            self.namespaces[id(each)] = each, label
+            self._look_up(each, label, self.names)
 
     def add_names(self, names: Iterable[str]) -> None:
-        new = {name for name in names if name not in self._names}
-        self._names |= new
-        for space, label in list(self._namespaces.values()):
+        new = {name for name in names if name not in self.names}
+        self.names |= new
+        for space, label in list(self.namespaces.values()):
             self._look_up(space, label, new)
 
     def _look_up(self, space: Any, label: str, names: set[str]) -> None:
@@ -291,6 +299,9 @@ class State:
 
         Other changes stay, since they may be another thread's. The guard finds them.
         """
+        for cache in self._caches:
+            if _holds_stand_in(gc.get_referents(cache)):
+                cache.cache_clear()
         twins = ((label, self._copies[id(original)], was) for label, original, was in self._copied)
         assigned = [label for label, twin, was in twins if not _same(_contents(twin), was)]
         for live in self._live.values():
@@ -301,13 +312,17 @@ class State:
 
     def drawn_from(self) -> str | None:
         """A generator of random numbers that has moved on."""
-        known = self._generators + self._shared_generators * ("random" in self._names)
+        known = self._generators + self._shared_generators * ("random" in self.names)
         return next((label for label, g, was in known if pickle.dumps(g) != was), None)
 
     def finish(self) -> None:
         """Once the tracer is done, which for a while replaces some of the libraries' functions."""
         while self._postponed:
             self._postponed.pop()()
+        if not self.names.isdisjoint(("getattr", "hasattr")):  # It may ask for what a tensor lacks.
+            for value, place in self.leaves.values():
+                if isinstance(value, torch.Tensor) and not vars(value):
+                    self.guard.fail_if(f"{place.source}.__dict__", place.label)
         if len(self.objects) > 1:
             ids = ", ".join(f"id({place.source})" for place in self.objects.values())
             self.guard.fail_if(f"len({{{ids}}}) != {len(self.objects)}", "an object's identity")

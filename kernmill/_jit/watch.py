@@ -11,6 +11,8 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cached_property
+from itertools import pairwise
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
@@ -33,6 +35,7 @@ class Watch:
         self._roots = roots
         self.state = State(len(roots), lambda found: self._hook(type(found)))
         self.assigned: str | None = None  # Something that the function has assigned.
+        self.compares = False  # Whether its code has an `is` between two variables.
         self._thread: int | None = None  # None while the hooks themselves run.
         self._is_over = False
         self._undo, self._classes = ExitStack(), set[type]()
@@ -93,9 +96,11 @@ class Watch:
                     self._follow(code, scope)
 
     def _follow(self, code: CodeType, scope: dict[str, Any]) -> None:
-        for instruction in dis.get_instructions(code):
+        for previous, instruction in pairwise(dis.get_instructions(code)):
             name = instruction.argval
-            if instruction.opname in _GLOBAL_OPS:
+            if instruction.opname == "IS_OP":
+                self.compares |= previous.opname != "LOAD_CONST"
+            elif instruction.opname in _GLOBAL_OPS:
                 if name in scope or instruction.opname != "LOAD_GLOBAL":  # Else it is a builtin.
                     self.state.add_global(scope, name, name)
             elif instruction.opname == "IMPORT_NAME" and name in sys.modules:
@@ -142,9 +147,11 @@ class Watch:
         if key not in self._read:
             with self._paused():
                 self._read[key] = self._guard_attribute(found, name, get)
-        if (value := self._written.get(key, self._read[key])) is MISSING:
-            return get(found, name)  # A method, a property, or an AttributeError.
-        return value
+        if (value := self._written.get(key, self._read[key])) is not MISSING:
+            return value
+        if isinstance(inherited := _inherited(type(found), name), cached_property):
+            return inherited.func(found)  # Which would otherwise assign the attribute.
+        return get(found, name)  # A method, a property, or an AttributeError.
 
     def _guard_attribute(self, found: Any, name: str, get: Callable[[Any, str], Any]) -> Any:
         """Follows Python's order of look-up, then a module's. Gives the object's own value."""
