@@ -99,11 +99,8 @@ class Guarded(Tracer):
             return _cache.on_meta(build, partial(self._function, *args, **kwargs))
         traced = traced or self._trace(structure, leaves, roots, devices.target_of(device), device)
         state = [value for value, _ in traced.state.values()]
-        key = (
-            structure,
-            self._compares and twins_among(leaves),
-            *key[2:],
-        )  # The trace may have found so.
+        twins = self._compares and twins_among(leaves)  # Only a trace finds out that it compares.
+        key = structure, twins, *key[2:]
         variant = self._latest[key, *who[1:]] = self._variant_for(key, traced.guard, roots)
         self._add_entry(variant, self._arguments(structure, leaves), traced, device)
         self._note_trace(latest.guard.change(roots) if latest else None)

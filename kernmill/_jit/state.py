@@ -10,7 +10,7 @@ import sys
 import threading
 import weakref
 from collections import ChainMap, OrderedDict, UserDict, UserList, defaultdict, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
 from contextvars import ContextVar
 from enum import Enum
@@ -121,13 +121,14 @@ class State:
             self.guard.is_same(source, value, label)
         elif id(value) in self._seen:
             self.guard.fail_if(f"{source} is not {self._seen[id(value)][1]}", label)
-        elif kind in _COPIED and not value:  # As a module's hooks mostly are.
-            self.guard.fail_if(f"len({source})", label)
+        elif kind in _COPIED and not value:
+            is_hooks = kind is OrderedDict and label.endswith("_hooks")  # Which stay dicts.
+            self.guard.fail_if(source if is_hooks else f"len({source})", label)
             self._protect(value, label, private)
         else:
             place = Place(self.guard.bind(source, label), label)
-            if not issubclass(kind, tuple | MethodType):  # Whose identity means nothing.
-                self._seen[id(value)] = value, place.source
+            if kind is not MethodType and (kind.__dictoffset__ or not issubclass(kind, tuple)):
+                self._seen[id(value)] = value, place.source  # The others' identity means nothing.
             self._add_new(value, place, private)
         return self._copies.get(id(value), value) if private else value
 
@@ -161,14 +162,14 @@ class State:
             self._add_opaque(value, place)
 
     def _add_opaque(self, value: Any, place: Place) -> None:
-        kind: Any = type(value)
+        kind = type(value)
         if isinstance(generator := getattr(value, "__self__", value), _GENERATORS):
             self._generators.append((place.label, generator, pickle.dumps(generator)))
         if hasattr(kind, "cache_clear"):
             self._caches.append(value)
         if isinstance(value, np.ndarray | bytearray):
             self.guard.equals(place.source, value.copy(), place.label)
-        elif kind.__eq__ is object.__eq__ or kind.__hash__ is None:
+        elif _is_own_id(value) or not isinstance(value, Hashable):
             self.guard.is_same(place.source, value, place.label, weakly=True)
         else:
             self.guard.equals(place.source, value, place.label)
@@ -324,8 +325,17 @@ class State:
                 if isinstance(value, torch.Tensor) and not vars(value):
                     self.guard.fail_if(f"{place.source}.__dict__", place.label)
         if len(self.objects) > 1:
-            ids = ", ".join(f"id({place.source})" for place in self.objects.values())
+            ids = ", ".join(
+                place.source if _is_own_id(self._seen[key][0]) else f"id({place.source})"
+                for key, place in self.objects.items()
+            )
             self.guard.fail_if(f"len({{{ids}}}) != {len(self.objects)}", "an object's identity")
+
+
+def _is_own_id(value: Any) -> bool:
+    """Whether a set tells such objects apart by identity, which is quicker than by `id`."""
+    kind: Any = type(value)
+    return kind.__hash__ is object.__hash__ and kind.__eq__ is object.__eq__
 
 
 def _contents(container: Any) -> list[Any]:

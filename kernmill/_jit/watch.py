@@ -131,7 +131,10 @@ class Watch:
                 self._written[id(found), name] = value
 
         def delete_hook(found: Any, name: str) -> None:
-            return assign_hook(found, name, MISSING) if is_watched(found) else delete(found, name)
+            if is_watched(found):
+                assign_hook(found, name, MISSING)
+            else:
+                delete(found, name)
 
         hooks: Any = get_hook, assign_hook, delete_hook
         for name, hook, original in zip(_HOOKS, hooks, (get, assign, delete), strict=True):
