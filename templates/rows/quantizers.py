@@ -64,6 +64,7 @@ def _dynamic(
         least_crew=group // 8 if shared else 1,
         faults=faults,
         group=group,
+        marks_nan=call.op == "quantize_rows" and codes != "fp8",  # Those codes cannot hold it.
         swizzled=call.op == "_quantize_swizzled",
         truncate=bool(call["truncate"]),
         power_of_two=bool(call["power_of_two"]),

@@ -54,3 +54,16 @@ def test_they_have_no_part_in_a_scale_that_all_rows_share(backend, encoding, inp
         torch.testing.assert_close(result, expected, rtol=0, atol=0, equal_nan=True)
         x[1, 7] = math.inf
         assert not backend("linear", args | {"x": x})[1].isfinite().any()
+
+
+@on("host", "emulated")
+@pytest.mark.parametrize(
+    "options",
+    [{"format": "int8", "group": 32}, {"format": "int8", "zero_point": True}, {"format": "nvfp4"}],
+    ids=["int8", "zero_point", "nvfp4"],
+)
+def test_codes_that_cannot_be_nan_get_a_scale_that_is(backend, options):
+    x, more = randn(F16, 3, 96), {"global_scale": torch.ones(1)} if "nvfp4" in str(options) else {}
+    x[1, 70] = math.nan
+    scales = backend("quantize_rows", {"x": x} | options | more)[1].float()
+    assert scales.isnan().nonzero().tolist() == [[1, 70 * scales.shape[1] // 96]]
