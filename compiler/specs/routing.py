@@ -68,7 +68,7 @@ def select_experts(
     The weights are the scores, made to sum to one by `renormalize`, times `scale`.
     """
     scores = _SCORINGS[scoring](logits.float())
-    by_logits = scoring == "softmax" and bias is None and group_k == 1  # They never underflow.
+    by_logits = bias is None and group_k == 1  # Scores saturate and underflow, and logits do not.
     keys = logits.float() if by_logits else scores if bias is None else scores + bias
     grouped = keys.unflatten(-1, (groups, -1))
     kept = _best(grouped.gather(-1, _best(grouped, group_k)).sum(-1), top_groups).sort().values
@@ -115,7 +115,12 @@ def _route(
     renormalize: bool,
     bias: Tensor | None = None,
 ) -> None:
-    """`select_experts` in place. `places` gets each choice's position in a [k, tokens] matrix."""
+    """`select_experts` in place. `places` gets each choice's position in a [k, tokens] matrix.
+
+    As in vLLM, sigmoids rank as they are rounded.
+    """
+    if scoring == "sigmoid" and bias is None:
+        bias = logits.new_zeros(logits.shape[1])
     tokens, k = ids.shape
     weights[:], ids[:] = select_experts.definition(
         logits, k, scoring=scoring, bias=bias, renormalize=renormalize

@@ -11,6 +11,8 @@ def _select(call: Call, target: Target) -> Iterator[Launch]:
     weights, ids = (call[name] or call[f"{name}_out"] for name in ("weights", "ids"))
     experts, k = call["logits"].shape[-1], ids.shape[-1]
     scoring, groups = call.args.get("scoring", "softmax"), call["groups"] or 1
+    # Otherwise logits rank as the scores do, but neither saturate nor underflow.
+    by_scores = call["bias"] or call["group_k"] == 2 or (call.op, scoring) == ("_route", "sigmoid")
     yield Launch(
         "moe/select.cc.j2",
         units=ids.rows,
@@ -21,8 +23,7 @@ def _select(call: Call, target: Target) -> Iterator[Launch]:
             "experts": experts,
             "k": k,
             "scoring": scoring,
-            # They rank as the probabilities do, and never underflow.
-            "by_logits": scoring == "softmax" and not call["bias"] and call["group_k"] != 2,
+            "by_logits": not by_scores,
             "groups": groups,
             "top_groups": call["top_groups"] or groups,
             "group_k": call["group_k"],

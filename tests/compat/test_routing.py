@@ -131,3 +131,11 @@ def test_moe_sum(call):
 def test_bad_options_are_named(options):
     with pytest.raises(km.ArgumentError, match=f"select_experts: {next(iter(options))}: expected"):
         ops.select_experts(torch.ones(1, 8), **{"k": 1} | options)
+
+
+def test_where_sigmoids_round_to_one_each_router_ranks_as_its_engine_does(call):
+    logits = torch.zeros(2, 16)
+    logits[0, 2], logits[0, 9], logits[1] = 18, 30, torch.arange(16) - 200
+    weights, ids = call(sglang.topk_sigmoid_cpu, logits, logits, 1, False)
+    assert ids.tolist() == [[9], [15]] and weights[0] == 1
+    assert route(call, vllm.topk_sigmoid, logits[:1], 1, False)[1].item() == 2
