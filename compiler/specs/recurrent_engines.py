@@ -6,11 +6,41 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kernmill.compiler.specs.recurrent import DYNAMIC, SCAN, scan_rules, selective_scan
+from kernmill.compiler.specs.recurrent import (
+    DYNAMIC,
+    SCAN,
+    causal_conv1d,
+    scan_rules,
+    selective_scan,
+)
 from kernmill.compiler.specs.spec import Inference, Scalar, op
 from kernmill.errors import ArgumentError
 
 _COLUMNS = ("initial_column", "first_column", "last_column")
+
+
+@op(
+    types={**causal_conv1d.types, "states": "float[all_slots, history, dim]"},
+    results=causal_conv1d.results,
+    dynamic=DYNAMIC,
+    writes=("states",),
+    pinned=("states",),
+    rules=causal_conv1d.rules,
+)
+def _conv_transposed_states(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    states: Tensor,
+    *,
+    activation: str | None = None,
+    query_start: Tensor | None = None,
+    slots: Tensor | None = None,
+    has_state: Tensor | None = None,
+) -> Tensor:
+    """`causal_conv1d`, for states in which each earlier input's channels lie together."""
+    sequences = {"query_start": query_start, "slots": slots, "has_state": has_state}
+    return causal_conv1d.definition(x, weight, bias, states.mT, activation=activation, **sequences)
 
 
 def _scan_rules(call: Inference) -> None:

@@ -23,6 +23,7 @@ def _conv(call: Call, target: Target) -> Iterator[Launch]:
             "dim": dim,
             "width": width,
             "activation": call["activation"],
+            "transposed": call.op == "_conv_transposed_states",
             "held": held,
             "chunk": chunk,
         },
@@ -31,4 +32,7 @@ def _conv(call: Call, target: Target) -> Iterator[Launch]:
     )
 
 
-KERNELS = (Kernel("causal_conv1d", "window", "tuned", _conv),)
+KERNELS = tuple(
+    Kernel(op, "window", "tuned", sequences.cleared(_conv))
+    for op in ("causal_conv1d", "_conv_transposed_states")
+)

@@ -87,7 +87,7 @@ def _tensor_cores(call: Call, target: Target) -> Iterator[str]:
 
 
 KERNELS = (
-    Kernel("gated_delta_rule", "vector", "tuned", _on_cpu, "cpu"),
-    Kernel("gated_delta_rule", "mma", "tuned", _in_chunks, "gpu", _tensor_cores),
-    Kernel("gated_delta_rule", "steps", "tuned", _in_steps, "gpu"),
+    Kernel("gated_delta_rule", "vector", "tuned", sequences.cleared(_on_cpu), "cpu"),
+    Kernel("gated_delta_rule", "mma", "tuned", sequences.cleared(_in_chunks), "gpu", _tensor_cores),
+    Kernel("gated_delta_rule", "steps", "tuned", sequences.cleared(_in_steps), "gpu"),
 )

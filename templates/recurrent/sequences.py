@@ -1,11 +1,15 @@
 """What the launches over sequences share: see sequence.h.j2."""
 
+import math
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from kernmill.targets import Target
 from kernmill.templates.kernel import Call, Launch, bad_index
 from kernmill.templates.operands import Real, View
 from kernmill.templates.symbolic import Size, least
 
+_Launches = Callable[[Call, Target], Iterable[Launch]]
 _BATCHED = ("x", "u", "delta", "B", "C", "z", "q", "k", "v", "g", "beta", "out")
 
 
@@ -13,6 +17,23 @@ def count(call: Call, batch: Size, tokens: Size) -> Size:
     """Of the sequences, or 0 if there are no tokens."""
     seqs = call["query_start"].shape[0] - 1 if call["query_start"] else batch
     return seqs * least(tokens, 1)
+
+
+def cleared(launches: _Launches) -> _Launches:
+    """The launches, after one that gives zeros to the tokens of no sequence."""
+
+    def both(call: Call, target: Target) -> Iterator[Launch]:
+        if call["query_start"] and (out := call["out"]):
+            tokens_last = call.op == "selective_scan"
+            constants: dict[str, Any] = {"tokens_last": tokens_last}
+            if not tokens_last:
+                constants |= {"width": out.shape[-1], "rows_each": math.prod(out.shape[2:-1])}
+            tokens = out.shape[2 if tokens_last else 1]
+            args = {"query_start": call["query_start"], "out": out, "tokens": tokens}
+            yield Launch("recurrent/clear.cc.j2", out.rows, args, ("out",), constants, work=1)
+        yield from launches(call, target)
+
+    return both
 
 
 def launch(template: str, call: Call, tokens: Size, **fields: Any) -> Launch:

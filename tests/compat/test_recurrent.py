@@ -93,8 +93,10 @@ def convolved(x, weight, bias, history):
     return functional.silu(y), inputs[..., -3:]
 
 
-def test_conv1d_of_packed_sequences_and_then_a_step(call):
+@pytest.mark.parametrize("as_in_the_pool", [False, True])
+def test_conv1d_of_packed_sequences_and_then_a_step(call, as_in_the_pool):
     weight, bias, before = randn(BF16, 1064, 4), randn(BF16, 1064), randn(BF16, 5, 1064, 3)
+    before = before.mT.contiguous().mT if as_in_the_pool else before
     packed, states = sglang.causal_conv1d_weight_pack(weight), before.clone()
     x, starts, slots = randn(BF16, 90, 1100)[:, :1064].T, ints(0, 2, 70, 75, 90), ints(4, 1, -1, 0)
     resumes = torch.tensor([True, False, True, True])

@@ -6,6 +6,7 @@ import math
 import torch
 from harness import for_cases, on
 
+from kernmill._conformance import measure, prepare
 from kernmill._conformance.cases import BF16, fused_experts
 
 
@@ -78,3 +79,13 @@ def test_choices_of_minus_one_and_experts_that_nobody_chose(backend):
         unused = {"x": is_padding, "topk_weights": ids < 0, "w13": is_idle, "w2": is_idle}
         out = assert_ignored(backend, "fused_experts", args, unused)
         assert torch.equal(out.any(1), ~is_padding[:, 0])
+
+
+@on("host", "emulated")
+@for_cases("causal_conv1d-bfloat16", "selective_scan-float32", "gated_delta_rule-float32")
+def test_tokens_of_no_sequence_get_zeros(case, backend):
+    args = next(case.calls())
+    args["query_start"][[0, -1]] += torch.tensor([3, -70], dtype=torch.int32)
+    expected = prepare.answers(case, args)["out"]
+    out = torch.full(expected.shape, math.nan, dtype=case.args[0])
+    measure.compare("out", backend(case.op, args | {"out": out}), expected, case.bound)

@@ -40,8 +40,6 @@ def check(draw, found):
     if "query_start" in draw.args and {"out", "states"} <= set(found) and not found["out"].numel():
         unchanged = found["states"], draw.args["states"]  # Likewise.
         return torch.testing.assert_close(*unchanged, rtol=0, atol=0, equal_nan=True)
-    if draw.spoiled == "query_start" and "states" in draw.args and _leaves_tokens_out(draw):
-        found = {"states": found["states"]}  # Those tokens' results are not written.
     try:
         _check(draw, found)
     except (Mismatch, ExceptionGroup):
@@ -80,11 +78,6 @@ def _padding_became_a_row(draw):
     """Once `ids` has grown, the number that pads the blocks is a row that several of them write."""
     listed = draw.args["sorted_rows"][: draw.args["total"][0]]
     return _repeats(listed[listed < len(draw.args["ids"])])
-
-
-def _leaves_tokens_out(draw):
-    given, sound = draw.args["query_start"], draw.sound.get("query_start")
-    return torch.is_tensor(given) and (sound is None or [given[0], given[-1]] != [0, sound[-1]])
 
 
 def _answers(draw, args):

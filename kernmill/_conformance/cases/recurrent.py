@@ -41,6 +41,11 @@ def causal_conv1d(
         }
 
 
+def _conv_transposed_states(dtype: torch.dtype, dim: int, width: int) -> Calls:
+    for args in causal_conv1d(dtype, dim, width, packed=True):
+        yield args | {"states": args["states"].mT.contiguous()}
+
+
 def selective_scan(
     dtype: torch.dtype, dim: int, groups: int, size: int, packed: bool = False, bare: bool = False
 ) -> Calls:
@@ -117,6 +122,7 @@ CASES = [
     case(causal_conv1d, BF16, 1064, 4, packed=True, activation="silu"),
     case(causal_conv1d, F32, 37, 3, strided=True, portable=True),
     case(causal_conv1d, F16, 20, 2, stateless=True),
+    case(_conv_transposed_states, BF16, 44, 4, strided=True),
     case(selective_scan, F32, 42, 2, 16, packed=True, strided=True, portable=True),
     case(selective_scan, F16, 6, 1, 150, bare=True),
     case(_scan_in_place, BF16, 20, 5),

@@ -56,6 +56,10 @@ def causal_conv1d(
     return out
 
 
+def _conv_transposed_states(states: Array, **rest: Any) -> Array:
+    return causal_conv1d(states=states.swapaxes(1, 2), **rest)
+
+
 def _scan_step(
     h: Array, row: int, t: int, u: Array, delta: Array, A: Array, B: Array, C: Array,
     D: Array = None, delta_bias: Array = None, softplus: bool = False,

@@ -1,5 +1,7 @@
 """Causal convolution and the gated delta rule."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -9,6 +11,15 @@ from kernmill.compat._recurrent import check_padding, resuming
 from kernmill.errors import ArgumentError, UnsupportedError
 
 _PADDING = "pad_slot_id must be -1. A padding sequence gives zeros, and touches no state."
+
+
+def _convolve(
+    x: Tensor, weight: Tensor, bias: Tensor | None, states: Tensor | None, **options: Any
+) -> Tensor:
+    """SGLang's pool of states has stride 1 along the channels."""
+    if states is not None and states.dim() == 3 and states.stride(1) == 1 != states.stride(2):
+        return ops._conv_transposed_states(x, weight, bias, states.mT, **options)
+    return ops.causal_conv1d(x, weight, bias, states, **options)
 
 
 @sglang(note="The kernel reads the weight as it lies, so this is a copy.")
@@ -33,7 +44,7 @@ def causal_conv1d_fwd_cpu(
     rows = x.mT if query_start_loc is None else x.mT[None]
     if conv_states is not None:
         has_initial_state = resuming(has_initial_state, rows, query_start_loc)
-    y = ops.causal_conv1d(
+    y = _convolve(
         *(rows, weight, bias, conv_states),
         activation="silu" if silu_activation else None,
         query_start=query_start_loc,
@@ -58,7 +69,7 @@ def causal_conv1d_update_cpu(
     check_padding(pad_slot_id)
     if cache_seqlens is not None:
         raise UnsupportedError("cache_seqlens: expected None")
-    return ops.causal_conv1d(
+    return _convolve(
         *(x[:, None], weight, bias, conv_states),
         activation="silu" if silu_activation else None,
         slots=conv_state_indices,
