@@ -236,6 +236,10 @@ class WeightType:
         k = self.shape[-1]
         return -(-k // 4) * 2 if self.sparse and part.name == "codes" else -(-k // part.step)
 
+    def field_bits(self, part: Part) -> int:
+        """An entry's width on disk, where codes are whole and zero points are as narrow."""
+        return self.bits if part.name in ("codes", "high", "zeros") else part.bits
+
     @property
     def extras(self) -> dict[str, TensorType]:
         """The buffers after the parts, which are the same in every layout."""

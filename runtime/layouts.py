@@ -20,13 +20,13 @@ from kernmill.runtime.tiling import PANEL as PANEL
 from kernmill.runtime.tiling import Tiling
 
 PLAIN = "plain"
-_TILINGS = {"panel16.v1": panel16.tiling, "mma16.v1": mma16.tiling}
+TILINGS = {"panel16.v1": panel16.tiling, "mma16.v1": mma16.tiling}
 
 
 def tiling(weight: WeightType, layout: str, part: str = "codes") -> Tiling:
-    if layout not in _TILINGS:
+    if layout not in TILINGS:
         raise UnsupportedError(f"this release does not know the weight layout {layout!r}")
-    return _TILINGS[layout](weight, weight.parts[part])
+    return TILINGS[layout](weight, weight.parts[part])
 
 
 def buffer_types(weight: WeightType, layout: str) -> dict[str, TensorType]:
@@ -47,21 +47,23 @@ def encode(weight: WeightType, layout: str, rows: dict[str, Any]) -> dict[str, A
     if weight.bits > weight.low_bits:
         codes, low = rows["codes"], weight.low_bits
         rows = rows | {"codes": codes & (1 << low) - 1, "high": codes >> low}
-    encoded = {}
-    for name, part in weight.parts.items():
-        entries = rows[name].astype(_entry_dtype(part), copy=False)
-        if layout != PLAIN:
-            block = tiling(weight, layout, name)
-            entries = block.tile(_pad(entries, PANEL, block.depth, part.padding))
-        encoded[name] = _join(entries, part)
-    return encoded
+    return {name: encode_part(weight, layout, name, rows[name]) for name in weight.parts}
+
+
+def encode_part(weight: WeightType, layout: str, name: str, entries: Any) -> Any:
+    part = weight.parts[name]
+    entries = entries.astype(entry_dtype(part), copy=False)
+    if layout != PLAIN:
+        block = tiling(weight, layout, name)
+        entries = block.tile(_pad(entries, PANEL, block.depth, part.padding))
+    return _join(entries, part)
 
 
 def decode(weight: WeightType, layout: str, stored: dict[str, Any]) -> dict[str, Any]:
     """The inverse of `encode`, but for the rows that pad the last panel."""
     rows = {}
     for name, part in weight.parts.items():
-        entries = stored[name].view(_entry_dtype(part))
+        entries = stored[name].view(entry_dtype(part))
         entries = split_bits(entries, part.bits) if part.bits < 8 else entries
         if layout != PLAIN:
             entries = tiling(weight, layout, name).untile(entries)
@@ -95,7 +97,7 @@ def _buffer_dtype(part: Part) -> str:
     return "u8" if part.dtype == "fp8" else part.dtype
 
 
-def _entry_dtype(part: Part) -> str:
+def entry_dtype(part: Part) -> str:
     return "uint16" if (part.dtype, part.bits) == ("u8", 16) else DTYPES[part.dtype].long_name
 
 

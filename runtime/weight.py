@@ -20,7 +20,7 @@ from kernmill.targets.host import usable_cores
 _SLAB_ELEMENTS = 1 << 18
 _MOST_THREADS = 12
 _SLABS_A_THREAD = 16  # Each holds a few copies of one, and all those must be less than the weight.
-_GPU_ALIGNMENT = 16  # What a GPU loads at once. CPU kernels read from any address.
+GPU_ALIGNMENT = 16  # What a GPU loads at once. CPU kernels read from any address.
 _PACKING = forks.lock()
 
 # Gives the arrays of some of an expert's rows, as `layouts.encode` takes them.
@@ -42,14 +42,13 @@ class Weight:
 
     def __init__(self, type: WeightType, layout: str, buffers: Sequence[Any]) -> None:
         self._type = type
-        options = [type.options] if type.options else []
-        descriptor = repr((type.format, type.shape, type.group, type.symmetric, layout, *options))
-        self._state = _State(layout, tuple(buffers), descriptor)
+        self._state = _State(layout, tuple(buffers), describe(type, layout))
         self._family, facts = arrays.describe("weight", buffers[0])
         self._device = facts.device
         self._flaw = self._find_flaw()  # Not raised here: traces have fake weights.
         family = self._family.__class__.__name__
-        self._key = f"{type} {facts.device} {family} {self._flaw}"  # Hashed per call.
+        kind = describe(type, layouts.PLAIN)
+        self._key = f"{kind} {facts.device} {family} {self._flaw}"  # Hashed per call.
 
     @property
     def format(self) -> str:
@@ -157,8 +156,8 @@ class Weight:
             return str(why)
         if self.layout != layouts.PLAIN and self.device.startswith("cuda"):
             addresses = map(self._family.address, self.buffers[: len(self._type.parts)])
-            if any(address % _GPU_ALIGNMENT for address in addresses):
-                return f"expected buffers at multiples of {_GPU_ALIGNMENT} bytes"
+            if any(address % GPU_ALIGNMENT for address in addresses):
+                return f"expected buffers at multiples of {GPU_ALIGNMENT} bytes"
         return None
 
     def _on_host(self, names: Iterable[str]) -> dict[str, Any]:
@@ -186,9 +185,14 @@ class Weight:
         return source
 
 
+@lru_cache(maxsize=1024)
+def _buffer_types(weight: WeightType, layout: str) -> list[TensorType]:
+    return list(layouts.buffer_types(weight, layout).values())
+
+
 def _mismatch(weight: WeightType, layout: str, buffers: Sequence[Any]) -> str | None:
     """How some buffers differ from those that a weight has."""
-    expected = list(layouts.buffer_types(weight, layout).values())
+    expected = _buffer_types(weight, layout)
     families, facts = zip(*(arrays.describe("weight", buffer) for buffer in buffers), strict=True)
     if (actual := [TensorType(f.dtype, f.shape) for f in facts]) != expected:
         shown = [", ".join(map(str, types)) for types in (expected, actual)]
@@ -256,6 +260,13 @@ def pack(weight: Weight, layout: str) -> Weight:
             packed = assemble(weight._type, layout, weight._rows(), *place, weight._extras())
             weight._state = packed._state
     return weight
+
+
+@lru_cache(maxsize=1024)
+def describe(kind: WeightType, layout: str) -> str:
+    """A weight's `descriptor`."""
+    options = [kind.options] if kind.options else []
+    return repr((kind.format, kind.shape, kind.group, kind.symmetric, layout, *options))
 
 
 @lru_cache(maxsize=1024)

@@ -104,14 +104,18 @@ def _dequantize_awq(qweight: Tensor, qzeros: Tensor, scales: Tensor) -> Tensor:
     return ((codes - zeros[groups]) * scales[groups].float()).to(scales.dtype)
 
 
-def _gguf_rules(call: Inference) -> None:
-    check_out_dtype(call)
+def gguf_columns(call: Inference) -> int:
     if (name := call.args["type"]) not in BLOCKS:
         raise UnsupportedError("type: " + _unknown("GGUF type", name, BLOCKS))
     count, rest = divmod(call.sizes["bytes"], size := BLOCKS[name].size)
     if rest:
         raise ArgumentError(f"data: expected blocks of {size} bytes, got {call.args['data']}")
-    call.sizes["k"] = count * BLOCKS[name].values
+    return count * BLOCKS[name].values
+
+
+def _gguf_rules(call: Inference) -> None:
+    check_out_dtype(call)
+    call.sizes["k"] = gguf_columns(call)
 
 
 @op(

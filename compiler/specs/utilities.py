@@ -38,6 +38,16 @@ def _select_columns(x: Tensor, order: Tensor) -> Tensor:
 
 
 @op(
+    types={"x": "u8[rows, bytes]", "order": "index[chosen]"},
+    results={"out": "u8[chosen, bytes]"},
+    dynamic=("rows", "chosen"),
+)
+def _select_rows(x: Tensor, order: Tensor) -> Tensor:
+    """x[order], with zeros for -1."""
+    return torch.cat((x, x.new_zeros(1, x.shape[1])))[checked(order, len(x), "order", "a row of x")]
+
+
+@op(
     types={
         "logits": "T[seqs, vocabulary]",
         "in_prompt": "bool[seqs, vocabulary]",

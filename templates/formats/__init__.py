@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from kernmill.runtime.ggml import BLOCKS
 from kernmill.targets import Target
 from kernmill.templates import gemm
+from kernmill.templates.formats import gemv, repack
 from kernmill.templates.gemm.inputs import as_floats
 from kernmill.templates.gemm.product import Method, Product
 from kernmill.templates.kernel import Call, Kernel, Launch, bad_index, team_for
@@ -72,15 +72,23 @@ def _dequantize_awq(call: Call, target: Target) -> Iterator[Launch]:
 
 
 def _dequantize_gguf(call: Call, target: Target) -> Iterator[Launch]:
-    block = BLOCKS[call["type"]]
-    yield _by_rows("gguf", _tensors(call), type=call["type"], values=block.values, size=block.size)
+    yield _by_rows("gguf", _tensors(call), **repack.gguf_constants(call["type"]))
+
+
+def _dequantize_by_index(call: Call, target: Target) -> Iterator[Launch]:
+    constants = {name: call[name] for name in ("source", "bits", "offset")}
+    faults = {"BAD_GROUP": bad_index(call.op, "g_idx", "-1 or a group")}
+    yield replace(_by_rows("by_index", _tensors(call), **constants), faults=faults)
 
 
 KERNELS = (
+    *gemv.KERNELS,
     *gemm.kernels("_fp4_linear", _fp4_linear),
     *gemm.kernels("_row_scaled_linear", _row_scaled_linear),
     Kernel("_widen_ranges", "rows", "tuned", _widen_ranges),
     Kernel("_sigmoid_gate", "rows", "tuned", _sigmoid_gate),
     Kernel("_dequantize_awq", "rows", "tuned", _dequantize_awq),
     Kernel("_dequantize_gguf", "rows", "tuned", _dequantize_gguf),
+    Kernel("_dequantize_by_index", "rows", "tuned", _dequantize_by_index),
+    Kernel("_repack", "panels", "tuned", repack.launches),
 )

@@ -14,7 +14,7 @@ from kernmill.templates.symbolic import ceil_div, round_up
 _TILE_ROWS = 4
 
 
-def _position(tiling: Tiling) -> str:
+def position(tiling: Tiling) -> str:
     """Where in its block the entry of `row` and `column` lies, in C++."""
     sizes = tiling.n + tiling.k
     digits = [f"row / {step}" for step in dense_strides(tiling.n)]
@@ -51,7 +51,7 @@ def _launches(product: Product, target: Target) -> Iterator[Launch]:
         parts = [p for p in weight.type.parts.values() if not p.name.startswith("row_")]
         tilings = [layouts.tiling(weight.type, weight.layout, part.name) for part in parts]
         constants["parts"] = tuple(
-            (part, tiling.depth, _position(tiling))
+            (part, tiling.depth, position(tiling))
             for part, tiling in zip(parts, tilings, strict=True)
         )
     activations: dict[str, Any] = {"x": product.x}

@@ -83,7 +83,22 @@ def _top_k_indices(call: Call, target: Target) -> Iterator[Launch]:
     )
 
 
+def _select_rows(call: Call, target: Target) -> Iterator[Launch]:
+    width = call["x"].shape[1]
+    yield Launch(
+        "utilities/select_rows.cc.j2",
+        units=call["out"].rows,
+        args={name: call[name] for name in ("x", "order", "out")},
+        writes=("out",),
+        constants={"width": width},
+        faults={"BAD_ROW": bad_index(call.op, "order", "-1 or a row of x")},
+        work=max(width, 16),
+        team=team_for(2 * width),
+    )
+
+
 KERNELS = (
+    Kernel("_select_rows", "rows", "tuned", _select_rows),
     Kernel("hadamard_transform", "rows", "tuned", _hadamard_transform),
     Kernel("_select_columns", "rows", "tuned", _select_columns),
     Kernel("_penalize", "rows", "tuned", _penalize),

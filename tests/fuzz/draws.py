@@ -23,7 +23,8 @@ ODD_INTEGERS = (0, -1, 1, 2, 2**30, 2**31 - 1, 2**31, 2**64)
 ODD_FLOATS = (0.0, -1.0, 1e-50, 1e-38, 3e38, 1e39, math.nan, math.inf)
 ODD_VALUES = (None, True, 1, 2.5, "", "silu", [], [1], {}, 1j, b"x", ..., np.ones(2), torch.ones(2))
 DTYPES = (torch.float64, torch.float16, torch.int64, torch.int32, torch.uint8, torch.bool)
-_NUMBERS = ("qweight", "qzeros", "zero", "x_zero")  # Integers that are not indices.
+# Integers that are not indices.
+_NUMBERS = ("qweight", "qzeros", "zero", "x_zero", "codes", "zeros", "sums")
 _ROW_SIZES = ("rows", "tokens", "batch", "seqs", "copies", "width", "key_bytes")
 
 

@@ -1,11 +1,16 @@
 """The private ops behind engines' matrix products."""
 
+from typing import Any
+
 import torch
 
 from kernmill._conformance import packers
-from kernmill._conformance.cases.common import BF16, F16, F32, Calls, case, randn
+from kernmill._conformance.cases.common import BF16, E4M3, F16, F32, Calls, case, randn
 from kernmill._conformance.measure import IDENTICAL
 from kernmill._conformance.random_weights import random_weight
+from kernmill.runtime import layouts
+from kernmill.runtime.dtypes import WeightType
+from kernmill.runtime.weight import describe
 
 _NAMES = {F32: "f32", F16: "f16", BF16: "bf16"}
 
@@ -45,7 +50,61 @@ def _dequantize_gguf(dtype: torch.dtype, name: str) -> Calls:
         yield {"data": data[:rows], "type": name, "out_dtype": _NAMES[dtype]}
 
 
+def _dequantize_by_index(dtype: torch.dtype, n: int, k: int, bits: int) -> Calls:
+    stored = packers.gptq(n, k, torch.randperm(k) % 3, bits)[0]
+    tensors = dict(zip(("codes", "zeros", "scales", "g_idx"), stored.values(), strict=True))
+    yield tensors | {"source": "gptq", "bits": bits, "offset": 1, "out_dtype": _NAMES[dtype]}
+
+
+def _repack(dtype: torch.dtype, n: int, k: int, layout: str) -> Calls:
+    kind = WeightType("int4", (3, n, k))
+    shape: Any = layouts.buffer_types(kind, layout)["codes"].shape
+    for ids in ([[2, -1], [0, 2]], []):
+        yield {
+            "data": packers.words(torch.randint(16, (3, k, n)), 4),
+            "packed": torch.zeros(shape, dtype=torch.uint8).view(torch.int32),
+            "weight": describe(kind, layout),
+            "part": "codes",
+            "source": "awq",
+            "ids": torch.tensor(ids, dtype=torch.int32).view(-1, 2),
+        }
+
+
+def _byte_gemv(dtype: torch.dtype, n: int, k: int, in_blocks: bool = False) -> Calls:
+    def codes(*shape: int) -> torch.Tensor:
+        return randn(E4M3, *shape) if in_blocks else torch.randint(-128, 128, shape).char()
+
+    bands, groups = (-(-n // 128), -(-k // 128)) if in_blocks else (n, 1)
+    layer = {"weight": codes(n, k), "scales": torch.rand(bands, groups, 1), "bias": randn(F32, n)}
+    for rows in (3, 0):
+        scaled = {"x": codes(rows, k), "x_scale": torch.rand(rows, groups, 1) / 100}
+        if not in_blocks:
+            scaled["x_zero"] = torch.randint(-9, 9, (rows, 1)).int()
+            scaled["sums"] = layer["weight"].sum(1).int()
+        yield scaled | layer | {"out_dtype": _NAMES[dtype]}
+
+
+def _gguf_gemv(dtype: torch.dtype, name: str, n: int, k: int) -> Calls:
+    data = packers.ggml(name, 3, n, k)[0]
+    for rows in (3, 0):
+        ids = torch.tensor([[2, 0], [-1, 1], [1, 2]])[:rows]
+        yield {"x": randn(dtype, rows, k), "data": data, "ids": ids, "type": name}
+
+
+def _int4_gemv(dtype: torch.dtype, n: int, k: int, group: int) -> Calls:
+    stored = packers.awq(n, k, group, dtype)[0]
+    layer = {"codes": stored["qweight"], "zeros": stored["qzeros"], "scales": stored["scales"]}
+    for rows in (3, 0):
+        yield {"x": randn(dtype, rows, k), "bias": randn(dtype, n)} | layer
+
+
 CASES = [
+    case(_dequantize_by_index, F16, 32, 96, 3, strided=True),
+    case(_repack, F32, 40, 1100, "mma16.v1", strided=True, bound=IDENTICAL),
+    case(_byte_gemv, F16, 42, 1100, strided=True),
+    case(_byte_gemv, BF16, 130, 264, in_blocks=True),
+    case(_gguf_gemv, BF16, "Q4_K", 10, 2304, strided=True),
+    case(_int4_gemv, F16, 40, 96, 24, strided=True),
     case(_fp4_linear, F16, 40, 160),
     case(_row_scaled_linear, BF16, 40, 160),
     case(_sigmoid_gate, BF16, 100, 300, strided=True),

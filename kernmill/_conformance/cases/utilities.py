@@ -34,7 +34,14 @@ def _top_k_indices(dtype: torch.dtype, k: int) -> Calls:
         yield args | {"ends": ends, "starts": torch.full_like(ends, 9)}
 
 
+def _select_rows(dtype: torch.dtype, width: int) -> Calls:
+    for rows, order in ((3, [2, -1, 0, 2]), (0, [-1]), (2, [])):
+        x = torch.randint(256, (rows, width), dtype=torch.uint8)
+        yield {"x": x, "order": torch.tensor(order, dtype=torch.int32)}
+
+
 CASES = [
+    case(_select_rows, F32, 300, strided=True, bound=IDENTICAL),
     case(hadamard_transform, F32, 8192),
     case(hadamard_transform, BF16, 4, strided=True),
     case(_select_columns, F16, 203, strided=True, bound=IDENTICAL),

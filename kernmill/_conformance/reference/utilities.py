@@ -33,3 +33,7 @@ def _top_k_indices(
         start = 0 if starts is None else starts[row // rows_each]
         best = sorted(range(end - start), key=lambda i: -logits[row, start + i])[: indices.shape[1]]
         indices[row] = sorted(best) + [-1] * (indices.shape[1] - len(best))
+
+
+def _select_rows(x: Array, order: Array) -> Array:
+    return np.pad(x, ((0, 1), (0, 0)))[order]

@@ -1,0 +1,52 @@
+"""Launches the products that read an engine's weight where it lies."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from kernmill.targets import Target
+from kernmill.templates.formats.repack import gguf_constants
+from kernmill.templates.kernel import Call, Kernel, Launch, bad_index
+from kernmill.templates.operands import View
+from kernmill.templates.symbolic import ceil_div
+
+_SCALE_BLOCK = 128
+
+
+def _launch(call: Call, unit_rows: int, team: int, **constants: Any) -> Launch:
+    n, k = call["out"].shape[-1], call["x"].shape[-1]
+    return Launch(
+        f"formats/{call.op.removeprefix('_')}.cc.j2",
+        units=call["out"].rows * ceil_div(n, unit_rows),
+        args={name: value for name, value in call.args.items() if isinstance(value, View)},
+        writes=("out",),
+        constants={"n": n, "k": k, "unit_rows": unit_rows, **constants},
+        work=unit_rows * k,
+        team=team,
+    )
+
+
+def _byte_gemv(call: Call, target: Target) -> Iterator[Launch]:
+    (bands, groups, _), n = call["scales"].shape, call["weight"].shape[0]
+    height = n if bands == 1 else 1 if bands == n else _SCALE_BLOCK
+    scaling = {"height": height, "groups": groups, "x_groups": call["x_scale"].shape[1]}
+    yield _launch(call, 4, 128, block=_SCALE_BLOCK, **scaling)
+
+
+def _gguf_gemv(call: Call, target: Target) -> Iterator[Launch]:
+    launch = _launch(call, 4, 64, choices=call["out"].shape[1], **gguf_constants(call["type"]))
+    yield replace(launch, faults={"BAD_ID": bad_index(call.op, "ids", "-1 or the id of an expert")})
+
+
+def _int4_gemv(call: Call, target: Target) -> Iterator[Launch]:
+    group = call["x"].shape[1] // call["scales"].shape[0]
+    run = math.gcd(group, 128 if target.device == "cpu" else 16)
+    yield _launch(call, 32, 256, source=call["source"], group=group, run=run)
+
+
+KERNELS = (
+    Kernel("_byte_gemv", "rows", "tuned", _byte_gemv),
+    Kernel("_gguf_gemv", "rows", "tuned", _gguf_gemv),
+    Kernel("_int4_gemv", "columns", "tuned", _int4_gemv),
+)
