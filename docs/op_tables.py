@@ -1,5 +1,6 @@
 """Rewrites the tables of ops.md that derive from the specs and the adapters."""
 
+import itertools
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -46,7 +47,9 @@ def _lines() -> Iterator[str]:
         yield from table("Name | Runs on | Notes", rows)
         if engine.left_out:
             yield ""
-            yield from table("Left out | Why", ((f"`{n}`", w) for n, w in engine.left_out.items()))
+            groups = itertools.groupby(engine.left_out, engine.left_out.__getitem__)
+            listed = ((", ".join(f"`{name}`" for name in names), why) for why, names in groups)
+            yield from table("Left out | Why", listed)
 
 
 def text() -> str:

@@ -1,7 +1,11 @@
 """An engine's adapters: what they are called, what they run on, and their place in `torch.ops`."""
 
 import importlib
+import importlib.metadata
+import importlib.util
+import inspect
 import pkgutil
+import re
 import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
@@ -26,11 +30,33 @@ class Adapter(NamedTuple):
     composite: bool
 
 
+class Upstream(NamedTuple):
+    """An engine's own package."""
+
+    name: str
+    extensions: tuple[str, ...]  # How the names of its modules that define the same ops begin.
+    release: str = ""  # How its version begins, if others take ops of these names for their own.
+
+    def conflict(self) -> str | None:
+        """Why it could not be imported beside the adapters' ops. Finding out imports nothing."""
+        if not (spec := importlib.util.find_spec(self.name)):
+            return None
+        for module in pkgutil.iter_modules(spec.submodule_search_locations or []):
+            if module.name.startswith(self.extensions):
+                return f"{self.name}.{module.name} is installed, and defines these ops itself"
+        for installed in importlib.metadata.distributions(name=self.name):
+            if not installed.version.startswith(self.release):
+                return f"{self.name} {installed.version} is installed, and expects other schemas"
+        return None
+
+
 class Engine:
-    def __init__(self, title: str, package: str, namespace: str) -> None:
+    def __init__(self, title: str, package: str, namespace: str, upstream: Upstream) -> None:
         self.title, self._package, self._namespace = title, package, namespace
+        self._upstream = upstream
         self.adapters: dict[str, Adapter] = {}
         self.left_out: dict[str, str] = {}  # Upstream's names without an adapter, and why.
+        self.keywords: dict[str, dict[str, str]] = {}  # Its names for arguments, by ours.
         self._libraries: dict[str, torch.library.Library] = {}
 
     def __call__(
@@ -62,6 +88,9 @@ class Engine:
 
         return add
 
+    def leave_out(self, why: str, names: str) -> None:
+        self.left_out |= dict.fromkeys(names.split(), why)
+
     def functions(self) -> dict[str, Callable[..., Any]]:
         """All adapters by name, from the modules of the engine's package."""
         for module in pkgutil.iter_modules(importlib.import_module(self._package).__path__):
@@ -69,6 +98,9 @@ class Engine:
         return {name: explained(name, own.function) for name, own in self.adapters.items()}
 
     def register(self) -> list[str]:
+        if not self._libraries and (conflict := self._upstream.conflict()):
+            warnings.warn(f"{conflict}, so torch.ops is left as it is", stacklevel=3)
+            return []
         for namespace in sorted({a.namespace for a in self.adapters.values()} - {*self._libraries}):
             own = {name: a for name, a in self.adapters.items() if a.namespace == namespace}
             if taken := [name for name in own if hasattr(getattr(torch.ops, namespace), name)]:
@@ -79,44 +111,56 @@ class Engine:
                 continue
             library = self._libraries[namespace] = torch.library.Library(namespace, "FRAGMENT")
             for name, adapter in own.items():
-                _define(library, name, adapter)
+                _define(library, name, adapter, self.keywords.get(name, {}))
         return sorted(self._libraries)
 
 
-def _schema(adapter: Adapter) -> str:
-    infer = torch.library.infer_schema
-    return adapter.schema or infer(adapter.function, mutates_args=adapter.writes)
+def _schema(adapter: Adapter, keywords: dict[str, str], writes: tuple[str, ...]) -> str:
+    schema = adapter.schema or torch.library.infer_schema(adapter.function, mutates_args=writes)
+    return re.sub(r"(?<= )\w+(?=[,)=])", lambda word: keywords.get(word[0], word[0]), schema)
 
 
-def _define(library: torch.library.Library, name: str, adapter: Adapter) -> None:
-    function, schema = explained(name, adapter.function), _schema(adapter)
+def _define(
+    library: torch.library.Library, name: str, adapter: Adapter, keywords: dict[str, str]
+) -> None:
+    function, schema = explained(name, adapter.function), _schema(adapter, keywords, adapter.writes)
+    fake = adapter.fake or (_nothing if schema.endswith("-> ()") else adapter.function)
+    parameters, whole = list(inspect.signature(adapter.function).parameters), function
+    # A custom op's results may not alias. So such a result is made outside, where torch sees it.
     if view := adapter.view:
-        # A custom op's results may not alias, so the view is taken outside, where torch sees it.
-        shorter, whole = schema.removesuffix(", Tensor)") + ")", function
-        _define_op(library, f"_{name}{shorter}", lambda *args: whole(*args)[:-1], adapter.fake)
-        op = getattr(getattr(torch.ops, adapter.namespace), f"_{name}")
+        shorter = schema.removesuffix(", Tensor)") + ")"
+        op = _define_op(library, f"_{name}{shorter}", lambda *args: whole(*args)[:-1], fake)
 
-        def with_view(*args: Any) -> tuple[torch.Tensor, ...]:
+        def function(*args: Any) -> Any:
             results = op(*args)
             return *results, view(results, args)
 
-        function = with_view
-    if view or adapter.composite:
-        library.impl(library.define(name + schema), function, "CompositeImplicitAutograd")
-    else:
-        fake = adapter.fake or (_nothing if schema.endswith("-> ()") else adapter.function)
+    elif "inplace" in parameters:
+        op = _define_op(library, f"_{name}{_schema(adapter, keywords, ())}", whole, fake)
+        at = parameters.index("inplace")
+
+        def function(*args: Any) -> Any:
+            result = op(*args[:at], False, *args[at + 1 :])
+            return args[0].copy_(result) if args[at] else result
+
+    elif not adapter.composite:
         _define_op(library, name + schema, function, fake)
+        return
+    library.impl(library.define(name + schema), function, "CompositeImplicitAutograd")
 
 
-def _define_op(library: torch.library.Library, schema: str, function: Any, fake: Any) -> None:
+def _define_op(library: torch.library.Library, schema: str, function: Any, fake: Any) -> Any:
     name = library.define(schema)
     gradients.register(library, name, function)
     torch.library.register_fake(f"{library.ns}::{name}", fake, lib=library)
+    return getattr(getattr(torch.ops, library.ns), name)
 
 
 def _nothing(*args: Any, **kwargs: Any) -> None:
     pass
 
 
-vllm = Engine("vLLM", "kernmill.compat.vllm", "_C")
-sglang = Engine("SGLang", "kernmill.compat.sglang", "sgl_kernel")
+vllm = Engine("vLLM", "kernmill.compat.vllm", "_C", Upstream("vllm", ("_C", "_moe_C"), "0.16."))
+sglang = Engine(
+    "SGLang", "kernmill.compat.sglang", "sgl_kernel", Upstream("sgl_kernel", ("common_ops",))
+)

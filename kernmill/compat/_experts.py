@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernmill import formats
-from kernmill.compat._weights import packed
+from kernmill.compat._encodings import awq_encoding, byte_encoding
+from kernmill.compat._weights import weight_of
 from kernmill.errors import ArgumentError
 from kernmill.runtime.weight import Weight
 
 FLOAT, INT8, FP8, INT4 = range(4)  # SGLang's numbers for the methods.
 ACT_QUANT = {FLOAT: None, INT8: "int8", FP8: None, INT4: "int8"}
-IN_PLACE = "With `inplace` the result is hidden_states itself, though the schema shows no alias."
+IN_PLACE = "With `inplace` the result is hidden_states itself."
 
 
 def method_of(use_int8_w8a8: bool, use_fp8_w8a16: bool) -> int:
@@ -28,21 +28,26 @@ def weight_for(
     scale: Tensor | None,
     zero: Tensor | None = None,
     block_size: Sequence[int] | None = None,
+    ids: Tensor | None = None,
 ) -> Tensor | Weight:
+    """A matrix, or with `ids` a stack of experts. What the method does not need is not read."""
     if method not in ACT_QUANT:
         raise ArgumentError(f"moe_comp_method: expected 0, 1, 2 or 3, got {method}")
-    for name, value, due in (
-        ("scales", scale, method != FLOAT),
-        ("zero points", zero, method == INT4),
-        ("block_size", block_size, method == FP8),
-    ):
-        if due != (value is not None):
-            raise ArgumentError(f"expected {'' if due else 'no '}{name} with this method")
-    if block_size is not None:
-        return packed(formats.from_fp8, weight, scale, block=tuple(block_size))
+    if method == FLOAT:
+        return weight
+    if scale is None:
+        raise ArgumentError("expected scales with this method")
+    rank = 2 if ids is None else 3
     if method == INT4:
-        return packed(formats.from_awq, weight, zero, scale)
-    return packed(formats.from_int8, weight, scale) if method == INT8 else weight
+        if zero is None:
+            raise ArgumentError("expected zero points with this method")
+        return weight_of(*awq_encoding(weight, zero, scale, rank=rank), ids=ids)
+    if method == FP8 and block_size is None:
+        raise ArgumentError("expected block_size with this method")
+    if weight.dtype != (due := torch.int8 if method == INT8 else torch.float8_e4m3fn):
+        raise ArgumentError(f"expected weights of {due} with this method, got {weight.dtype}")
+    block = block_size if method == FP8 else None
+    return weight_of(*byte_encoding(weight, scale, block, rank=rank), ids=ids)
 
 
 def like_first(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:

@@ -8,26 +8,32 @@ from torch import Tensor
 
 from kernmill.compat._arguments import with_axes
 from kernmill.errors import ArgumentError, UnsupportedError
+from kernmill.runtime import devices
 
 _E4M3 = torch.float8_e4m3fn
 _FP8 = {"fp8": _E4M3, "fp8_e4m3": _E4M3, "fp8_e5m2": torch.float8_e5m2}
 
 
-def fp8_dtype(kv_cache_dtype: str) -> torch.dtype:
+def fp8_dtype(cache: Tensor, kv_cache_dtype: str) -> torch.dtype:
+    """What the engine means by the bytes of a cache."""
     if kv_cache_dtype not in _FP8:
         known = ", ".join(["auto", *_FP8])
         raise UnsupportedError(f"kv_cache_dtype: expected one of {known}, got {kv_cache_dtype!r}")
-    return _FP8[kv_cache_dtype]
+    dtype = _FP8[kv_cache_dtype]
+    if cache.dtype in (torch.uint8, torch.int8):
+        if cache.is_cuda and "fnuz" in devices.target_of(str(cache.device)).instructions:
+            raise UnsupportedError(
+                "on this GPU the engine's caches of bytes are fnuz, which kernmill does not read or"
+                f" write. Use a cache of 16 bits, or one of {dtype} that only kernmill touches"
+            )
+    elif cache.dtype != dtype:
+        raise ArgumentError(f"expected a cache of bytes for {kv_cache_dtype}, got {cache.dtype}")
+    return dtype
 
 
 def typed(cache: Tensor, kv_cache_dtype: str) -> Tensor:
     """vLLM keeps an fp8 cache in a tensor of bytes."""
-    if kv_cache_dtype == "auto":
-        return cache
-    dtype = fp8_dtype(kv_cache_dtype)
-    if cache.element_size() != 1:
-        raise ArgumentError(f"expected a cache of bytes for {kv_cache_dtype}, got {cache.dtype}")
-    return cache.view(dtype)
+    return cache if kv_cache_dtype == "auto" else cache.view(fp8_dtype(cache, kv_cache_dtype))
 
 
 def scales(kv_cache_dtype: str, k_scale: Tensor, v_scale: Tensor) -> dict[str, Tensor]:

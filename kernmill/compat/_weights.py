@@ -1,141 +1,119 @@
-"""Packed weights for the adapters that are handed raw tensors at every call."""
+"""An engine's tensors as a `Weight` that lasts for one call.
 
-import weakref
-from collections import Counter
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass
-from typing import Any, TypeVar
+Nothing is remembered. A tensor that has the device's layout is read in place, and a kernel lays out
+any other in scratch memory.
+"""
 
-import numpy as np
+import math
+from collections.abc import Mapping
+from functools import lru_cache
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
 import torch
 from torch import Tensor
 
+from kernmill import _cache, ops
+from kernmill.compiler.opaque import torch_dtype
 from kernmill.errors import ArgumentError
-from kernmill.runtime import arrays, devices, forks
-from kernmill.runtime.status import slow_path
-from kernmill.runtime.weight import Weight
+from kernmill.runtime import devices, layouts
+from kernmill.runtime.dtypes import DTYPES, WeightType
+from kernmill.runtime.status import LARGE_BYTES, slow_path
+from kernmill.runtime.weight import GPU_ALIGNMENT, Weight, describe
 
-_Made = TypeVar("_Made")
-_FIRST, _SPREAD, _SMALL = 32, 64, 256  # Counts of elements: see `_sampled`.
-_MOST_WASTED = 100
-
-
-class _Witness:
-    """Tells whether a tensor has been written, and does not keep it alive.
-
-    torch counts writes, but not those through `.data`, to an inference tensor or by a kernel. On a
-    CPU a sample of the elements shows those too, if they put in another weight, shard or expert.
-    """
-
-    def __init__(self, tensor: Tensor) -> None:
-        self._stamp = _stamp(tensor)
-        self._memory, self._places = np.empty(0), np.empty(0, np.intp)
-        if tensor.is_cpu and tensor.numel():
-            self._places, size = _sampled(tensor), tensor.element_size()
-            facts = arrays.Facts("u8", (size * (int(self._places.max()) + 1),), (1,), "cpu")
-            self._memory = arrays.view_of(tensor.data_ptr(), facts).view(f"u{size}")
-        self._sample = self._memory[self._places].tobytes()
-
-    def holds_for(self, tensor: Tensor) -> bool:
-        # The stamp comes first: the memory is there only while the address stays.
-        same = _stamp(tensor) == self._stamp
-        return same and self._memory[self._places].tobytes() == self._sample
+REPACKED = "Slow, since it [repacks at each call](#weights)."
+FEW_ROWS = 4  # Up to so many, a raw weight is read in place where a kernel can.
+IN_PLACE_IF_FEW = f"Slow above {FEW_ROWS} rows, where it [repacks at each call](#weights)."
+IF_PACKED = "Slow unless the weight [has been packed](#weights)."
 
 
-def _stamp(tensor: Tensor) -> tuple[int | None, int]:
-    return None if tensor.is_inference() else tensor._version, tensor.data_ptr()
+class Stored(NamedTuple):
+    """How an engine holds one part of a weight: see the op `_repack`."""
+
+    data: Tensor
+    source: str = "rows"
+    options: Mapping[str, Any] = MappingProxyType({})
 
 
-def _sampled(tensor: Tensor) -> Any:
-    """The offsets of all of a small tensor, or else of its first elements and of its diagonal.
-
-    That crosses every 64th of each axis, and each expert twice.
-    """
-    axes = sorted(zip(tensor.stride() or [1], tensor.shape or [1], strict=True), reverse=True)
-    strides, sizes = np.array(axes).T
-    first = np.arange(tensor.numel() if tensor.numel() <= _SMALL else _FIRST)
-    count = max(_SPREAD, 2 * len(tensor)) if tensor.dim() > 2 else _SPREAD
-    diagonal = (2 * np.arange(count)[:, None] + 1) * sizes // (2 * count)
-    return np.unique(np.vstack([np.stack(np.unravel_index(first, sizes), 1), diagonal]) @ strides)
+class _Buffer(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    bytes: int
 
 
-@dataclass
-class _Entry:
-    made: Any
-    witnesses: list[_Witness]
-    watchers: list[Any]  # Weak references, which drop the entry with any of its tensors' storage.
-    repeats: int  # How many before it, for the same tensors, served one call each.
-    reused: bool = False
-    stale: bool = False
-
-    def serves(self, tensors: list[Tensor]) -> bool:
-        return not self.stale and all(map(_Witness.holds_for, self.witnesses, tensors))
+@lru_cache(maxsize=1024)
+def _plan(kind: WeightType, layout: str) -> tuple[str, dict[str, _Buffer]]:
+    types: dict[str, Any] = layouts.buffer_types(kind, layout)
+    return describe(kind, layout), {
+        name: _Buffer(t.shape, torch_dtype(t.dtype), math.prod(t.shape) * DTYPES[t.dtype].size)
+        for name, t in types.items()
+    }
 
 
-_CACHE: dict[Hashable, _Entry] = {}
-_WASTED = Counter[Hashable]()  # Entries that served one call, by builder and shape.
-_BUILDING = forks.lock()
+def layout_on(tensor: Tensor) -> str:
+    if tensor.is_meta:
+        return next((t.weight_layout for t in _cache.PRECOMPILING.get()), "panel16.v1")
+    return devices.target_of(str(tensor.device)).weight_layout
 
 
-def weights_changed() -> None:
-    """Have the adapters repack each weight at its next use, after writes that they may not see."""
-    with _BUILDING:
-        for entry in list(_CACHE.values()):
-            entry.stale = True
+def laid_out(
+    kind: WeightType, layout: str, part: str, stored: Stored, **used: Tensor | None
+) -> Tensor:
+    """A new buffer for one part. `used` may tell `_repack` which experts the call needs."""
+    (descriptor, buffers), data = _plan(kind, layout), stored.data
+    if stored.source in layouts.TILINGS:
+        theirs = _plan(kind, stored.source)[1][part]
+        data = data.contiguous().view(theirs.dtype).view(*theirs.shape[:2], -1)
+    elif len(kind.shape) == 2:
+        data = data[None]
+    buffer = data.new_empty(buffers[part].shape, dtype=buffers[part].dtype)
+    words = buffer.view(torch.int32)
+    ops._repack(data, words, descriptor, part, stored.source, **stored.options, **used)
+    return buffer
 
 
-def packed(build: Callable[..., _Made], *tensors: Tensor | None, **options: Hashable) -> _Made:
-    """`build(*tensors, **options)`, kept until one of the tensors changes or is freed.
-
-    Equal views of one storage share it. `build` must be the same object at every call, and its
-    result must not hold on to the tensors. A `Weight` comes back packed for its device.
-    """
-    given = [tensor for tensor in tensors if tensor is not None]
-    key = build, *map(_place, tensors), *options.items()
-    if (entry := _CACHE.get(key)) and entry.serves(given):
-        entry.reused = True
-        return entry.made
-    if devices.is_capturing(str(given[0].device)):
-        raise ArgumentError(
-            "a weight cannot be packed while a CUDA graph is being captured:"
-            " call the op on it once beforehand"
-        )
-    repeats = entry.repeats + 1 if entry and not entry.reused else 0
-    if _WASTED[kind := (build, given[0].shape)] >= _MOST_WASTED or repeats == _MOST_WASTED:
-        del _WASTED[kind]
+def warn_of_repacking(kind: object, size: int) -> None:
+    if size >= LARGE_BYTES:
         slow_path(
-            f"a weight {list(given[0].shape)} is repacked again and again, since it or its scales"
-            " are new or written at each call: keep them, and pass the same ones"
+            f"a weight {kind} is repacked at each call: use the engine's packing step on this"
+            " device if it has one, or else kernmill.formats and kernmill.ops"
         )
 
-    # The defaults outlast the module's globals when Python exits.
-    def drop(_: object, cache: Any = _CACHE, wasted: Any = _WASTED) -> None:
-        if (dropped := cache.pop(key, None)) and not dropped.reused:
-            wasted[kind] += 1
 
-    with _BUILDING:
-        if (entry := _CACHE.get(key)) and entry.serves(given):
-            return entry.made
-        made: Any = build(*tensors, **options)
-        if isinstance(made, Weight):
-            made = _refilled(entry.made if entry else None, made.to(made.device))
-        watchers = [weakref.ref(tensor.untyped_storage(), drop) for tensor in given]
-        _CACHE[key] = _Entry(made, [*map(_Witness, given)], watchers, repeats)
-    return made
-
-
-def _place(tensor: Tensor | None) -> Hashable:
-    if tensor is None:
-        return None
-    storage = id(tensor.untyped_storage())
-    return storage, tensor.storage_offset(), tensor.dtype, tensor.shape, tensor.stride()
+def weight_of(kind: WeightType, parts: Mapping[str, Stored], **used: Tensor | None) -> Weight:
+    layout, buffers = layout_on(parts["codes"].data), []
+    for name, due in _plan(kind, layout)[1].items():
+        data, source, _ = stored = parts[name]
+        is_whole = data.nbytes == due.bytes and data.is_contiguous()
+        if source == layout and is_whole and data.data_ptr() % GPU_ALIGNMENT == 0:
+            buffers.append(data.view(due.dtype).view(due.shape))
+            continue
+        if name == "codes":
+            warn_of_repacking(kind, due.bytes)
+        buffers.append(laid_out(kind, layout, name, stored, **used))
+    return Weight(kind, layout, buffers)
 
 
-def _refilled(old: Weight | None, new: Weight) -> Weight:
-    """A captured graph still reads the old buffers, so they take the new values if they can."""
-    if old is None or old.descriptor != new.descriptor:
-        return new
-    with torch.inference_mode():  # In which they may have been made.
-        for target, source in zip(old.buffers, new.buffers, strict=True):
-            target.copy_(source)
-    return old
+def is_whole_tiles(kind: WeightType, layout: str) -> bool:
+    """Whether the layout needs no padding."""
+    depths = ((part, layouts.tiling(kind, layout, part.name).depth) for part in kind.parts.values())
+    is_deep = all(kind.entries(part) % depth == 0 for part, depth in depths)
+    return is_deep and kind.shape[-2] % layouts.PANEL == 0
+
+
+def packed_form(kind: WeightType, buffer: Tensor) -> Tensor:
+    """What a packing step returns for a buffer of whole tiles: [..., N, width, blocks].
+
+    So it has an axis more than a raw matrix, and the width of its blocks tells its layout.
+    """
+    return buffer.view(*kind.shape[:-1], -1, buffer.shape[2])
+
+
+def from_packed(name: str, kind: WeightType, part: str, tensor: Tensor) -> Stored:
+    """The inverse of `packed_form`. Of equal layouts it names that of its device."""
+    for layout in (layout_on(tensor), *layouts.TILINGS):
+        due = _plan(kind, layout)[1][part]
+        is_alike = tensor.shape[:-2] == kind.shape[:-1] and tensor.shape[-1] == due.shape[2]
+        if is_alike and tensor.nbytes == due.bytes:
+            return Stored(tensor, layout)
+    raise ArgumentError(f"{name}: expected the packed {part} of {kind}, got {list(tensor.shape)}")

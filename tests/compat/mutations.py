@@ -18,7 +18,6 @@ from fuzz.guards import Guards, no_hang
 from torch.utils._pytree import tree_leaves, tree_map
 
 import kernmill as km
-from kernmill.compat import _weights
 
 
 def tensors_in(values):
@@ -147,4 +146,3 @@ def check_mutations(name, function, writes, args, seeds):
             except Exception as why:
                 why.add_note(f"{name} with {change} (--seed {seed} --draws 1)")
                 raise
-            _weights._WASTED.clear()  # Every change brings new weights.

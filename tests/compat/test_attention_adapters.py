@@ -221,6 +221,21 @@ def test_extend_attention(call, shape, cap):
     assert_close(out, expected)
 
 
+def test_extend_attention_beside_a_latent_pool_that_it_does_not_read(call):
+    (q, k), v, out = randn(BF16, 2, 7, 4, 192), randn(BF16, 7, 4, 128), randn(BF16, 7, 4, 128)
+    latent, table = torch.full((8, 1, 576), math.nan, dtype=BF16), torch.arange(8).int().view(1, 8)
+    given = q, k, v, out, latent, latent[..., :512], table, torch.tensor([0, 0])
+    rest = ints(5, 2), ints(0, 5), 5, 0.1, 0.0
+    call(sglang.extend_attention_cpu, *given, torch.tensor([5, 2]), *rest)
+    later = hide(torch.arange(5) > torch.arange(5)[:, None])
+    parts = slice(5), slice(5, 7)
+    assert_close(
+        out, [attend(q[s], k[s], v[s], later[: len(q[s]), : len(q[s])], 0.1) for s in parts]
+    )
+    with pytest.raises(km.ArgumentError, match="seq_lens: expected"):
+        call(sglang.extend_attention_cpu, *given, torch.tensor([5, 3]), *rest)
+
+
 @pytest.mark.parametrize("causal", [True, False])
 def test_flash_attn_varlen_func(call, causal):
     counts, lengths = [70, 5, 0, 3, 150], [20, 300, 4, 0, 150]

@@ -53,7 +53,8 @@ def stored(method, n, k):
             sglang.convert_weight_packed_scale_zp(*stacks),
             torch.stack(values),
         )
-    weight = sglang.convert_weight_packed(weight)
+    if method < 3:
+        weight = sglang.convert_weight_packed(weight)
     return SimpleNamespace(weight=weight, scale=scale, zero=zero, values=values)
 
 
@@ -173,6 +174,8 @@ def test_shuffle_rows(call):
         x, out = randn(BF16, tokens, H), torch.zeros(len(index), H, dtype=BF16)
         call(vllm.shuffle_rows, x, index, out)
         assert torch.equal(out, x[index])
+    call(vllm.shuffle_rows, rows := randn(BF16, 3, H), ints(-1, 2), padded := randn(BF16, 2, H))
+    assert not padded[0].any() and torch.equal(padded[1], rows[2])
     with pytest.raises(km.ArgumentError, match=r"output: expected torch.bfloat16 \[0, 128\]"):
         vllm.shuffle_rows(x, index, out.half())
 
@@ -210,6 +213,8 @@ def test_ggml_moe(call):
     blocks = [torch.zeros(size, dtype=torch.int32) for size in (24, 6, 1)]
     call(vllm.moe_align_block_size, ids, E, vllm.ggml_moe_get_block_size(12), *blocks, None)
     assert torch.equal(call(vllm.ggml_moe_a8, x, data, *blocks, 12, 48, 2, 7), y)
+    few = call(vllm.ggml_moe_a8_vec, x[:3], data, ids[:3], 2, 12, 48, 3)
+    assert reference.error(few, expected[:3].flatten(0, 1)) < FLOAT
 
 
 def test_what_is_not_implemented_is_refused():
@@ -217,6 +222,9 @@ def test_what_is_not_implemented_is_refused():
     shared = x, a.weight, b.weight, *chosen, False
     with pytest.raises(km.UnsupportedError, match="a1_scale"):
         vllm.fused_experts_cpu(*shared, True, False, None, None, None, torch.ones(1), None, True)
+    unread = torch.ones(1), torch.ones(1), None, None, [128, 128], True
+    expected = sglang.fused_experts_cpu(*shared, 0, *[None] * 5, True)
+    assert torch.equal(sglang.fused_experts_cpu(*shared, 0, *unread), expected)
     with pytest.raises(km.ArgumentError, match="expected scales"):
         sglang.fused_experts_cpu(*shared, 1, *[None] * 5, True)
     with pytest.raises(km.UnsupportedError, match="activation"):

@@ -2,10 +2,13 @@
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 
 import kernmill as km
 from kernmill._conformance.cases import BF16, E4M3, F16, randn
 from kernmill.compat import vllm
+from kernmill.runtime import devices
+from kernmill.targets import TARGETS
 
 FP8 = {"fp8": E4M3, "fp8_e4m3": E4M3, "fp8_e5m2": torch.float8_e5m2}
 ONE = torch.tensor(1.0)
@@ -137,3 +140,19 @@ def test_bad_arguments_are_refused():
     odd = randn(BF16, 4, 2, 12, 16, 8), randn(BF16, 4, 2, 100, 16)
     with pytest.raises(km.ArgumentError, match=r"heads of 100.*use the flash layout"):
         vllm.reshape_and_cache(*keys_and_values(100), *odd, SLOTS, "auto", ONE, ONE)
+
+
+def test_a_cache_that_means_other_numbers_is_refused(monkeypatch):
+    k, v = keys_and_values()
+    for dtype in torch.float8_e4m3fnuz, torch.float8_e5m2:
+        caches = torch.zeros(2, 4, 16, 2, 128, dtype=dtype)
+        with pytest.raises(km.ArgumentError, match="expected a cache of bytes for fp8"):
+            vllm.reshape_and_cache_flash(k, v, *caches, SLOTS, "fp8", ONE, ONE)
+
+    monkeypatch.setattr(devices, "target_of", lambda device: TARGETS["hip-gfx942"])
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        codes = torch.empty(4, 16, 2, 128, dtype=torch.uint8, device="cuda")
+        with pytest.raises(km.UnsupportedError, match="caches of bytes are fnuz"):
+            vllm.reshape_and_cache_flash(k, v, codes, codes, SLOTS, "fp8", ONE, ONE)
+        with pytest.raises(km.UnsupportedError, match="caches of bytes are fnuz"):
+            vllm.convert_fp8(torch.empty_like(codes, dtype=F16), codes, 1.0, "auto")

@@ -106,6 +106,21 @@ def test_sparse(call, dtype):
         assert_product(c, a.float() * sa, b.float() * sb[:, None], bias)
 
 
+def test_sparse_in_whole_tiles_is_packed(call):
+    b, sb, a, sa = (
+        packers.two_of_four(N, K, torch.int8),
+        scales(N),
+        codes(torch.int8, 2, K),
+        scales(1),
+    )
+    kept, meta = vllm.cutlass_sparse_compress(b)
+    assert (kept.dim(), len(kept), kept.nbytes, meta.nbytes) == (3, N, N * K // 2, N * K // 8)
+    c = call(
+        vllm.cutlass_scaled_sparse_mm, torch.empty(2, N, dtype=F16), a, kept, meta, sa, sb, None
+    )
+    assert_product(c, a * sa, b * sb[:, None])
+
+
 @pytest.mark.parametrize(("n", "k", "group"), [(40, 96, 32), (8, 192, 64)])
 def test_awq(call, n, k, group):
     tensors, weight = packers.awq(n, k, group)
@@ -116,10 +131,10 @@ def test_awq(call, n, k, group):
         assert_product(call(vllm.awq_gemm, x, *args, 8), x, weight)
 
 
-@pytest.mark.parametrize(("bits", "v2", "act_order"), [(4, False, True), (3, True, False)])
+@pytest.mark.parametrize(
+    ("bits", "v2", "act_order"), [(4, False, True), (3, True, False), (8, False, False)]
+)
 def test_gptq(call, bits, v2, act_order):
-    if act_order:
-        pytest.importorskip("torch_mlir", reason="meta tensors cannot precompile a permutation")
     g_idx = (torch.randperm(K) if act_order else torch.arange(K)) // 64
     tensors, weight = packers.gptq(32, K, g_idx, bits, v2)
     x, (*args, g_idx) = torch.randn(5, K).half(), tensors.values()
@@ -145,16 +160,19 @@ def test_ggml_products(call):
         vllm.ggml_mul_mat_a8(data, x, 16, N)
 
 
-@pytest.mark.parametrize("with_zeros", [False, True])
-def test_cpu_gemm_wna16(with_zeros):
+@pytest.mark.parametrize(
+    ("with_zeros", "act_order"), [(True, False), (False, False), (False, True)]
+)
+def test_cpu_gemm_wna16(with_zeros, act_order):
     q, sb = torch.randint(16, (K, 32)), scales(4, 32).half()
     zeros = torch.randint(16, (4, 32)) if with_zeros else torch.full((4, 32), 8)
-    g_idx = (torch.arange(K) if with_zeros else torch.randperm(K)).int() // 64
+    g_idx = (torch.randperm(K) if act_order else torch.arange(K)).int() // 64
     blocks = packers.words(q.view(K, 2, 16).transpose(0, 1).flatten(1), 4)
-    given = (packers.words(zeros, 4), None) if with_zeros else (None, g_idx)
-    x, out, bias = torch.randn(3, K).half(), torch.empty(3, 32, dtype=F16), torch.randn(32).half()
-    vllm.cpu_gemm_wna16(x, blocks, out, sb, *given, bias, 8, "vec")
-    assert_product(out, x, ((q - zeros[g_idx]) * sb[g_idx].float()).T, bias)
+    given = packers.words(zeros, 4) if with_zeros else None, g_idx if act_order else None
+    for m in (3, 9):
+        x, out, bias = (torch.randn(shape).half() for shape in ((m, K), (m, 32), 32))
+        vllm.cpu_gemm_wna16(x, blocks, out, sb, *given, bias, 8, "vec")
+        assert_product(out, x, ((q - zeros[g_idx]) * sb[g_idx].float()).T, bias)
 
 
 def test_onednn():

@@ -61,7 +61,8 @@ def decode_attention_cpu(
 @sglang(
     "paged_attention",
     writes="o_extend",
-    note="`logit_cap` applies. Sequences' rows must be in their order, and other rows become zero",
+    note="`logit_cap` applies. Sequences' rows must be in their order, and other rows become zero."
+    " A pool with other heads than the new keys is not read, and a prefix is then an error",
 )
 def extend_attention_cpu(
     q_extend: Tensor,
@@ -79,6 +80,9 @@ def extend_attention_cpu(
     sm_scale: float,
     logit_cap: float,
 ) -> None:
+    if (k_buffer.shape[1:], v_buffer.shape[1:]) != (k_extend.shape[1:], v_extend.shape[1:]):
+        # DeepSeek's first prefill is unabsorbed, beside a latent pool. A prefix then has no room.
+        k_buffer, v_buffer, req_to_token = k_extend, v_extend, req_to_token[:, :0]
     keys, values = _paged("k_buffer", k_buffer), _paged("v_buffer", v_buffer)
     found: dict[str, Any] = {"v_cache": values, "v_new": v_extend}
     if _is_start_of(values, keys) and _is_start_of(v_extend, k_extend):

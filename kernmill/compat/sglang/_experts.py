@@ -4,25 +4,25 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from kernmill import formats, ops
+from kernmill import ops
+from kernmill.compat._encodings import byte_weight
 from kernmill.compat._engine import sglang
 from kernmill.compat._experts import ACT_QUANT, IN_PLACE, like_first, method_of, weight_for
-from kernmill.compat._gemm import REPACKED
-from kernmill.compat._weights import packed
+from kernmill.compat._weights import IF_PACKED
 
 
-@sglang("batched_linear", writes="out", note=f"With `scale`, mat2 is fp8. {REPACKED}")
+@sglang("batched_linear", writes="out", note=f"With `scale`, mat2 is fp8. {IF_PACKED}")
 def bmm_cpu(
     out: Tensor, mat1: Tensor, mat2: Tensor, is_vnni: bool, scale: Tensor | None = None
 ) -> None:
-    weight = mat2 if scale is None else packed(formats.from_fp8, mat2, scale)
+    weight = mat2 if scale is None else byte_weight(mat2, scale, rank=3)
     ops.batched_linear(mat1, weight, out=out)
 
 
 @sglang(
     "fused_experts",
     writes="hidden_states",
-    note=f"An id of -1 adds nothing. Method 3 takes stacks of AWQ's tensors. {IN_PLACE} {REPACKED}",
+    note=f"An id of -1 adds nothing. Method 3 takes stacks of AWQ. {IN_PLACE} {IF_PACKED}",
     fake=like_first,
 )
 def fused_experts_cpu(
@@ -42,8 +42,8 @@ def fused_experts_cpu(
 ) -> Tensor:
     return ops.fused_experts(
         hidden_states,
-        weight_for(moe_comp_method, w1, w1_scale, w1_zero, block_size),
-        weight_for(moe_comp_method, w2, w2_scale, w2_zero, block_size),
+        weight_for(moe_comp_method, w1, w1_scale, w1_zero, block_size, topk_ids),
+        weight_for(moe_comp_method, w2, w2_scale, w2_zero, block_size, topk_ids),
         topk_weights,
         topk_ids,
         act_quant=ACT_QUANT[moe_comp_method],
@@ -52,7 +52,11 @@ def fused_experts_cpu(
 
 
 @sglang(
-    "linear", "silu_and_mul", writes="hidden_states", note=f"{IN_PLACE} {REPACKED}", fake=like_first
+    "linear",
+    "silu_and_mul",
+    writes="hidden_states",
+    note=f"{IN_PLACE} {IF_PACKED}",
+    fake=like_first,
 )
 def shared_expert_cpu(
     hidden_states: Tensor,

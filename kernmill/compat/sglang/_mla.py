@@ -9,12 +9,13 @@ from kernmill import ops
 from kernmill._jit import jit
 from kernmill.compat._arguments import with_axes
 from kernmill.compat._engine import sglang
-from kernmill.compat._experts import ACT_QUANT, FP8, method_of, weight_for
+from kernmill.compat._experts import ACT_QUANT, method_of, weight_for
+from kernmill.compat._weights import IF_PACKED
 from kernmill.errors import ArgumentError
 from kernmill.runtime.weight import Weight
 
 _USES = "linear", "batched_linear", "rms_norm", "rotary_embedding"
-_NOTE = "One compiled function. Quantized weights are repacked at their first use"
+_NOTE = f"One compiled function. {IF_PACKED}"
 
 
 @jit(dynamic={"x": {0: "tokens"}, "positions": {0: "tokens"}, "angles": {0: "most_positions"}})
@@ -60,7 +61,6 @@ def _run(
     rows = [sum(len(weight) for weight, _ in weights[:-1]), len(weights[-1][0])]
     if rows != (due := [len(norms[0]) + latent + rotary, heads * (plain + rotary)]):
         raise ArgumentError(f"expected {due} rows in the down- and up-projections, got {rows}")
-    block_size = block_size if method == FP8 else None
     ready = [weight_for(method, *weight, block_size=block_size) for weight in weights]
     with_axes("hidden_states", x, "tokens", "hidden")
     q, k = _project(x, positions, angles, ready, w_kc, *norms, float(eps), ACT_QUANT[method])

@@ -9,6 +9,7 @@ def register() -> list[str]:
     """Put the adapters under `torch.ops._C`, `_moe_C` and the others.
 
     Returns the namespaces that hold them. One that has such ops already is left, with a warning.
+    So are all, if the engine is installed and could then not be imported.
     """
     return _engine.register()
 

@@ -20,12 +20,6 @@ _NUMBERS = itertools.count(1)
 _adapter = partial(vllm, namespace="_C_custom_ar")
 _UNNEEDED = "No buffer needs registering"
 
-vllm.left_out |= dict.fromkeys(
-    ("init_custom_qr", "qr_get_handle", "qr_open_handles", "qr_all_reduce", "qr_destroy"),
-    "ROCm's quantized all-reduce, whose arithmetic is not documented",
-)
-vllm.left_out["qr_max_size"] = vllm.left_out["qr_destroy"]
-
 
 def _link_of(fa: int) -> Tensor:
     if fa not in _LINKS:

@@ -5,26 +5,22 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from kernmill import formats, ops
+from kernmill import ops
 from kernmill.compat._arguments import check_isa
 from kernmill.compat._engine import vllm
 from kernmill.compat._experts import ACT_QUANT, IN_PLACE, like_first, method_of, weight_for
-from kernmill.compat._gemm import REPACKED
-from kernmill.compat._weights import packed
+from kernmill.compat._weights import IF_PACKED, REPACKED, Stored, weight_of
 from kernmill.errors import ArgumentError, UnsupportedError, _unknown
+from kernmill.runtime.dtypes import WeightType
 from kernmill.runtime.weight import Weight
 
 _GATES = {"silu": "first", "swigluoai": "even"}
-vllm.left_out |= dict.fromkeys(
-    ("moe_wna16_gemm", "moe_wna16_marlin_gemm"),
-    "A step of one GPU back end's layer, all of which `fused_experts` does",
-)
 
 
 @vllm(
     "fused_experts",
     writes="hidden_states",
-    note=f"An id of -1 adds nothing. a1_scale and a2_scale must be None. {IN_PLACE} {REPACKED}",
+    note=f"An id of -1 adds nothing. int8 takes no a1_scale or a2_scale. {IN_PLACE} {IF_PACKED}",
     fake=like_first,
 )
 def fused_experts_cpu(
@@ -43,13 +39,13 @@ def fused_experts_cpu(
     a2_scale: Tensor | None,
     is_vnni: bool,
 ) -> Tensor:
-    if a1_scale is not None or a2_scale is not None:
-        raise UnsupportedError("expected no a1_scale or a2_scale")
+    if use_int8_w8a8 and (a1_scale is not None or a2_scale is not None):
+        raise UnsupportedError("expected no a1_scale or a2_scale with use_int8_w8a8")
     method = method_of(use_int8_w8a8, use_fp8_w8a16)
     return ops.fused_experts(
         hidden_states,
-        weight_for(method, w1, w1_scale, block_size=block_size),
-        weight_for(method, w2, w2_scale, block_size=block_size),
+        weight_for(method, w1, w1_scale, block_size=block_size, ids=topk_ids),
+        weight_for(method, w2, w2_scale, block_size=block_size, ids=topk_ids),
         topk_weights,
         topk_ids,
         act_quant=ACT_QUANT[method],
@@ -91,7 +87,7 @@ def cpu_fused_moe(
     )
 
 
-def _int4_weight(flat: Tensor, *, n: int, k: int, group: int) -> Weight:
+def _int4_weight(flat: Tensor, ids: Tensor, n: int, k: int, group: int) -> Weight:
     """Each expert is, as floats, the bytes of [n, k/2] and then the scales."""
     sizes = [n * k // 2, n * (k // group)]
     if flat.dtype != torch.float32 or flat.shape[1:] != (sum(sizes),) or k % group or k % 8:
@@ -99,12 +95,10 @@ def _int4_weight(flat: Tensor, *, n: int, k: int, group: int) -> Weight:
             f"expected f32[experts, {sum(sizes)}], as torch packs [{n}, {k}]"
             f" in whole groups without KleidiAI or a bias, got {flat.dtype} {list(flat.shape)}"
         )
-    experts = []
-    for expert in flat:
-        codes, scales = (part.view(n, -1) for part in expert.split(sizes))
-        words = codes.to(torch.uint8).view(torch.int32)
-        experts.append(formats.from_compressed_tensors(words, scales, (n, k)))
-    return formats.stack(experts)
+    codes, scales = (part.unflatten(1, (n, -1)) for part in flat.split(sizes, 1))
+    kind = WeightType("int4", (len(flat), n, k), group if group < k else None, scale="f32")
+    parts = {"codes": Stored(codes, "float_bytes"), "scales": Stored(scales)}
+    return weight_of(kind, parts, ids=ids)
 
 
 @vllm(
@@ -127,7 +121,7 @@ def dynamic_4bit_int_moe(
     activation_kind: int,
 ) -> Tensor:
     weights = (
-        packed(_int4_weight, flat, n=n, k=k, group=group_size if group_size > 0 else k)
+        _int4_weight(flat, topk_ids, n, k, group_size if group_size > 0 else k)
         for flat, n, k in ((w13_packed, I2, H), (w2_packed, H, I))
     )
     options = {"activation": "swigluoai" if activation_kind == 1 else "silu", "act_quant": "int8"}

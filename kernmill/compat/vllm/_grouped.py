@@ -3,17 +3,20 @@
 import torch
 from torch import Tensor
 
-from kernmill import formats, ops
-from kernmill._jit import jit
-from kernmill.compat import _gemm
-from kernmill.compat._arguments import per_row, with_axes
+from kernmill import ops
+from kernmill.compat._arguments import per_row, view, with_axes
+from kernmill.compat._encodings import (
+    byte_encoding,
+    fp4_encoding,
+    ggml_encoding,
+    ggml_rows,
+    ggml_type,
+)
 from kernmill.compat._engine import vllm
-from kernmill.compat._gemm import REPACKED
-from kernmill.compat._weights import packed
+from kernmill.compat._weights import FEW_ROWS, IN_PLACE_IF_FEW, REPACKED, weight_of
 from kernmill.errors import ArgumentError
-from kernmill.runtime.weight import Weight
 
-_GGML = f"X is rounded to int8 on both devices. {REPACKED}"
+_GGML = f"{IN_PLACE_IF_FEW} That counts the mean for an expert. X is then rounded to int8."
 
 
 @vllm(
@@ -43,27 +46,21 @@ def cutlass_moe_mm(
     ):
         if scales.numel() != due:
             raise ArgumentError(f"{name}: expected {due} values, got {list(scales.shape)}")
-    weight, scales = packed(_fp8_weight, b, b_scales), per_row("a_scales", a_scales, a)
+    weight = weight_of(*byte_encoding(b, b_scales, rank=3), sizes=problem_sizes)
+    scales = per_row("a_scales", a_scales, a)
     ops._ranged_linear(a, weight, expert_offsets[: len(b)], problem_sizes, out, scales)
 
 
-@vllm("jit", writes="output", namespace="_moe_C", note="An index of -1 gives zeros.")
+@vllm("_select_rows", writes="output", namespace="_moe_C", note="An index of -1 gives zeros.")
 def shuffle_rows(input: Tensor, dst2src_map: Tensor, output: Tensor) -> None:
     due = (*with_axes("dst2src_map", dst2src_map, "rows").shape, *input.shape[1:])
     if (output.dtype, output.shape) != (input.dtype, due):
         raise ArgumentError(
             f"output: expected {input.dtype} {list(due)}, got {output.dtype} {list(output.shape)}"
         )
-    _gather(input.view(torch.uint8), dst2src_map, output.view(torch.uint8))
-
-
-@jit(dynamic={"x": {0: "tokens"}, "index": {0: "rows"}, "out": {0: "rows"}})
-def _gather(x: Tensor, index: Tensor, out: Tensor) -> None:
-    out.copy_(x[index])
-
-
-def _fp8_weight(codes: Tensor, scales: Tensor) -> Weight:
-    return formats.from_fp8(codes, scales.reshape(len(codes), -1).expand(codes.shape[:2]))
+    width = input.shape[1:].numel() * input.itemsize
+    rows, out = (view("rows", t.view(torch.uint8), len(t), width) for t in (input, output))
+    ops._select_rows(rows, dst2src_map, out=out)
 
 
 @vllm("_ranged_linear", writes="output", note=f"a is widened, which is exact. {REPACKED}")
@@ -78,18 +75,22 @@ def cutlass_fp4_group_mm(
     expert_offsets: Tensor,
     sf_offsets: Tensor,
 ) -> None:
-    weight = packed(_gemm.fp4_weight, b, b_blockscales, alphas)
+    weight = weight_of(*fp4_encoding(b, b_blockscales, alphas), sizes=problem_sizes)
     x, ranges = output.new_empty(len(a), 2 * a.shape[-1]), (expert_offsets[: len(b)], problem_sizes)
     ops._widen_ranges(a, a_blockscale.view(torch.uint8), *ranges, sf_offsets[: len(b)], x)
     ops._ranged_linear(x, weight, *ranges, output)
 
 
 def _ggml_product(X: Tensor, W: Tensor, ids: Tensor, type: int, row: int) -> Tensor:
-    weight = packed(_gemm.ggml_weight, W, type=type, shape=(len(W), row, X.shape[-1]))
+    name, shape = ggml_type(type), (len(W), row, X.shape[-1])
+    if ids.numel() <= FEW_ROWS * len(W):
+        return ops._gguf_gemv(X, ggml_rows(W, name, *shape), ids, type=name).flatten(0, 1)
+    weight = weight_of(*ggml_encoding(W, type, *shape))
     return ops.grouped_linear(X, weight, ids, act_quant="int8").flatten(0, 1)
 
 
 @vllm(
+    "_gguf_gemv",
     "grouped_linear",
     note=f"Blocks have 4 rows, and a row that is not listed gives zeros. {_GGML}",
     fake=lambda X, W, rows, ids, total, type, row, top_k, tokens: X.new_empty(tokens * top_k, row),
@@ -111,6 +112,7 @@ def ggml_moe_a8(
 
 
 @vllm(
+    "_gguf_gemv",
     "grouped_linear",
     note=f"An id of -1 gives zeros. {_GGML}",
     fake=lambda X, W, ids, top_k, type, row, tokens: X.new_empty(tokens * top_k, row),
@@ -125,5 +127,5 @@ def ggml_moe_a8_vec(
 
 @vllm(note="4 for every type, as upstream's CUDA build has it.")
 def ggml_moe_get_block_size(type: int) -> int:
-    _gemm.ggml_type(type)
+    ggml_type(type)
     return 4

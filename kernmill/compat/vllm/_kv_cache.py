@@ -145,7 +145,8 @@ def copy_blocks(
 def convert_fp8(dst_cache: Tensor, src_cache: Tensor, scale: float, kv_cache_dtype: str) -> None:
     if dst_cache.shape != src_cache.shape:
         raise ArgumentError(f"dst_cache: expected {src_cache.shape}, got {dst_cache.shape}")
-    dtype = views.fp8_dtype("fp8" if kv_cache_dtype == "auto" else kv_cache_dtype)
+    codes = src_cache if src_cache.element_size() == 1 else dst_cache
+    dtype = views.fp8_dtype(codes, "fp8" if kv_cache_dtype == "auto" else kv_cache_dtype)
     sides = []
     for name, cache in (("src_cache", src_cache), ("dst_cache", dst_cache)):
         blocks = views.flat_blocks(name, cache, src_cache)

@@ -6,10 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernmill import ops
+from kernmill import formats, ops
 from kernmill.compat import _gemm
 from kernmill.compat._arguments import per_row, view, with_axes
+from kernmill.compat._encodings import convert_weight_packed
 from kernmill.compat._engine import vllm
+from kernmill.compat._weights import IF_PACKED
 from kernmill.errors import ArgumentError
 from kernmill.runtime.weight import Weight
 
@@ -46,7 +48,8 @@ def create_onednn_scaled_mm_handler(
     use_azp: bool,
     primitive_cache_size: int,
 ) -> int:
-    return _keep(_gemm.byte_weight(_matrix(b), b_scales, asymmetric=use_azp).to(b.device))
+    weight = formats.from_int8(_matrix(b), b_scales.flatten(), input_symmetric=not use_azp)
+    return _keep(weight.to(b.device))
 
 
 @vllm("linear", writes="c", note="The handler has its own sums, so `azp_adj` is not needed.")
@@ -68,7 +71,7 @@ def onednn_scaled_mm(
 
 @vllm()
 def create_onednn_mm_handler(b: Tensor, primitive_cache_size: int) -> int:
-    return _keep(_gemm.convert_weight_packed(_matrix(b)))
+    return _keep(_matrix(b).clone(memory_format=torch.contiguous_format))
 
 
 @vllm("linear", writes="c")
@@ -87,5 +90,6 @@ def is_onednn_acl_supported() -> bool:
     return False
 
 
-vllm(note=_gemm.AS_IT_IS)(_gemm.convert_weight_packed)
+vllm("_repack", note=_gemm.PACKING)(convert_weight_packed)
 vllm("linear")(_gemm.weight_packed_linear)
+vllm("linear", note=IF_PACKED, fake=_gemm.like_linear)(_gemm.int8_scaled_mm_with_quant)

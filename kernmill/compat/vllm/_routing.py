@@ -7,10 +7,6 @@ from kernmill import ops
 from kernmill.compat._engine import vllm
 from kernmill.errors import ArgumentError
 
-vllm.left_out |= dict.fromkeys(
-    ("batched_moe_align_block_size", "get_cutlass_pplx_moe_mm_data"),
-    "For the padded batches of all-to-all dispatch, which kernmill has no layer for",
-)
 _router = vllm(
     "select_experts", writes="topk_weights topk_indices token_expert_indices", namespace="_moe_C"
 )

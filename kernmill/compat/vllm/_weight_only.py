@@ -3,22 +3,43 @@
 import torch
 from torch import Tensor
 
-from kernmill import formats, ops
-from kernmill.compat import _gemm
+from kernmill import ops
+from kernmill.compat._arguments import with_axes
+from kernmill.compat._encodings import awq_encoding, ggml_encoding, ggml_rows, ggml_type, group_of
 from kernmill.compat._engine import vllm
-from kernmill.compat._gemm import REPACKED, product_like
-from kernmill.compat._weights import packed
+from kernmill.compat._gemm import product_like
+from kernmill.compat._weights import (
+    FEW_ROWS,
+    IN_PLACE_IF_FEW,
+    Stored,
+    laid_out,
+    warn_of_repacking,
+    weight_of,
+)
 from kernmill.errors import ArgumentError, UnsupportedError
-from kernmill.runtime.dtypes import short_name
-from kernmill.runtime.ggml import BLOCKS
-from kernmill.runtime.weight import Weight
+from kernmill.runtime.dtypes import WeightType, short_name
+from kernmill.runtime.layouts import PANEL
+
+# What `gptq_shuffle` writes cannot show its layout, so on every device it is that of GPUs.
+_SHUFFLED, _DEPTH = "mma16.v1", 64
 
 
-@vllm("linear", note=REPACKED, fake=lambda x, qweight, *_: product_like(x, 8 * qweight.shape[1]))
+def _is_few(x: Tensor) -> bool:
+    return x.dim() == 2 and len(x) <= FEW_ROWS
+
+
+@vllm(
+    "_int4_gemv",
+    "linear",
+    note=IN_PLACE_IF_FEW,
+    fake=lambda x, qweight, *_: product_like(x, 8 * qweight.shape[1]),
+)
 def awq_gemm(
     x: Tensor, qweight: Tensor, scales: Tensor, qzeros: Tensor, split_k_iters: int
 ) -> Tensor:
-    return ops.linear(x, packed(formats.from_awq, qweight, qzeros, scales))
+    if _is_few(x):
+        return ops._int4_gemv(x, qweight, qzeros, scales, source="awq")
+    return ops.linear(x, weight_of(*awq_encoding(qweight, qzeros, scales)))
 
 
 @vllm("_dequantize_awq")
@@ -28,27 +49,42 @@ def awq_dequantize(
     return ops._dequantize_awq(qweight, qzeros, scales)
 
 
-def _gptq_weight(
-    qweight: Tensor,
-    qzeros: Tensor,
-    scales: Tensor,
-    g_idx: Tensor | None,
-    *,
-    is_order: bool,
-    v2: bool,
-    bits: int,
-) -> Weight:
-    """With `is_order`, g_idx lists the columns in the order of their groups."""
-    if g_idx is not None and is_order:
-        columns, places = g_idx.sort()
-        in_order = torch.arange(len(g_idx), device=g_idx.device)
-        if len(g_idx) % len(scales) or not (g_idx.is_meta or (columns == in_order).all()):
-            raise ArgumentError("g_idx: expected a permutation of whole groups, with use_exllama")
-        g_idx = places // (len(g_idx) // len(scales))
-    return formats.from_gptq(qweight, qzeros, scales, g_idx=g_idx, bits=bits, v2=v2)
+def _by_index(x: Tensor, *tensors: Tensor | None, **options: object) -> Tensor:
+    """The dense weight, for a `g_idx` whose groups may have any sizes."""
+    dense: Tensor = ops._dequantize_by_index(*tensors, **options, out_dtype=short_name(x.dtype))
+    warn_of_repacking(f"{short_name(x.dtype)}{list(dense.shape)}", dense.nbytes)
+    return dense
 
 
-@vllm("linear", note=REPACKED, fake=lambda a, qweight, *_: product_like(a, qweight.shape[1]))
+def _gptq_shape(qweight: Tensor, bit: int) -> tuple[int, int]:
+    if bit not in (2, 3, 4, 8):
+        raise UnsupportedError(f"bit: expected 2, 3, 4 or 8, got {bit}")
+    words, n = with_axes("qweight", qweight, "K * bit/32", "N").shape
+    if qweight.dtype != torch.int32 or 32 * words % bit:
+        raise ArgumentError(f"qweight: expected int32 words of whole {bit}-bit numbers")
+    return n, 32 * words // bit
+
+
+def _gptq_codes(qweight: Tensor, kind: WeightType, order: Tensor | None) -> dict[str, Stored]:
+    stored = Stored(qweight, "gptq", {"order": order})
+    return {part: stored for part in ("codes", "high") if part in kind.parts}
+
+
+def _can_shuffle(kind: WeightType) -> bool:
+    """There is no room for padding."""
+    return kind.shape[0] % PANEL == kind.shape[1] % _DEPTH == 0
+
+
+def _shuffled_codes(qweight: Tensor, kind: WeightType) -> dict[str, Stored]:
+    low, high = qweight.reshape(-1).tensor_split([qweight.numel() * kind.low_bits // kind.bits])
+    return {"codes": Stored(low, _SHUFFLED), "high": Stored(high, _SHUFFLED)}
+
+
+@vllm(
+    "linear",
+    note="Slow on a CPU or without `use_exllama`, where it [repacks at each call](#weights).",
+    fake=lambda a, qweight, *_: product_like(a, qweight.shape[1]),
+)
 def gptq_gemm(
     a: Tensor,
     qweight: Tensor,
@@ -59,39 +95,41 @@ def gptq_gemm(
     use_v2_format: bool,
     bit: int,
 ) -> Tensor:
-    tensors = qweight, qzeros, scales, g_idx if g_idx.numel() else None
-    weight = packed(_gptq_weight, *tensors, is_order=use_exllama, v2=use_v2_format, bits=bit)
-    return ops.linear(a, weight)
+    shape, offset = _gptq_shape(qweight, bit), int(not use_v2_format)
+    order = g_idx if g_idx.numel() else None
+    if order is not None and not use_exllama:
+        options = {"source": "gptq", "bits": bit, "offset": offset}
+        return ops.linear(a, _by_index(a, qweight, qzeros, scales, g_idx, **options))
+    group, bias = group_of(shape[1], len(scales)), offset * (bit == 8)  # A byte cannot hold 256.
+    kind = WeightType(f"int{bit}", shape, group, False, short_name(scales.dtype), zero_bias=bias)
+    is_shuffled = use_exllama and _can_shuffle(kind)
+    parts = _shuffled_codes(qweight, kind) if is_shuffled else _gptq_codes(qweight, kind, order)
+    parts["scales"] = Stored(scales, "columns")
+    parts["zeros"] = Stored(qzeros, "columns", {"offset": offset - bias})
+    if order is not None and a.shape[-1] != shape[1]:
+        raise ArgumentError(f"a: expected {shape[1]} columns, got {list(a.shape)}")
+    return ops.linear(a if order is None else ops._select_columns(a, order), weight_of(kind, parts))
+
+
+@vllm("_repack", writes="q_weight", note="The codes [get the layout of GPUs](#weights).")
+def gptq_shuffle(q_weight: Tensor, q_perm: Tensor, bit: int) -> None:
+    shape = _gptq_shape(q_weight, bit)
+    kind = WeightType(f"int{bit}", shape)
+    if q_perm.numel() and not q_perm.is_meta and sorted(q_perm.tolist()) != [*range(shape[1])]:
+        raise ArgumentError(f"q_perm: expected no indices, or a permutation of {shape[1]}")
+    if _can_shuffle(kind):
+        parts = _gptq_codes(q_weight, kind, q_perm if q_perm.numel() else None)
+        buffers = [laid_out(kind, _SHUFFLED, *part).flatten() for part in parts.items()]
+        q_weight.copy_(torch.cat(buffers).view(torch.int32).view(q_weight.shape))
 
 
 @vllm(
-    writes="q_weight", note="The private order is the stored one, so it only checks its arguments."
+    "_int4_gemv",
+    "linear",
+    writes="output",
+    note=f"The target, not `isa_hint`, picks the kernel. {IN_PLACE_IF_FEW}"
+    " With `g_idx` it always does.",
 )
-def gptq_shuffle(q_weight: Tensor, q_perm: Tensor, bit: int) -> None:
-    if bit not in (2, 3, 4, 8):
-        raise UnsupportedError(f"bit: expected 2, 3, 4 or 8, got {bit}")
-    if q_perm.numel() not in (0, k := 32 * len(q_weight) // bit):
-        raise ArgumentError(f"q_perm: expected 0 or {k} indices, got {q_perm.numel()}")
-
-
-def _wna16_weight(
-    q_weight: Tensor, scales: Tensor, zeros: Tensor | None, g_idx: Tensor | None
-) -> Weight:
-    """Each row of q_weight has, for each input, the nibbles of 16 outputs."""
-    if q_weight.dtype != torch.int32 or q_weight.dim() != 2 or q_weight.shape[1] % 16:
-        raise ArgumentError(
-            "q_weight: expected int32 [N/16, 2K], with K a multiple of 8,"
-            f" got {q_weight.dtype} {list(q_weight.shape)}"
-        )
-    even, odd = q_weight.contiguous().view(torch.uint8).unflatten(1, (-1, 2, 8)).unbind(2)
-    pairs = torch.stack((even & 15 | odd << 4, even >> 4 | odd & 0xF0), -1).flatten(2)
-    qweight = pairs.mT.contiguous().flatten(0, 1).view(torch.int32).T
-    if zeros is None:
-        zeros = q_weight.new_full((len(scales), 2 * len(q_weight)), 0x88888888 - 2**32)
-    return formats.from_gptq(qweight, zeros, scales, g_idx=g_idx, v2=True)
-
-
-@vllm("linear", writes="output", note=f"The target, not `isa_hint`, picks the kernel. {REPACKED}")
 def cpu_gemm_wna16(
     input: Tensor,
     q_weight: Tensor,
@@ -105,30 +143,40 @@ def cpu_gemm_wna16(
 ) -> None:
     if pack_factor != 8:
         raise UnsupportedError(f"pack_factor: expected 8, for 4 bits, got {pack_factor}")
-    ops.linear(input, packed(_wna16_weight, q_weight, scales, zeros, g_idx), bias, out=output)
+    if g_idx is not None and g_idx.numel():
+        dense = _by_index(input, q_weight, zeros, scales, g_idx, source="wna16", bits=4)
+        ops.linear(input, dense, bias, out=output)
+        return
+    if _is_few(input):
+        ops._int4_gemv(input, q_weight, zeros, scales, bias, source="wna16", out=output)
+        return
+    panels, words = with_axes("q_weight", q_weight, "N/16", "2K").shape
+    shape, group = (16 * panels, words // 2), group_of(words // 2, len(scales))
+    kind = WeightType("int4", shape, group, zeros is None, short_name(scales.dtype))
+    parts = {"codes": Stored(q_weight, "wna16"), "scales": Stored(scales, "columns")}
+    if zeros is not None:
+        parts["zeros"] = Stored(zeros, "columns")
+    ops.linear(input, weight_of(kind, parts), bias, out=output)
 
 
 @vllm("_dequantize_gguf")
 def ggml_dequantize(W: Tensor, type: int, m: int, n: int, dtype: torch.dtype | None) -> Tensor:
-    name = _gemm.ggml_type(type)
-    width = n // BLOCKS[name].values * BLOCKS[name].size
-    if n % BLOCKS[name].values or W.numel() != m * width:
-        raise ArgumentError(
-            f"W: expected the whole blocks of {name} [{m}, {n}], got {W.numel()} bytes"
-        )
-    out_dtype = short_name(dtype or torch.float16)
-    return ops._dequantize_gguf(W.reshape(m, width), type=name, out_dtype=out_dtype)
+    name, out_dtype = ggml_type(type), short_name(dtype or torch.float16)
+    return ops._dequantize_gguf(ggml_rows(W, name, m, n), type=name, out_dtype=out_dtype)
 
 
 def _ggml_product(W: Tensor, X: Tensor, type: int, row: int) -> Tensor:
-    weight = packed(_gemm.ggml_weight, W, type=type, shape=(row, X.shape[-1]))
+    if _is_few(X):
+        name = ggml_type(type)
+        return ops._gguf_gemv(X, ggml_rows(W, name, 1, row, X.shape[1]), None, type=name)[:, 0]
+    weight = weight_of(*ggml_encoding(W, type, row, X.shape[-1]))
     return ops.linear(X, weight, act_quant="int8" if X.is_cpu else None)
 
 
 _ggml = vllm(
+    "_gguf_gemv",
     "linear",
-    note=f"X is rounded to int8 only on a CPU, and for K types in blocks of 256. {REPACKED}"
-    " So keep each shard of a layer of mixed types in a tensor of its own.",
+    note=f"{IN_PLACE_IF_FEW} Only then, and on a CPU, is X rounded to int8.",
     fake=lambda W, X, type, row: product_like(X, row),
 )
 
@@ -141,15 +189,3 @@ def ggml_mul_mat_a8(W: Tensor, X: Tensor, type: int, row: int) -> Tensor:
 @_ggml
 def ggml_mul_mat_vec_a8(W: Tensor, X: Tensor, type: int, row: int) -> Tensor:
     return _ggml_product(W, X, type, row)
-
-
-vllm.left_out |= dict.fromkeys(
-    (
-        "gptq_marlin_gemm",
-        "gptq_marlin_24_gemm",
-        "machete_mm",
-        "cutlass_w4a8_mm",
-        "allspark_w8a16_gemm",
-    ),
-    "Its weights have a kernel's private layout. Load the checkpoint with `km.formats`.",
-)

@@ -1,0 +1,90 @@
+"""The adapters' place in `torch.ops`, beside the engines' own."""
+
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from kernmill.compat import _engine, sglang, vllm
+
+
+def listed(name):
+    lines = Path(__file__).with_name(name).read_text().splitlines()[1:]
+    return {op: arguments for op, *arguments in map(str.split, lines)}
+
+
+@pytest.mark.parametrize(
+    ("engine", "file"), [(_engine.vllm, "vllm_ops.txt"), (_engine.sglang, "sglang_ops.txt")]
+)
+def test_every_op_is_offered_with_its_keywords_or_listed_as_left_out(engine, file):
+    vllm.register(), sglang.register()
+    upstream = listed(file)
+    for op, arguments in upstream.items():
+        namespace, name = op.split(".")
+        assert hasattr(getattr(torch.ops, namespace), name) != (name in engine.left_out), op
+        if arguments and name not in engine.left_out:
+            schema = getattr(getattr(torch.ops, namespace), name).default._schema
+            assert [argument.name for argument in schema.arguments] == arguments, op
+    assert set(engine.left_out) <= {op.split(".")[1] for op in upstream}
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    """Installs a stand-in for an engine, and gives its adapters."""
+
+    def install(version, extension=None):
+        name = f"engine_{len(list(tmp_path.iterdir()))}_{tmp_path.name}"
+        (package := tmp_path / name).mkdir()
+        (package / "__init__.py").write_text(f"from . import {extension}" if extension else "")
+        if extension:
+            (package / f"{extension}.py").write_text(
+                f"import torch\nlibrary = torch.library.Library('{name}', 'DEF')\n"
+                "library.define('double(Tensor x) -> Tensor')"
+            )
+        (facts := tmp_path / f"{name}-{version}.dist-info").mkdir()
+        (facts / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
+        monkeypatch.syspath_prepend(tmp_path)
+        engine = _engine.Engine(name, name, name, _engine.vllm._upstream._replace(name=name))
+
+        @engine()
+        def double(x: torch.Tensor) -> torch.Tensor:
+            return 2 * x
+
+        return engine
+
+    return install
+
+
+@pytest.mark.parametrize("imported_first", [False, True])
+@pytest.mark.parametrize("extension", ["_C", "_moe_C_stable_libtorch"])
+def test_an_engine_that_defines_its_ops_still_imports(install, extension, imported_first):
+    engine = install("0.16.0", extension)
+    if imported_first:
+        __import__(engine.title)
+    with pytest.warns(UserWarning, match=f"{extension} is installed, and defines these ops itself"):
+        assert engine.register() == []
+    assert (engine.title in sys.modules) == imported_first
+    assert getattr(__import__(engine.title), extension).library.ns == engine.title
+
+
+def test_without_its_extensions_only_the_same_release_gets_the_ops(install):
+    with pytest.warns(UserWarning, match=r"0\.36\.0\+empty is installed, and expects other"):
+        assert install("0.36.0+empty").register() == []
+    engine = install("0.16.0+empty")
+    assert engine.register() == [engine.title]
+    torch.library.register_fake(f"{engine.title}::double", torch.empty_like)  # As its import does.
+    assert getattr(torch.ops, engine.title).double(torch.ones(1)) == 2
+
+
+def test_torch_knows_that_a_result_in_place_is_the_argument():
+    def twice(x):
+        y = torch.ops._C.hadacore_transform(x, True)
+        y.mul_(2)
+        return x + 0
+
+    vllm.register()
+    x = torch.randn(3, 64)
+    expected = 2 * vllm.hadacore_transform(x, False)
+    for function in twice, torch.compile(twice, backend="aot_eager", fullgraph=True):
+        assert torch.equal(function(given := x.clone()), expected) and torch.equal(given, expected)
