@@ -85,11 +85,13 @@ def _cuts(call: Call, shape: Shape, skeleton: Skeleton) -> _Cuts:
     possible = least(ceil_div(keys, skeleton.shortest_split), limit)
     if skeleton.balanced:
         wave = most(1, div(skeleton.wanted_units, across * tiles_a_token))
-        # A few sequences more would make a thin second wave, as long as the first unless split.
+        # A few sequences more would make a thin second wave. Long ones are split to fill it.
         wanted = wave * (1 + at_most(wave + 1, tokens) * at_most(3 * tokens, 4 * wave))
         splits = most(1, least(wanted, possible))
         parts = least(tokens * splits, tokens + wanted)
-        return _Cuts(parts * tiles_a_token * across, splits, parts, {"wanted": wanted})
+        return _Cuts(
+            parts * tiles_a_token * across, splits, parts, {"wave": wave, "wanted": wanted}
+        )
     tiles = spared = tokens * tiles_a_token
     if shape.mixed:  # However the tokens are shared out, and with padding: see stretches.h.j2.
         tiles = div(tokens * shape.group, skeleton.tile_rows) + seqs + 1
