@@ -96,9 +96,8 @@ def main() -> None:
     streams = {f", on {n} SMs": stream_on(n) for n in args.sms or ()} or {"": torch.cuda.Stream()}
     results["rows"] = {}
     for name, make in rows.items():
-        row = make("cuda")
         for where, stream in streams.items():
-            results["rows"][name + where] = _measure(name + where, row, stream)
+            results["rows"][name + where] = _measure(name + where, make("cuda"), stream)
     if with_host:
         results["host"] = {name: host.microseconds(c) for name, c in host.calls("cuda").items()}
         print("\n| Eager call | Wall µs |\n|---|---|")

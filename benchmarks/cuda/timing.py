@@ -10,7 +10,7 @@ from torch import Tensor
 
 ROTATION_BYTES = 200 << 20
 TOLERANCE = 0.05  # A wrong layout gives about 1, and an MoE layer with fp8 activations 0.045.
-_CALLS, _ROUNDS = 8, 18
+_ROUNDS = 18
 
 Run = Callable[[], Tensor]
 
@@ -23,6 +23,7 @@ class Row:
     contenders: dict[str, Callable[[], Run]]  # kernmill's is the first.
     bytes: int  # The least that kernmill must read.
     flops: int
+    calls: int = 8  # The fewest in a graph.
 
 
 @dataclass
@@ -54,7 +55,7 @@ def _race(row: Row) -> tuple[list[Timing], dict[str, str]]:
             skipped[name] = str(why)
             continue
         error = (results[0].reshape(expected.shape) - expected).norm() / expected.norm()
-        calls, graph = runs * -(-_CALLS // copies), torch.cuda.CUDAGraph()
+        calls, graph = runs * -(-row.calls // copies), torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
             for run in calls:
                 run()

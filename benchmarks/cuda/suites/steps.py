@@ -76,7 +76,8 @@ def step(name: str, kind: str, tokens: int, keys: int, device: str) -> Row:
     weights = [linear.parts[0].weight for linear in (*layers, model.head)]
     read = sum(w.nbytes for w in weights) + sum(c.nbytes for c in caches) * keys // POSITIONS
     flops = 2 * tokens * sum(w.shape[0] * w.shape[1] for w in weights[:-1])
-    return Row(serial, {"kernmill": lambda: run, "without PDL": lambda: serial}, read, flops)
+    contenders = {"kernmill": lambda: run, "without PDL": lambda: serial}
+    return Row(serial, contenders, read, flops, calls=1)
 
 
 ROWS = {
