@@ -146,7 +146,16 @@ def _define(
     elif not adapter.composite:
         _define_op(library, name + schema, function, fake)
         return
-    library.impl(library.define(name + schema), function, "CompositeImplicitAutograd")
+    _define_composite(library, name + schema, function)
+
+
+def _define_composite(library: torch.library.Library, schema: str, function: Any) -> None:
+    """Only Python's dispatcher knows it as one, or the engine could not register a fake."""
+    name = library.define(schema)
+    for key in ("Autograd", "CompositeExplicitAutograd"):
+        library.impl(name, function, key)
+    op = getattr(getattr(torch.ops, library.ns), name).default
+    op.py_impl(torch._C.DispatchKey.CompositeImplicitAutograd)(function)
 
 
 def _define_op(library: torch.library.Library, schema: str, function: Any, fake: Any) -> Any:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch._library.simple_registry import singleton
 
 from kernmill.compat import _engine, sglang, vllm
 
@@ -73,11 +74,21 @@ def test_without_its_extensions_only_the_same_release_gets_the_ops(install):
         assert install("0.36.0+empty").register() == []
     engine = install("0.16.0+empty")
     assert engine.register() == [engine.title]
-    torch.library.register_fake(f"{engine.title}::double", torch.empty_like)  # As its import does.
     assert getattr(torch.ops, engine.title).double(torch.ones(1)) == 2
 
 
-def test_torch_knows_that_a_result_in_place_is_the_argument():
+@pytest.mark.parametrize("engine", [_engine.vllm, _engine.sglang], ids=["vllm", "sglang"])
+def test_an_engine_can_register_its_own_fakes(engine):
+    engine.register()
+    for name, adapter in engine.adapters.items():
+        with torch.library._scoped_library(adapter.namespace, "FRAGMENT") as library:
+            op = f"{library.ns}::{name}"
+            torch.library.register_fake(op, lambda *_: None, lib=library)
+            assert singleton.find(op).fake_impl.kernel.source.startswith(__file__)
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_torch_knows_that_a_result_in_place_is_the_argument(mode):
     def twice(x):
         y = torch.ops._C.hadacore_transform(x, True)
         y.mul_(2)
@@ -87,4 +98,6 @@ def test_torch_knows_that_a_result_in_place_is_the_argument():
     x = torch.randn(3, 64)
     expected = 2 * vllm.hadacore_transform(x, False)
     for function in twice, torch.compile(twice, backend="aot_eager", fullgraph=True):
-        assert torch.equal(function(given := x.clone()), expected) and torch.equal(given, expected)
+        with mode():
+            result = function(given := x.clone())
+        assert torch.equal(result, expected) and torch.equal(given, expected)
