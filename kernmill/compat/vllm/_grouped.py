@@ -85,7 +85,7 @@ def _ggml_product(X: Tensor, W: Tensor, ids: Tensor, type: int, row: int) -> Ten
     name, shape = ggml_type(type), (len(W), row, X.shape[-1])
     if ids.numel() <= FEW_ROWS * len(W):
         return ops._gguf_gemv(X, ggml_rows(W, name, *shape), ids, type=name).flatten(0, 1)
-    weight = weight_of(*ggml_encoding(W, type, *shape))
+    weight = weight_of(*ggml_encoding(W, type, *shape), ids=ids)
     return ops.grouped_linear(X, weight, ids, act_quant="int8").flatten(0, 1)
 
 
