@@ -63,8 +63,6 @@ def retrace(module: fx.GraphModule, strided: Container[str] = ()) -> Retraced:
                 return [result for result in module(*values) if isinstance(result, Tensor)]
 
         traced = make_fx(body, pre_dispatch=True)(*tensors)
-        if any(node.target in _Wrapping.INDEXED for node in traced.graph.nodes):
-            traced = make_fx(_Wrapping(traced).run, pre_dispatch=True)(*tensors)
         constants = _constants(traced)
     _fix_weights(traced)
     inputs, examples = _types(tensors)
@@ -158,27 +156,6 @@ def _source(number: Any, tensors: list[Tensor]) -> Callable[[Sequence[Tensor]], 
                 return lambda arguments: arguments[index].shape[axis]
     value = guard_scalar(number)
     return lambda arguments: value
-
-
-class _Wrapping(fx.Interpreter):
-    """A negative index counts from the end, as in torch. To the copy kernel -1 is padding."""
-
-    INDEXED = (aten.index.Tensor, aten.index_put_.default)
-
-    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
-        if target in self.INDEXED:
-            indices = [
-                i if i is None or i.dtype == torch.bool else _wrapped(i, size)
-                for i, size in zip(args[1], args[0].shape, strict=False)
-            ]
-            args = (args[0], indices, *args[2:])
-        return super().call_function(target, args, kwargs)
-
-
-def _wrapped(index: Tensor, size: Any) -> Tensor:
-    """One that lies before the start stays as it is, and so out of range."""
-    from_end = index + size
-    return torch.where((index < 0) & (from_end >= 0), from_end, index)
 
 
 def _constants(traced: fx.GraphModule) -> dict[fx.Node, Tensor]:

@@ -74,6 +74,7 @@ class RegionWriter:
         self.body = body
         self.spans: list[str] = []
         self._values: dict[Storage, Value] = {}  # The latest version of each.
+        self._borrowed: dict[Storage, None] = {}  # The caller's buffers that regions read.
 
     def entry_point(self, spans: list[str]) -> EntryPoint:
         used = {name: value for name, value in self.body.inputs.items() if name in self.body.used}
@@ -84,6 +85,7 @@ class RegionWriter:
         return value._replace(name=self.body.emit(f"flow.tensor.alloca : {value.sized}"))
 
     def call(self, region: Region, function: "Lowered") -> None:
+        self._borrowed |= {view.storage: None for view in region.views() if view.storage.name}
         for output, result in zip(
             region.outputs, self._invoke(function, region.inputs), strict=True
         ):
@@ -147,6 +149,8 @@ class RegionWriter:
             name = body.emit(f"hal.tensor.alias {value.name} : {kind} to {buffer} : !hal.buffer")
             name = body.emit(f"hal.tensor.transients {name} : {kind} from %scratch : !hal.buffer")
             kept.append(value._replace(name=name))
+        # IREE folds `x.clone()` to x, and lets a kernel update that unless x is still in use.
+        kept += (self._values[storage] for storage in self._borrowed)
         names, types = ", ".join(v.name for v in kept), ", ".join(v.type for v in kept)
         body.emit(f"util.optimization_barrier {names} : {types}", len(kept))
 

@@ -1,9 +1,11 @@
 """The program between tracing and code generation: calls and regions, in order, over views."""
 
 import dataclasses
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from kernmill.runtime.dtypes import TensorType
 from kernmill.runtime.manifest import Check, Parameter, TensorParameter
 from kernmill.templates.kernel import Call
 from kernmill.templates.operands import Packed, Real, Storage, View
@@ -23,6 +25,18 @@ class Instruction(NamedTuple):
     function: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+
+    @property
+    def name(self) -> str:
+        return getattr(self.function, "_opname", None) or self.function.__name__
+
+    def arguments(self, value_of: Callable[[Ref], Any]) -> tuple[list[Any], dict[str, Any]]:
+        def resolve(argument: Any) -> Any:
+            if isinstance(argument, Ref):
+                return value_of(argument)
+            return list(map(resolve, argument)) if isinstance(argument, list | tuple) else argument
+
+        return resolve(self.args), {key: resolve(value) for key, value in self.kwargs.items()}
 
     def __repr__(self) -> str:
         name = getattr(self.function, "__qualname__", None) or str(self.function)
@@ -44,6 +58,7 @@ class Region:
     inputs: list[Any] = field(default_factory=list)
     instructions: list[Instruction] = field(default_factory=list)
     outputs: list[Output] = field(default_factory=list)
+    types: dict[Ref, TensorType] = field(default_factory=dict)  # Of values, once decomposed.
 
     def input(self, operand: Any) -> Ref:
         if operand not in self.inputs:
@@ -56,6 +71,10 @@ class Region:
 
     def views(self) -> list[View]:
         return [operand for operand in self.inputs if isinstance(operand, View)]
+
+    def summary(self) -> str:
+        names = dict.fromkeys(getattr(i.function, "_opname", "") for i in self.instructions)
+        return f"torch({', '.join(filter(None, names))})"
 
     def body(self) -> str:
         """Equal for regions that compute the same function of inputs of the same types."""

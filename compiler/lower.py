@@ -1,46 +1,27 @@
-"""Stage 5: torch-mlir lowers each region to a linalg function."""
+"""Stage 5: torch-mlir lowers each region's primitives to a linalg function."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
-import sympy
 import torch
-from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
-from torch.utils._pytree import tree_any, tree_map, tree_map_only
 from torch_mlir import fx, ir
-from torch_mlir.extras.fx_decomp_util import get_decomposition_table
 from torch_mlir.passmanager import PassManager
 
 from kernmill.compiler.graph import Ref, Region
 from kernmill.compiler.opaque import torch_dtype
-from kernmill.compiler.trace import EXAMPLE_SIZES, isolated
+from kernmill.compiler.trace import isolated
 from kernmill.errors import CompileError
-from kernmill.runtime.expr import Expr
+from kernmill.runtime.dtypes import TensorType
 from kernmill.templates.operands import Real, View
-from kernmill.templates.symbolic import to_expr
 
-aten = torch.ops.aten
-Body = Callable[..., Sequence[torch.Tensor]]
-Forms = dict[Any, Callable[..., Any]]  # Decompositions of torch's ops, before torch-mlir's own.
-_PIPELINE = (
-    "builtin.module(torchdynamo-export-to-torch-backend-pipeline,"
-    "torch-backend-to-linalg-on-tensors-backend-pipeline)"
-)
-_OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
-    "add": lambda a, b: a + b,
-    "mul": lambda a, b: a * b,
-    "div": lambda a, b: a // b,
-    "mod": lambda a, b: a % b,
-    "min": torch.sym_min,
-    "max": torch.sym_max,
-}
+# torch-mlir would rewrite these as a `view`, whose dynamic axes it can mix up.
+_PRIMITIVES = "{backend-legal-ops=aten.flatten.using_ints,aten.unflatten.int}"
+_DTYPES = {"f64": torch.float64, "u8": torch.int8}  # See `convert` in aten/conversions.py.
 
 
 @dataclass(frozen=True)
@@ -52,33 +33,33 @@ class Lowered:
     result_types: tuple[str, ...]
 
 
-def lower(region: Region, name: str) -> Lowered:
-    return lower_function(partial(run, region), region.inputs, name, region.body())
+def lower(region: Region, name: str, finish: Callable[[Any], None] | None = None) -> Lowered:
+    return lower_graph(lambda: _graph(region), name, region.summary(), finish, _PRIMITIVES)
 
 
-def lower_function(
-    body: Body,
-    inputs: Sequence[Any],
+def lower_graph(
+    make: Callable[[], torch.fx.GraphModule],
     name: str,
     shown: str,
-    forms: Forms | None = None,
-    finish: Callable[[Any], None] = lambda module: None,
+    finish: Callable[[Any], None] | None = None,
+    options: str = "",
 ) -> Lowered:
-    """`inputs` are as a region's. `shown` stands for the function in an error."""
-
-    def imported() -> Any:
-        return fx.stateless_fx_import(_decomposed(body, inputs, forms or {}), model_name=name)
-
+    """`shown` stands for the graph in an error. `finish` may change the lowered module."""
+    pipeline = (
+        f"builtin.module(torchdynamo-export-to-torch-backend-pipeline{options},"
+        "torch-backend-to-linalg-on-tensors-backend-pipeline)"
+    )
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)  # torch-mlir's, about torch's pytrees.
-            module = isolated(imported)
+            module = isolated(lambda: fx.stateless_fx_import(make(), model_name=name))
         with module.context, ir.Location.unknown():
             attributes = module.body.operations[0].attributes
             attributes["torch.assume_strict_symbolic_shapes"] = ir.UnitAttr.get()
             torch_dialect = str(module)
-            PassManager.parse(_PIPELINE).run(module.operation)
-            finish(module)
+            PassManager.parse(pipeline).run(module.operation)
+            if finish:
+                finish(module)
             function = next(o for o in module.body.operations if o.operation.name == "func.func")
             function.attributes["sym_visibility"] = ir.StringAttr.get("private")
             signature = ir.FunctionType(ir.TypeAttr(function.attributes["function_type"]).value)
@@ -90,88 +71,30 @@ def lower_function(
         raise CompileError(f"torch-mlir cannot lower {shown}\n{str(why)[:2000]}") from why
 
 
-def run(region: Region, *inputs: Any) -> tuple[torch.Tensor, ...]:
-    values = {Ref("in", number): value for number, value in enumerate(inputs)}
+def _graph(region: Region) -> torch.fx.GraphModule:
+    """For torch-mlir's importer, which reads a node's type from a fake tensor."""
+    graph, shape_env, examples = torch.fx.Graph(), ShapeEnv(), dict[TensorType, torch.Tensor]()
+    mode = FakeTensorMode(shape_env=shape_env)
+    symbol = shape_env.create_symbol(2, ConstantSource("size"), DimDynamic.DYNAMIC)
+    dynamic = shape_env.create_symintnode(symbol, hint=2)
 
-    def resolve(argument: Any) -> Any:
-        if isinstance(argument, Ref):
-            return values[argument]
-        return list(map(resolve, argument)) if isinstance(argument, list | tuple) else argument
+    def typed(node: torch.fx.Node, kind: TensorType | None) -> torch.fx.Node:
+        if kind and kind not in examples:
+            shape = [size if isinstance(size, int) else dynamic for size in kind.shape]
+            dtype = _DTYPES.get(kind.dtype) or torch_dtype(kind.dtype)
+            with mode:
+                examples[kind] = torch.empty(shape, dtype=dtype)
+        node.meta["val"] = examples[kind] if kind else dynamic
+        return node
 
-    for number, (function, args, kwargs) in enumerate(region.instructions):
-        keywords = {key: resolve(value) for key, value in kwargs.items()}
-        values[Ref("value", number)] = _apply(function, resolve(args), keywords)
-    return tuple(values[output.value].permute(output.order) for output in region.outputs)
-
-
-def evaluate(expr: Expr, symbol: Callable[[str], Any]) -> Any:
-    """A size as torch traces it."""
-    if isinstance(expr, tuple):
-        return _OPERATORS[expr[0]](*(evaluate(operand, symbol) for operand in expr[1:]))
-    return symbol(expr) if isinstance(expr, str) else expr
-
-
-def _decomposed(body: Body, inputs: Sequence[Any], forms: Forms) -> torch.fx.GraphModule:
-    """The function as a graph of the ops that torch-mlir knows, with none in place."""
-
-    def decompose(function: Callable[..., Any]) -> torch.fx.GraphModule:
-        pure = torch.func.functionalize(function)
-        return make_fx(pure, decomposition_table={**get_decomposition_table(), **forms})(*examples)
-
-    shapes = ShapeEnv()
-    with FakeTensorMode(shape_env=shapes), enable_python_dispatcher(), torch.no_grad():
-        examples = _examples(inputs, shapes)
-        module = decompose(body)
-        if any(map(_is_in_place, module.graph.nodes)):  # A decomposition brought one in.
-            module = decompose(module)
-    if any(size.is_number for size in shapes.replacements.values()):
-        raise CompileError("one of its ops takes only static sizes")
-    for node in module.graph.find_nodes(op="call_function", target=aten.empty_strided.default):
-        # Strides mean nothing from here on, and torch-mlir cannot compute dynamic ones.
-        node.target, node.args = aten.empty.memory_format, node.args[:1]
-    module.graph.eliminate_dead_code()
-    module.recompile()
-    return module
-
-
-def _is_in_place(node: torch.fx.Node) -> bool:
-    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
-
-
-def _apply(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """torch-mlir takes u8 for signed in some ops, and crashes in others, so they run in i32."""
-
-    def is_byte(value: Any) -> bool:
-        return isinstance(value, torch.Tensor) and value.dtype == torch.uint8
-
-    def call_with(change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
-        changed_args, changed_kwargs = tree_map_only(torch.Tensor, change, (args, kwargs))
-        return function(*changed_args, **changed_kwargs)
-
-    if getattr(function, "is_view", False) or not tree_any(is_byte, (args, kwargs)):
-        return function(*args, **kwargs)
-    narrow = call_with(torch.clone)  # Only for its dtypes.
-    wide = call_with(lambda tensor: tensor.int() if is_byte(tensor) else tensor)
-    return tree_map(lambda value, like: value.to(like.dtype), wide, narrow)
-
-
-def _examples(inputs: Sequence[Any], shapes: Any) -> list[Any]:
-    symbols: dict[str, Any] = {}
-
-    def symbol(name: str) -> Any:
-        if name not in symbols:
-            hint = (EXAMPLE_SIZES.get() or {}).get(name, 1009 + 2 * len(symbols))
-            source = ConstantSource(f"size{len(symbols)}")
-            created = shapes.create_symbol(hint, source, DimDynamic.DYNAMIC)
-            symbols[name] = shapes.create_symintnode(created, hint=hint)
-        return symbols[name]
-
-    def example(operand: Any) -> Any:
-        if isinstance(operand, View):
-            shape = [evaluate(to_expr(n), symbol) for n in operand.shape]
-            return torch.empty(shape, dtype=torch_dtype(operand.dtype))
-        if isinstance(operand, Real):
-            return torch.empty((), dtype=torch.float32)
-        return evaluate(to_expr(sympy.sympify(operand)), symbol)
-
-    return [example(operand) for operand in inputs]
+    nodes = {}
+    for number, operand in enumerate(region.inputs):
+        scalar = TensorType("f32", ()) if isinstance(operand, Real) else None
+        kind = operand.type if isinstance(operand, View) else scalar
+        nodes[Ref("in", number)] = typed(graph.placeholder(f"in{number}"), kind)
+    for (ref, kind), instruction in zip(region.types.items(), region.instructions, strict=True):
+        args, kwargs = instruction.arguments(nodes.__getitem__)
+        nodes[ref] = typed(graph.call_function(instruction.function, tuple(args), kwargs), kind)
+    graph.output(tuple(nodes[output.value] for output in region.outputs))
+    graph.eliminate_dead_code()
+    return torch.fx.GraphModule({}, graph)

@@ -8,9 +8,9 @@ from kernmill.templates.symbolic import Size, plain, to_expr
 
 _ARITHMETIC = {
     "add": "addi",
+    "sub": "subi",
     "mul": "muli",
     "div": "floordivsi",
-    "mod": "remsi",
     "min": "minsi",
     "max": "maxsi",
     "shr": "shrui",
@@ -59,6 +59,8 @@ class Body:
         if isinstance(expr, str):
             self.used.add(expr)
             return self.inputs[expr]
+        if expr[0] == "mod":  # It has the divisor's sign, as in Python.
+            return self.i64(("sub", expr[1], ("mul", ("div", *expr[1:]), expr[2])))
         operands = ", ".join(map(self.i64, expr[1:]))
         if expr[0] == "le":
             flag = self.pure(f"arith.cmpi sle, {operands} : i64")

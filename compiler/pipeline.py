@@ -1,6 +1,7 @@
 """The route from functions to an artifact, stage by stage."""
 
 import json
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -16,7 +17,7 @@ from kernmill.compiler.portable import entry as portable_entry
 from kernmill.compiler.read import read
 from kernmill.compiler.select import Selection, select
 from kernmill.compiler.trace import trace
-from kernmill.errors import SpecError
+from kernmill.errors import CompileError, SpecError, UnsupportedError
 from kernmill.runtime import manifest
 from kernmill.runtime.artifact import Artifact
 from kernmill.runtime.manifest import SMS, Manifest, Signature
@@ -25,6 +26,8 @@ from kernmill.targets import Target, portable, toolchain
 from kernmill.templates.render import Site, environment, fault_code, fault_messages
 
 Emit = Callable[[str, str], None]  # Takes a file name and a stage's text.
+# What the tools print where the program is at fault, and not the machine or the installation.
+_CODEGEN_FAILURE = re.compile(r"torch-mlir cannot lower|(?<=module.mlir:).* error: .*|Stack dump")
 
 
 def _discard(name: str, text: str) -> None:
@@ -48,6 +51,18 @@ def front_end(function: Function, target: Target, emit: Emit = _discard) -> Sele
 
 
 def back_end(selections: Sequence[Selection], target: Target, emit: Emit = _discard) -> Artifact:
+    try:
+        return _build(selections, target, emit)
+    except CompileError as why:
+        choices = (choice.call for selection in selections for choice in selection.choices)
+        plain = ", ".join(call for call in choices if call.startswith("torch("))
+        if not plain or not (verdict := _CODEGEN_FAILURE.search(str(why))):
+            raise
+        message = f"no code can be generated for {plain} on {target.name}: {verdict[0][:200]}"
+        raise UnsupportedError(message) from why
+
+
+def _build(selections: Sequence[Selection], target: Target, emit: Emit) -> Artifact:
     tools = {"kernmill": toolchain.version("kernmill") or "unknown", **toolchain.require(target)}
     module = _Module(target, emit)
     for selection in selections:

@@ -5,7 +5,7 @@ takes only whole, dense buffers: temporaries, and arguments that nothing writes.
 there by the copy kernel, which is several times faster than a gather that IREE fuses.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from kernmill.compiler.graph import Graph, Region
@@ -93,7 +93,7 @@ def _without_dead_values(graph: Graph) -> list[Call | Region]:
             outputs = [output for output in step.outputs if output.storage in used]
             if not outputs:
                 continue
-            step = Region(list(step.inputs), step.instructions, outputs)
+            step = replace(step, inputs=list(step.inputs), outputs=outputs)
         used.update(view.storage for view in step.views())
         steps.append(step)
     return steps[::-1]

@@ -5,17 +5,21 @@ that write a view. Runs of pure torch ops between calls become regions.
 """
 
 import operator
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
+import sympy
 import torch
 from torch import Tensor
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import has_free_symbols, has_free_unbacked_symbols
 
 from kernmill.compiler import aliasing, indexing, small_sizes, views
 from kernmill.compiler.calls import append_call
 from kernmill.compiler.function import Function
 from kernmill.compiler.graph import Graph, Output, Ref, Region
+from kernmill.compiler.nodes import admit, by_name, schema_of, tags_of
 from kernmill.compiler.specs import OPS
 from kernmill.compiler.trace import Trace
 from kernmill.errors import UnsupportedError
@@ -39,7 +43,12 @@ class _Root(NamedTuple):
 
 
 def read(function: Function, trace: Trace) -> Graph:
-    graph = Graph(function.name, list(function.parameters), function.positional)
+    # A float may be infinite or NaN, until it is found to be an op's scalar.
+    parameters = [
+        replace(p, finite=False) if isinstance(p, ScalarParameter) else p
+        for p in function.parameters
+    ]
+    graph = Graph(function.name, parameters, function.positional)
     graph.returns, graph.kernel = trace.returns, function.kernel
     reader, inputs = _Reader(graph), iter(trace.inputs.items())
     nodes, constants = trace.program.graph_module.graph, trace.program.constants
@@ -49,13 +58,14 @@ def read(function: Function, trace: Trace) -> Graph:
         elif node.op == "placeholder":
             reader.argument(node, *next(inputs))
         elif node.op == "call_function":
+            admit(node)
             reader.instruction(node)
     returned: Any = nodes.output_node().args[0]
     graph.returned = [reader.view(node) for node in returned]
     reader.close_region()
     aliasing.note_strides(graph, trace.program, trace.inputs, trace.strides_read)
     graph.autocast = next((str(n.target) for n in nodes.nodes if _may_autocast(n)), None)
-    graph.checks += small_sizes.checks(trace, reader.sizes.names)
+    graph.checks[:0] = *small_sizes.checks(trace, reader.sizes.names), *reader.sizes.checks
     return graph
 
 
@@ -74,24 +84,6 @@ def _dtype(tensor: Tensor) -> str:
     if (name := short_name(tensor.dtype)) not in DTYPES:
         raise UnsupportedError(f"a compiled function cannot hold tensors of dtype {name}")
     return name
-
-
-def _schema(node: Node) -> Any:
-    """None unless the node is one of torch's ops."""
-    return getattr(node.target, "_schema", None)
-
-
-def _by_name(node: Node) -> dict[str, Any]:
-    names = (argument.name for argument in _schema(node).arguments)
-    return {**dict(zip(names, node.args, strict=False)), **node.kwargs}
-
-
-def _is_random(node: Node) -> bool:
-    if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
-        return False
-    args = {formal.name: formal.default_value for formal in _schema(node).arguments}
-    args |= _by_name(node)
-    return args.get("train") is not False and args.get("dropout_p") != 0
 
 
 class _Reader:
@@ -138,7 +130,7 @@ class _Reader:
         (storage, root, actual), tensor = self._roots[node], node.meta["val"]
         if tensor.dtype != root.dtype:
             raise UnsupportedError("a compiled function cannot view a tensor as another dtype")
-        shape, strides, offset = self.sizes.layout(tensor)
+        shape, strides, offset = self.sizes.layout(tensor, root)
         _, traced, start = self.sizes.layout(root)
         view = View(storage, shape, strides, offset - start)
         if actual is None:
@@ -153,7 +145,7 @@ class _Reader:
         return view
 
     def instruction(self, node: Node) -> None:
-        value, schema = node.meta.get("val"), _schema(node)
+        value, schema = node.meta.get("val"), schema_of(node)
         namespace, _, name = (schema.name if schema else "").partition("::")
         source = node.args[0] if node.args and isinstance(node.args[0], Node) else None
         first = value[0] if isinstance(value, list | tuple) and value else value
@@ -171,35 +163,44 @@ class _Reader:
             self._item(node, source)
         elif source and self._is_view(node, source, first, name):
             self._roots[node] = self._roots[source]
-            if source in self._refs and name in _RELABELS:
+            if name == "as_strided":
+                self._check_window(node)
+            if source in self._refs and name in (*_RELABELS, "as_strided"):
                 self.close_region()
             elif source in self._refs:
                 self._refs[node] = self._refs[source] if self._is_alias(node) else self._add(node)
         elif schema is None:
             raise UnsupportedError(f"a compiled function cannot use {node.target}")
-        elif _is_random(node):
-            raise UnsupportedError(
-                f"a compiled function cannot draw random numbers, as {name} does"
-            )
         elif name in _EMPTY:
             self._fresh(node)
-        elif name in indexing.GATHERS:
-            self._call(indexing.gather(name, self._arguments(node), self._fresh(node)))
+        elif name in indexing.GATHERS and indexing.serves(name, args := self._arguments(node)):
+            self._call(indexing.gather(name, args, self._fresh(node)))
         elif schema.is_mutable:
             self._mutation(node, name)
-        elif any(argument.name in ("index", "indices") for argument in schema.arguments):
-            _refuse_indexing(name)
         elif not self._linear(node, name):
             self._refs[node] = self._add(node)
             if isinstance(value, Tensor):
                 self._define(node)
 
     def _is_view(self, node: Node, source: Node, tensor: Tensor, name: str) -> bool:
-        mutable = name and _schema(node).is_mutable and name not in _RELABELS
+        mutable = name and schema_of(node).is_mutable and name not in _RELABELS
         root = self._roots.get(source)
         return (
             not mutable and root is not None and views.memory(tensor) == views.memory(root.tensor)
         )
+
+    def _check_window(self, node: Node) -> None:
+        """`as_strided` addresses memory, and may reach only that of its own tensor."""
+        root, view = self._roots[node], self.view(node)
+        if root.actual_strides and by_name(node).get("storage_offset") is not None:
+            raise UnsupportedError("as_strided cannot reach into an argument by a storage_offset")
+        shape, strides, offset = self.sizes.layout(node.meta["val"])
+        last = offset + sum(
+            (size - 1) * stride for size, stride in zip(shape, strides, strict=True)
+        )
+        room = sympy.expand(View.whole(view.storage).size - 1 - last)
+        if 0 not in shape and not room.is_nonnegative:
+            raise UnsupportedError("as_strided may reach beyond its tensor's memory")
 
     def _is_alias(self, view: Node) -> bool:
         """Whether a view changes nothing, as `x[:]`. Not every torch release records those."""
@@ -209,7 +210,7 @@ class _Reader:
         return self.sizes.layout(tensors[0]) == self.sizes.layout(tensors[1])
 
     def _number(self, node: Node, name: str) -> None:
-        """Sizes are read from the trace where they are used, and assertions are dropped."""
+        """Sizes are read from the trace where they are used."""
         if name in ("item", "_local_scalar_dense"):
             if node.args[0] not in self._scalars:
                 raise UnsupportedError(
@@ -217,14 +218,27 @@ class _Reader:
                     " constant or one of the function's own arguments, unchanged"
                 )
             self._scalars[node] = self._scalars[node.args[0]]  # type: ignore[index]
-        elif name and _schema(node).is_mutable:
+        elif name == "_assert_scalar":
+            condition = node.args[0].meta["val"]  # type: ignore[union-attr]
+            if has_free_symbols(condition) and not has_free_unbacked_symbols(condition):
+                self._graph.checks.append(self.sizes.check(condition.node.expr, self._graph.name))
+        elif name == "_assert_async":
+            self._add(node)
+        elif name and schema_of(node).is_mutable:
             raise UnsupportedError(f"a compiled function cannot use {node.target}")
 
     def _item(self, node: Node, source: Node) -> None:
         """One of several results."""
         if source in self._refs:
             self._refs[node] = self._add(node)
-            self._define(node)
+            memory = views.memory(
+                node.meta["val"]
+            )  # Those of `meshgrid` are views, each of its own input.
+            roots = filter(None, map(self._roots.get, source.all_input_nodes))
+            if root := next((root for root in roots if views.memory(root.tensor) == memory), None):
+                self._roots[node] = root
+            else:
+                self._define(node)
         else:
             result = source.meta["results"][node.args[1]]
             self._roots[node] = _Root(result.storage, node.meta["val"])
@@ -235,7 +249,7 @@ class _Reader:
                 return self.view(value)
             return self._scalars[value] if value in self._scalars else self._size(value)
 
-        return dict(torch.fx.map_arg(_by_name(node), convert))
+        return dict(torch.fx.map_arg(by_name(node), convert))
 
     def _size(self, node: Node) -> Size:
         if not isinstance(value := node.meta["val"], torch.SymInt | int):
@@ -250,12 +264,24 @@ class _Reader:
             if descriptor := args.get(f"{weight}_descriptor"):
                 buffers = (args[weight], *args[f"{weight}_buffers"])
                 args[weight] = Packed(*parse_descriptor(descriptor), buffers)
+        for key, source in by_name(node).items():
+            if key in op.scalars and isinstance(source, Node) and source in self._scalars:
+                self._restrict(self._scalars[source], op.scalars[key].positive)
         if isinstance(value, Tensor):
             results = [self._fresh(node)]
         else:
             results = node.meta["results"] = [self._dense(tensor) for tensor in value or ()]
         self.close_region()
         append_call(self._graph, op, args, results)
+
+    def _restrict(self, scalar: Any, positive: bool) -> None:
+        """An op's scalar is checked as in a call of the op itself."""
+        name = str(scalar.bits if isinstance(scalar, Real) else scalar).removesuffix(".value")
+        for index, p in enumerate(self._graph.parameters):
+            if isinstance(p, ScalarParameter) and p.name == name:
+                self._graph.parameters[index] = replace(
+                    p, finite=True, positive=p.positive or positive
+                )
 
     def _linear(self, node: Node, name: str) -> bool:
         """Send torch's products with a weight to our own kernels."""
@@ -275,20 +301,18 @@ class _Reader:
         return True
 
     def _mutation(self, node: Node, name: str) -> None:
-        formals = _schema(node).arguments
+        formals = schema_of(node).arguments
         changed = [f for f in formals if f.alias_info and f.alias_info.is_write]
-        if len(changed) != 1:
+        if len(changed) != 1 or torch.Tag.inplace_view in tags_of(node):
             raise UnsupportedError(f"a compiled function cannot use {node.target}")
         target: Any = node.kwargs.get(changed[0].name) or node.args[0]
         if target in self._scalars:
             raise UnsupportedError("a float argument cannot be updated in place: write x = x + y")
         self._roots[node], destination = self._roots[target], self.view(target)
         self._graph.flag(destination.storage, written=True, pinned=True)
-        if name in indexing.SCATTERS:
-            self._call(indexing.scatter(name, self._arguments(node)))
+        if name in indexing.SCATTERS and indexing.serves(name, args := self._arguments(node)):
+            self._call(*indexing.scatter(name, args))
             return
-        if any(formal.name in ("index", "indices") for formal in formals):
-            _refuse_indexing(name)
         source = self._arguments(node)["src"] if name == "copy_" else None
         if not source or source.dtype != destination.dtype or source.storage is destination.storage:
             draft = self._region.add(torch.clone, self._operand(target))
@@ -322,7 +346,7 @@ class _Reader:
         order = views.memory_order(strides)
         storage = Storage(_dtype(node.meta["val"]), tuple(shape[axis] for axis in order))
         due = zip(order, dense_strides(storage.shape), strict=True)
-        if any(shape[axis] != 1 and strides[axis] != stride for axis, stride in due):
+        if 0 not in shape and any(shape[a] != 1 and strides[a] != stride for a, stride in due):
             raise UnsupportedError(f"{node.target} gives a tensor that is not dense")
         self._roots[node] = _Root(storage, node.meta["val"])
         return View(storage, shape, strides)
@@ -337,16 +361,11 @@ class _Reader:
         self._region.outputs.append(Output(value, tuple(range(like.dim())), view.storage))
         return view
 
-    def _call(self, call: Any) -> None:
+    def _call(self, *calls: Any) -> None:
         self.close_region()
-        self._graph.steps.append(call)
+        self._graph.steps += calls
 
     def close_region(self) -> None:
         if self._region.instructions:
             self._graph.steps.append(self._region)
         self._region, self._refs = Region(), {}
-
-
-def _refuse_indexing(name: str) -> None:
-    known = ", ".join((*indexing.GATHERS, *indexing.SCATTERS))
-    raise UnsupportedError(f"{name} has no bounds-checked form; those that have one are {known}")

@@ -3,11 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-import torch
-
+from kernmill.compiler.aten import decompose
 from kernmill.compiler.graph import Graph, Output, Region
 from kernmill.compiler.indexing import copy
-from kernmill.compiler.opaque import torch_dtype
 from kernmill.compiler.portable import support
 from kernmill.compiler.specs import OPS
 from kernmill.errors import SpecError, UnsupportedError, _unknown
@@ -26,27 +24,27 @@ _HEAVY |= {"scaled_dot_product_attention"}
 
 @dataclass(frozen=True)
 class Selection:
-    graph: Graph  # Calls that generated code serves have become regions, but on Vulkan and Metal.
+    graph: Graph  # Its regions hold primitives, and the calls that generated code serves.
     choices: tuple[Choice, ...]
 
 
 def select(graph: Graph, target: Target) -> Selection:
-    if target.device in portable.DEVICES:
-        found = (_portable_choice(step, graph, target) for step in graph.steps)
-        return Selection(graph, tuple(dict.fromkeys(filter(None, found))))
     steps: list[Call | Region] = []
-    choices: list[Choice] = []
+    choices: list[Choice | None] = []
     for step in graph.steps:
-        if isinstance(step, Region):
-            _refuse_fp8(step)
+        if target.device in portable.DEVICES:
+            steps.append(step)
+            choices.append(_portable_choice(step, graph, target))
+        elif isinstance(step, Region):
             steps.append(step)
             choices.append(_region_choice(step))
-            continue
-        kernel, passed_over = kernel_for(step, target, graph.kernel)
-        steps += [step] if kernel else _generate(step)
-        if step.op in OPS:
-            choices.append(_call_choice(step, kernel, passed_over, target))
-    return Selection(replace(graph, steps=steps), tuple(dict.fromkeys(choices)))
+        else:
+            kernel, passed_over = kernel_for(step, target, graph.kernel)
+            steps += [step] if kernel else _generate(step)
+            if step.op in OPS:
+                choices.append(_call_choice(step, kernel, passed_over, target))
+    graph = decompose(replace(graph, steps=steps), target)
+    return Selection(graph, tuple(dict.fromkeys(filter(None, choices))))
 
 
 def kernel_for(
@@ -82,7 +80,6 @@ def _too_large(kernel: Kernel, call: Call, target: Target) -> Iterator[str]:
 def _portable_choice(step: Call | Region, graph: Graph, target: Target) -> Choice | None:
     """On Vulkan and Metal all code is generated. As elsewhere, copies are not listed."""
     if isinstance(step, Region):
-        _refuse_fp8(step)
         choice = _region_choice(step)
     elif step.op not in OPS:
         choice = None
@@ -114,19 +111,9 @@ def _call_choice(
     return Choice(_describe(call), kernel.name, kernel.tier, forms, passed_over, slow)
 
 
-def _refuse_fp8(region: Region) -> None:
-    """IREE's conversions mishandle overflow and NaN on a CPU, and do not compile for a GPU."""
-    options = (value for i in region.instructions for value in (*i.args, *i.kwargs.values()))
-    dtypes = [view.dtype for view in region.views()] + [o.storage.dtype for o in region.outputs]
-    named = [option for option in options if isinstance(option, torch.dtype)]
-    if any(name in dtypes or torch_dtype(name) in named for name in ("fp8", "e5m2")):
-        raise UnsupportedError("torch ops cannot compute with fp8 here: only kernmill's ops can")
-
-
 def _region_choice(region: Region) -> Choice:
-    names = dict.fromkeys(getattr(i.function, "_opname", "") for i in region.instructions)
-    call = f"torch({', '.join(filter(None, names))})"
-    if not any(name in _HEAVY for name in names):
+    call = region.summary()
+    if not any(instruction.name in _HEAVY for instruction in region.instructions):
         return Choice(call, GENERATED, GENERATED)
     advice = "serve only products with a static [N, K] weight, and ops.paged_attention"
     return Choice(call, GENERATED, GENERATED, passed_over=(("microkernels", advice),), slow=True)

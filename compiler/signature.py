@@ -52,7 +52,7 @@ def describe(
     choices: tuple[Choice, ...],
 ) -> Signature:
     sizes = dynamic_sizes(graph)
-    idle = [size for size in sizes if all(_is_idle(step, size) for step in steps)]
+    idle = [size for size in sizes if all(_is_idle(step, size, placement) for step in steps)]
     generated = [view.size for step in steps if isinstance(step, Region) for view in _views(step)]
     return Signature(
         parameters=tuple(graph.parameters),
@@ -118,10 +118,11 @@ def _zero(amount: Size, size: str) -> bool:
     return substitute(amount, size, 0) == 0
 
 
-def _is_idle(step: Step, size: str) -> bool:
+def _is_idle(step: Step, size: str, placement: Placement) -> bool:
     """Whether a step changes nothing when a size is zero."""
     if isinstance(step, Region):
-        return all(_zero(View.whole(output.storage).size, size) for output in step.outputs)
+        results = (o.storage for o in step.outputs if o.storage in placement.generated_results)
+        return all(_zero(View.whole(result).size, size) for result in results)
     call, sites = step
     empty = not destinations(call) and all(_zero(call[name].size, size) for name in call.writes)
     return empty or all(_zero(site.launch.units, size) for site in sites)

@@ -12,15 +12,23 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensorMode,
+)
 from torch.fx import GraphModule, Node
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.fx.experimental.symbolic_shapes import (
+    GuardOnDataDependentSymNode,
+    PendingUnbackedSymbolNotFound,
+)
 
 from kernmill.compiler.aliasing import Strides
 from kernmill.compiler.capture import Capture
+from kernmill.compiler.floats import Floats
 from kernmill.compiler.function import Function
 from kernmill.compiler.opaque import STAND_IN, TARGET, torch_dtype
-from kernmill.errors import Error, SpecError
+from kernmill.errors import Error, SpecError, UnsupportedError
 from kernmill.runtime import forks, layouts
 from kernmill.runtime.dtypes import TensorType
 from kernmill.runtime.manifest import ScalarParameter, TensorParameter, WeightParameter
@@ -78,7 +86,9 @@ def _export(
         def forward(self, *tensors: Tensor) -> list[Tensor]:
             remaining, outputs = iter(tensors), list[Tensor]()
             values = [_value(parameter, remaining) for parameter in function.parameters]
-            with capture, Strides(dict(zip(inputs, tensors, strict=True)), strided) as strides:
+            named = dict(zip(inputs, tensors, strict=True))
+            floats = (named[p.name] for p in function.parameters if _is_float(p))
+            with capture, Floats(floats), Strides(named, strided) as strides:
                 structure.append(_flatten(function.body(*values), outputs))
             strides_read.update(strides.asked)
             return [capture.stand_in(output) for output in outputs]
@@ -112,11 +122,14 @@ def _export(
             program = torch.export.export(Wrapper(), tensors, dynamic_shapes=dynamic, strict=False)
     except Error:
         raise
-    except GuardOnDataDependentSymNode as why:
+    except (GuardOnDataDependentSymNode, PendingUnbackedSymbolNotFound) as why:
         raise SpecError(
             f"{function.name} cannot be traced: it needs the value of a tensor, or of a float"
             " argument, which only a call has. A float from a closure is a constant"
         ) from why
+    except (DataDependentOutputException, DynamicOutputShapeException) as why:
+        message = f"a compiled function cannot use {why.func}: it needs the values of a tensor"
+        raise UnsupportedError(message) from why
     except Exception as why:
         summary = "\n".join(str(why).strip().splitlines()[:6])
         message = f"{function.name} cannot be traced: {type(why).__name__}: {summary}"
@@ -137,7 +150,10 @@ def _recording_branches() -> Iterator[list[Any]]:
     conditions, decide, thread = [], torch.SymBool.__bool__, threading.get_ident()
 
     def record(condition: torch.SymBool) -> bool:
-        asker = sys._getframe(1).f_globals.get("__name__", "")
+        frame: Any = sys._getframe(1)
+        if frame.f_code is torch.SymInt.__bool__.__code__:  # As in `if x.shape[0] - 1`.
+            frame = frame.f_back
+        asker = frame.f_globals.get("__name__", "")
         if threading.get_ident() == thread and asker.partition(".")[0] != "torch":
             conditions.append(condition.node.expr)
         return decide(condition)
@@ -147,6 +163,10 @@ def _recording_branches() -> Iterator[list[Any]]:
         yield conditions
     finally:
         torch.SymBool.__bool__ = decide  # type: ignore[method-assign]
+
+
+def _is_float(parameter: Any) -> bool:
+    return isinstance(parameter, ScalarParameter) and parameter.type == "f32"
 
 
 def _inputs(function: Function) -> dict[str, TensorType]:

@@ -7,16 +7,20 @@ argument is restated in terms of the argument's axes, and then of its run-time s
 import math
 from collections.abc import Sequence
 from functools import reduce
+from itertools import permutations
 from typing import Any
 
 import sympy
 import torch
 from torch import Tensor
+from torch.utils._sympy.functions import Max, Min
 
 from kernmill.errors import UnsupportedError
+from kernmill.runtime.expr import Expr
+from kernmill.runtime.manifest import Check
 from kernmill.templates import symbolic
 from kernmill.templates.operands import View
-from kernmill.templates.symbolic import Size, plain
+from kernmill.templates.symbolic import Size, plain, to_expr
 
 _TORCH_FUNCTIONS = {
     "FloorDiv": symbolic.div,
@@ -26,6 +30,7 @@ _TORCH_FUNCTIONS = {
     "Min": symbolic.least,
     "Max": symbolic.most,
 }
+_RELATIONS = {"==": "eq", "!=": "ne", "<": "lt", "<=": "le"}
 
 
 class Sizes:
@@ -33,6 +38,7 @@ class Sizes:
 
     def __init__(self) -> None:
         self.names: dict[Any, str] = {}  # By torch's symbol.
+        self.checks: list[Check] = []  # That no divisor is 0.
         self._known: dict[Any, Size] = {}
 
     def name(self, size: Any, name: str) -> None:
@@ -42,19 +48,41 @@ class Sizes:
     def __call__(self, size: Any) -> Size:
         return self._convert(size.node.expr) if isinstance(size, torch.SymInt) else size
 
-    def layout(self, tensor: Tensor) -> tuple[tuple[Size, ...], tuple[Size, ...], Size]:
-        """The shape, the strides and the offset."""
-        shape, strides = tuple(map(self, tensor.shape)), tuple(map(self, tensor.stride()))
-        return shape, strides, self(tensor.storage_offset())
+    def layout(
+        self, tensor: Tensor, base: Tensor | None = None
+    ) -> tuple[tuple[Size, ...], tuple[Size, ...], Size]:
+        """The shape, the strides and the offset, of a tensor that may be a view of `base`."""
+        shapes: list[Any] = [*tensor.shape, *(() if base is None else base.shape)]
+        sizes = [size.node.expr for size in shapes if isinstance(size, torch.SymInt)]
+
+        def distance(given: Any) -> Size:
+            is_dynamic = isinstance(given, torch.SymInt)
+            return self._convert(_unless_empty(given.node.expr, sizes)) if is_dynamic else given
+
+        strides = tuple(map(distance, tensor.stride()))
+        return tuple(map(self, tensor.shape)), strides, distance(tensor.storage_offset())
+
+    def check(self, condition: Any, what: str) -> Check:
+        """Refuses the calls in which one of torch's conditions on sizes is false."""
+        shown = str(condition.xreplace(self._known))
+        return Check(1, self._truth(condition), f"expected {shown}, for which {what} is compiled")
+
+    def _truth(self, condition: Any) -> Expr:
+        if isinstance(condition, sympy.And | sympy.Or):
+            name = type(condition).__name__.lower()
+            return reduce(lambda a, b: (name, a, b), map(self._truth, condition.args))
+        condition = condition if condition.rel_op in _RELATIONS else condition.reversed
+        return _RELATIONS[condition.rel_op], *(to_expr(self._convert(n)) for n in condition.args)
 
     def _convert(self, expr: Any) -> Size:
         if expr.is_Integer:
             return int(expr)
         if expr not in self._known:
             kind, operands = type(expr).__name__, [self._convert(a) for a in expr.args]
-            if kind == "Max" and len(operands) == 2 and operands[0] == 1:
-                self._known[expr] = operands[1]  # torch's way to keep an empty tensor's strides up.
-            elif kind in _TORCH_FUNCTIONS:
+            if kind.endswith(("Div", "Mod")) and not isinstance(divisor := operands[1], int):
+                message = f"expected a size {divisor} other than 0, as the function divides by it"
+                self.checks.append(Check(1, ("ne", to_expr(divisor), 0), message))
+            if kind in _TORCH_FUNCTIONS:
                 self._known[expr] = reduce(_TORCH_FUNCTIONS[kind], operands)
             elif kind in ("Add", "Mul") or (kind == "Pow" and operands[1] > 0):
                 self._known[expr] = plain(sympy.expand(expr.func(*operands)))
@@ -68,6 +96,18 @@ class Sizes:
 def memory(tensor: Tensor) -> int:
     """Equal for a traced tensor and its views."""
     return tensor.untyped_storage()._cdata
+
+
+def _unless_empty(distance: Any, sizes: Sequence[Any]) -> Any:
+    """torch's strides have a `Max` or `Min` that matters only where one of the sizes is 0."""
+
+    def settled(bound: Any) -> Any:
+        for low, high in permutations(bound.args) if len(bound.args) == 2 else ():
+            if (ratio := high / low).is_integer and any((n / ratio).is_integer for n in sizes):
+                return high if isinstance(bound, Max) else low
+        return bound
+
+    return distance.replace(lambda part: isinstance(part, Max | Min), settled)
 
 
 def memory_order(strides: Sequence[Size]) -> tuple[int, ...]:

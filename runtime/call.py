@@ -26,6 +26,7 @@ from kernmill.runtime.weight import Weight, pack
 MAX_SIZE = 2**31 - 1  # Kernels take sizes in 32 bits. Strides and offsets have 64.
 SCALAR_LIMITS = {"f32": 3.4e38, "i32": MAX_SIZE}
 _TINY = 2.0**-128  # A positive scalar is above it, so that its inverse fits f32.
+_F32_MAX = (2 - 2**-23) * 2.0**127
 _F32, _U32 = struct.Struct("<f"), struct.Struct("<I")
 
 Run = Callable[[list[int]], None]  # Takes the values of a signature's moving inputs.
@@ -301,11 +302,14 @@ def _scalar_reader(entry: str, parameter: ScalarParameter) -> Callable[[Any], in
     limit = SCALAR_LIMITS[parameter.type]
     floor = _TINY if parameter.positive else -limit
 
+    def is_extreme(value: Any) -> bool:
+        return real and not parameter.finite and not _F32_MAX < abs(value) < math.inf
+
     def read(value: Any) -> int:
         if value is None:
             value = parameter.default
         typed = type(value) is usual or (isinstance(value, kind) and not isinstance(value, bool))
-        if not typed or not floor < value <= limit:
+        if not typed or not (floor < value <= limit or is_extreme(value)):
             wanted = f"{'positive ' if parameter.positive else ''}{'number' if real else 'integer'}"
             raise ArgumentError(
                 f"{entry}: {parameter.name}: expected a {wanted} that fits {parameter.type},"

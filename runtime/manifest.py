@@ -37,6 +37,7 @@ class ScalarParameter:
     type: str  # "f32" or "i32"
     default: float | None = None
     positive: bool = False
+    finite: bool = True
 
 
 @dataclass(frozen=True)

@@ -195,19 +195,37 @@ def test_a_build_that_would_copy_a_cache_is_refused():
     assert not caches.any()
 
 
-def test_indices_are_checked_and_minus_one_is_padding():
+def test_indices_are_checked_and_negative_ones_wrap():
     def move(table, source, destination):
         rows = table[source]
-        table[destination] = rows + 1
-        return rows
+        table[destination] = rows + 10
+        return rows, table[:, [0, -1]]
 
-    compiled, table = km.jit(move), torch.ones(3, 4)
-    rows = compiled(table, torch.tensor([-1, 0]), torch.tensor([-1, 1]))
-    assert rows[:, 0].tolist() == [0, 1] and table[:, 0].tolist() == [1, 2, 1]
-    for source, destination in ((3, -1), (-2, -1), (0, 3), (0, 2**40)):
-        with pytest.raises(km.ArgumentError, match="index: expected -1 or a position"):
-            compiled(table, torch.tensor([source, 0]), torch.tensor([destination, -1]))
-    assert table[:, 0].tolist() == [1, 2, 1]
+    compiled, indices = km.jit(move), (torch.tensor([-1, 0]), torch.tensor([-3, 1]))
+    table, twin = twice(lambda: torch.randn(3, 4))
+    assert_close((compiled(table, *indices), table), (move(twin, *indices), twin))
+    for source, destination in ((3, 0), (-4, 0), (0, 3), (0, 2**40)):
+        with pytest.raises(km.ArgumentError, match="index: expected a position"):
+            compiled(table, torch.tensor([source, 0]), torch.tensor([destination, 0]))
+
+
+def test_a_negative_index_is_an_error_where_it_is_one_in_torch():
+    with pytest.raises(km.ArgumentError, match="index: expected a position"):
+        km.jit(lambda ids, table: functional.embedding(ids, table))(
+            torch.tensor([-1]), torch.eye(3)
+        )
+
+
+def test_a_copy_is_updated_and_not_its_source():
+    def update(x, index):
+        y, z = x.clone(), x * 1
+        y[index] = x[:1]
+        z[:, 0] = 7
+        return y, z, x.index_add(0, index + 3, x[:1])
+
+    x, twin = twice(lambda: torch.randn(3, 4))
+    index = torch.tensor([-1])
+    assert_close((km.jit(update)(x, index), x), (update(twin, index), twin))
 
 
 @pytest.mark.parametrize(
@@ -247,7 +265,9 @@ def test_attention_that_no_microkernel_serves_is_reported():
         (lambda x: x[x > 0], km.UnsupportedError, "depends on data"),
         (lambda x: x * x[0].item(), km.UnsupportedError, "cannot read a tensor's value"),
         (lambda x: x.double(), km.UnsupportedError, "dtype float64"),
-        (lambda x: x.index_add(0, x.long(), x), km.UnsupportedError, "no bounds-checked form"),
+        (lambda x: x.lgamma() + 1, km.UnsupportedError, "lgamma.*not among the ops"),
+        (lambda x: x[: int(x.equal(x))], km.UnsupportedError, "aten.equal"),
+        (lambda x: (x + 1).as_strided((9,), (1,)), km.UnsupportedError, "as_strided may reach"),
         (lambda x: x + torch.rand_like(x), km.UnsupportedError, "random"),
         (lambda x: x.undefined(), km.SpecError, "AttributeError.*undefined"),
         (lambda x: "text", km.SpecError, "may return tensors.*not str"),

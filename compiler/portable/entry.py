@@ -5,13 +5,13 @@ from dataclasses import replace
 from functools import partial
 from typing import ClassVar
 
-from kernmill.compiler import lower, signature
+from kernmill.compiler import signature
 from kernmill.compiler.entry import EntryPoint, RegionWriter
 from kernmill.compiler.graph import Region
-from kernmill.compiler.lower import Lowered
+from kernmill.compiler.lower import Lowered, lower
 from kernmill.compiler.mlir import Body, Value
 from kernmill.compiler.place import place
-from kernmill.compiler.portable import forms, generate
+from kernmill.compiler.portable import dispatches, generate
 from kernmill.compiler.portable.memory import STATUS
 from kernmill.compiler.portable.operands import flat, on_device
 from kernmill.compiler.select import Selection
@@ -70,9 +70,8 @@ class _Writer(RegionWriter):
         self._define, self._written = define, dict[Storage, None]()
 
     def region(self, region: Region) -> None:
-        body = region.body()
-        make = partial(forms.lower, partial(lower.run, region), region.inputs, shown=body)
-        self.call(region, self._define(body, make))
+        make = partial(lower, region, finish=dispatches.form)
+        self.call(region, self._define(region.body(), make))
 
     def generate(self, call: Call) -> None:
         inputs = generate.inputs(call)

@@ -6,21 +6,61 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._dispatch.python import enable_python_dispatcher
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.overrides import TorchFunctionMode
+from torch_mlir.extras.fx_decomp_util import get_decomposition_table
 
-from kernmill.compiler.lower import Body, Lowered, lower_function
+from kernmill.compiler import stand_ins
+from kernmill.compiler.lower import Lowered, lower_graph
 from kernmill.compiler.portable import dispatches
+from kernmill.compiler.views import Sizes
+from kernmill.errors import CompileError
 
 aten = torch.ops.aten
+Body = Callable[..., Sequence[Tensor]]
 _FP8 = torch.float8_e4m3fn
 
 
 def lower(body: Body, inputs: Sequence[Any], name: str, shown: str) -> Lowered:
+    """An op's definition, whose `inputs` are as a region's. The conformance cases prove these."""
+
     def with_forms(*values: Any) -> Sequence[Tensor]:
         with _Forms():
             return body(*values)
 
-    return lower_function(with_forms, inputs, name, shown, _DECOMPOSITIONS, dispatches.form)
+    return lower_graph(lambda: _decomposed(with_forms, inputs), name, shown, dispatches.form)
+
+
+def _decomposed(body: Body, inputs: Sequence[Any]) -> torch.fx.GraphModule:
+    """The function as a graph of the ops that torch-mlir knows, with none in place."""
+
+    def decompose(function: Callable[..., Any]) -> torch.fx.GraphModule:
+        pure = torch.func.functionalize(function)
+        return make_fx(pure, decomposition_table={**get_decomposition_table(), **_DECOMPOSITIONS})(
+            *examples
+        )
+
+    shapes = ShapeEnv()
+    with FakeTensorMode(shape_env=shapes), enable_python_dispatcher(), torch.no_grad():
+        examples = stand_ins.make(inputs, shapes, Sizes())
+        module = decompose(body)
+        if any(map(_is_in_place, module.graph.nodes)):  # A decomposition brought one in.
+            module = decompose(module)
+    if any(size.is_number for size in shapes.replacements.values()):
+        raise CompileError("one of its ops takes only static sizes")
+    for node in module.graph.find_nodes(op="call_function", target=aten.empty_strided.default):
+        # Strides mean nothing from here on, and torch-mlir cannot compute dynamic ones.
+        node.target, node.args = aten.empty.memory_format, node.args[:1]
+    module.graph.eliminate_dead_code()
+    module.recompile()
+    return module
+
+
+def _is_in_place(node: torch.fx.Node) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
 
 
 class _Forms(TorchFunctionMode):

@@ -12,7 +12,7 @@ from kernmill.compiler.portable import forms
 from kernmill.compiler.portable.memory import STATUS, Memory
 from kernmill.compiler.portable.operands import flat
 from kernmill.compiler.specs import OPS
-from kernmill.compiler.specs.indices import RECORDER, checked
+from kernmill.compiler.specs.indices import RECORDER, expect
 from kernmill.templates.kernel import Call
 from kernmill.templates.operands import Packed, Real, Storage, View, temporary
 
@@ -110,8 +110,10 @@ def _copy(call: Call, memory: Memory) -> None:
     places = memory.places(table)
     for n in range(call["indices"]):
         limit, step = (memory.size(call[f"{name}{n}"]) for name in ("limit", "step"))
-        index = checked(memory.value(call[f"index{n}"]), limit, "index", "a position on its axis")
-        places = (places + index.int() * step).where((places >= 0) & (index >= 0), -1)
+        index = memory.value(call[f"index{n}"]).long()
+        index = index.where(index >= 0, index + limit) if call["wraps"] else index
+        inside = expect((index >= 0) & (index < limit), "index", "a position on its axis")
+        places = (places + index.int() * step).where((places >= 0) & inside, -1)
     if call["scatter"]:
         memory.scatter(table.storage, places, memory.value(source))
     else:

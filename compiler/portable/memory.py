@@ -8,10 +8,10 @@ import sympy
 import torch
 from torch import Tensor
 
-from kernmill.compiler.lower import evaluate
 from kernmill.compiler.place import covers
 from kernmill.compiler.portable.operands import flat
 from kernmill.compiler.portable.weights import Decoded
+from kernmill.compiler.stand_ins import evaluate
 from kernmill.templates.kernel import bad_index
 from kernmill.templates.operands import Packed, Real, Storage, View
 from kernmill.templates.render import fault_code

@@ -30,6 +30,11 @@ _DRIVERS = {device: inspect.getsource(module) for device, module in _DEVICES.ite
 
 _IREE_FLAGS = (
     "--iree-opt-level=O3",
+    "--iree-dispatch-creation-enable-aggressive-fusion=false",  # Its dispatches outgrow the stack.
+    # Long sums are kept in f64. A constant stays a computation, and is never built in as data.
+    "--iree-input-demote-f64-to-f32=false",
+    "--iree-opt-const-expr-hoisting=false",
+    "--iree-opt-const-eval=false",
     "--iree-hal-executable-object-search-path=.",
     # One straight line of launches per call, which is what a launch plan is read from.
     "--iree-hal-indirect-command-buffers=false",

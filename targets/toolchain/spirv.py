@@ -24,6 +24,6 @@ def iree_flags(target: Target) -> list[str]:
         f"--iree-hal-target-device={spelled_out}",
         "--iree-opt-level=O0",  # compiler/portable/dispatches.py has made the choices.
         "--iree-opt-strip-assertions",
-        "--iree-opt-const-expr-hoisting=false",
+        "--iree-input-demote-f64-to-f32=true",
         "--iree-metal-compile-to-metallib=false",  # That would need Xcode.
     ]

@@ -12,6 +12,7 @@ from kernmill.templates.rows import pipeline, quantizers
 from kernmill.templates.rows.pipeline import Stages
 from kernmill.templates.symbolic import ceil_div, round_up
 
+BAD_INDEX = bad_index("indexing", "index", "a position on its axis")
 _COPY_PIECE = 4096
 _ALPHA, _LIMIT = Real.of(1.702), Real.of(7)
 
@@ -78,7 +79,8 @@ def _rotary_embedding(call: Call, target: Target) -> Iterator[Launch]:
 
 def _copy(call: Call, target: Target) -> Iterator[Launch]:
     """Strided copies, and gathers and scatters along `indices` axes."""
-    args = {name: value for name, value in call.args.items() if name not in ("indices", "scatter")}
+    options = ("indices", "scatter", "wraps")
+    args = {name: value for name, value in call.args.items() if name not in options}
     views = {name: value for name, value in args.items() if isinstance(value, View)}
     rank = len(call["destination"].shape)
     lookups = [view for name, view in views.items() if name.startswith("index")]
@@ -100,8 +102,9 @@ def _copy(call: Call, target: Target) -> Iterator[Launch]:
             "contiguous": source.strides[-1] == destination.strides[-1] == 1,
             "indices": len(lookups),
             "scatter": bool(call["scatter"]),
+            "wraps": bool(call["wraps"]),
         },
-        faults={"BAD_INDEX": bad_index("indexing", "index", "-1 or a position on its axis")},
+        faults={"BAD_INDEX": BAD_INDEX},
         work=max(piece, 16),
         team=team_for(max(2 * piece, 1)),
     )

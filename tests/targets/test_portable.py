@@ -118,13 +118,13 @@ def test_caches_stay_on_the_device_and_indices_are_checked(lib):
     table = np.arange(80, dtype=np.float32).reshape(5, 2, 8)
     caches = [km.upload(np.ones((2, 4, 1, 8), np.float32), "vulkan") for _ in range(2)]
     x = lib.step(np.array([4, -1, 2]), table, *caches, np.array([5, 0, -1], np.int32))
-    assert np.array_equal(x, [table[4], 0 * table[0], table[2]])
+    assert np.array_equal(x, table[[4, -1, 2]])
     for ids, slot, name in ((0, 8, "slots"), (0, -2, "slots"), (2**32, -1, "index")):
-        with pytest.raises(km.ArgumentError, match=f"{name}: expected -1 or"):
+        with pytest.raises(km.ArgumentError, match=f"{name}: expected .*(slot|position)"):
             lib.step(np.array([ids]), table, *caches, np.array([slot], np.int32))
     for cache, row in zip(caches, table[4], strict=True):
         expected = np.ones((8, 8), np.float32)
-        expected[5], expected[0] = row, 0
+        expected[[5, 0]] = row
         assert np.array_equal(cache.numpy().reshape(8, 8), expected)
 
 

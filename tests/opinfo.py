@@ -1,0 +1,216 @@
+"""Runs the samples of PyTorch's OpInfo database through `km.jit`.
+
+Each must give eager torch's result, or be refused. As a program, this reports the share that
+compiles: see docs/testing.md.
+"""
+
+import argparse
+import collections
+import contextlib
+import multiprocessing
+import random
+import re
+import sys
+import warnings
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from backends import move
+from torch.testing import assert_close
+from torch.testing._comparison import default_tolerances
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+
+import kernmill as km
+
+DTYPES = torch.float32, torch.bfloat16, torch.float16, torch.int64
+OPS = {op.full_name: op for op in op_db}
+REQUIRED_SHARE = 0.85
+# These must be right or refused too, but do not count toward the share.
+_UNCOUNTED = re.compile(
+    r"linalg\..*|.*cholesky.*|lu.*|.*qr.*|svd.*|pca_lowrank|triangular_solve|matrix_exp|pinverse"
+    r"|logdet|norm\.nuc|fft\..*|i?stft"
+    r"|special\..*|i0|igammac?|(mvl|poly|di|l)gamma.*|erfinv|signal\.windows\.kaiser"
+    r"|unique.*|nonzero|argwhere|masked_select|bincount"  # Their shapes depend on data.
+)
+_EXTREMES = torch.tensor([torch.nan, torch.inf, -torch.inf, 0.0, -0.0, 1.0, -1.0, 100, -100, 1e-4])
+# Whether infinity gives NaN in these depends on the order of operations, which torch leaves open.
+_FINITE_ONLY = re.compile(
+    r"(var|std)_mean|.*conv_transpose.*|.*(interpolate\.|upsample_)\w*(linear|cubic)|.*multi.*_margin_loss"
+)
+_UNINITIALIZED = re.compile(r"(new_)?empty.*|resize.*")
+_ANY_OF_EQUALS = {"topk", "kthvalue", "median", "nanmedian"}  # torch may name any of their places.
+
+
+class Outcome(NamedTuple):
+    kind: str  # "right", "refused" or "wrong"
+    counts: bool
+    detail: str = ""
+
+
+def is_counted(name):
+    return not _UNCOUNTED.fullmatch(name)
+
+
+def samples(name, dtype, seed=0):
+    torch.manual_seed(seed)
+    op = OPS[name]
+    return (
+        list(op.sample_inputs("cpu", dtype, set_seed=False))
+        if op.supports_dtype(dtype, "cpu")
+        else []
+    )
+
+
+def outcome(name, sample, device="cpu"):
+    """None where eager torch does not take the sample."""
+    leaves, structure = tree_flatten(((sample.input, *sample.args), sample.kwargs))
+    # Without any tensor among the arguments, the results would be NumPy's.
+    tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)] or [torch.zeros(1)]
+
+    def function(*given):
+        remaining = iter(given)
+        values = [next(remaining) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
+        args, kwargs = tree_unflatten(values, structure)
+        result = OPS[name].op(*args, **kwargs)
+        return [*result] if isinstance(result, tuple) else result
+
+    def run(callee, values, change=_twin):
+        given = [change(tensor) for tensor in values]
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return tree_leaves(callee(*given)), given
+
+    def eager(values, change=_twin):
+        with contextlib.suppress(Exception):
+            return run(function, values, change)
+
+    if (expected := eager(tensors)) is None:
+        return None
+    counts = is_counted(name) and all(map(_is_real, tree_leaves(expected)))
+    compiled, label = _on(device, km.jit(function)), ""
+    try:
+        _compare(name, run(compiled, tensors), expected, partial(eager, tensors, _in_f64))
+        spoiled, label = [*map(_spoiled, tensors)], "with extreme values: "
+        if not _FINITE_ONLY.fullmatch(name) and (expected := eager(spoiled)):
+            _compare(name, run(compiled, spoiled), expected, partial(eager, spoiled, _in_f64))
+    except (km.UnsupportedError, km.SpecError, km.ArgumentError) as why:
+        is_refusal = not label and len(str(why)) < 1000
+        return Outcome("refused" if is_refusal else "wrong", counts, repr(why))
+    except Exception as why:
+        return Outcome("wrong", counts, f"{label}{type(why).__name__}: {why}")
+    return Outcome("right", counts)
+
+
+def _on(device, compiled):
+    def run(*tensors):
+        moved = [move(tensor, device) for tensor in tensors]
+        results = compiled(*moved)
+        km.check_errors()
+        for tensor, twin in zip(tensors, moved, strict=True):
+            tensor.untyped_storage().copy_(twin.untyped_storage())
+        return tree_map_only(torch.Tensor, torch.Tensor.cpu, results)
+
+    return compiled if device == "cpu" else run
+
+
+def _spoiled(tensor):
+    if tensor.layout != torch.strided or not tensor.is_floating_point():
+        return tensor
+    twin = _twin(tensor)
+    memory = twin.as_strided([twin.untyped_storage().nbytes() // twin.itemsize], [1], 0)
+    extremes = _EXTREMES[torch.randint(len(_EXTREMES), memory.shape)].to(memory.dtype)
+    memory.copy_(memory.where(torch.rand(memory.shape) > 0.1, extremes))
+    return twin
+
+
+def _is_real(value):
+    is_tensor = isinstance(value, torch.Tensor)
+    return value is None or (is_tensor and value.layout == torch.strided and not value.is_complex())
+
+
+def _twin(tensor):
+    """A copy with the same strides and offset."""
+    if tensor.layout != torch.strided:
+        return tensor
+    memory = torch.empty(0, dtype=tensor.dtype).set_(tensor.untyped_storage().clone())
+    return memory.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
+def _in_f64(tensor):
+    return tensor.double() if tensor.is_floating_point() else _twin(tensor)
+
+
+def _compare(name, actual, expected, exact):
+    """Within `assert_close`'s bounds of eager torch, or else about as near to float64 as it is."""
+    if _UNINITIALIZED.fullmatch(name):
+        actual, expected = tree_map_only(torch.Tensor, torch.zeros_like, (actual, expected))
+    for number, (ours, torchs) in enumerate(
+        zip(*map(tree_leaves, (actual, expected)), strict=True)
+    ):
+        if name in _ANY_OF_EQUALS and number == 1 and len(expected[0]) == 2:
+            assert (ours.shape, ours.dtype) == (torchs.shape, torchs.dtype)
+            continue
+        try:
+            assert_close(ours, torchs, equal_nan=True)
+        except AssertionError as mismatch:
+            if not _is_as_near(ours, torchs, exact, number):
+                raise mismatch from None
+
+
+def _is_as_near(ours, torchs, exact, number):
+    if (ours.shape, ours.dtype) != (torchs.shape, torchs.dtype) or not ours.is_floating_point():
+        return False
+    if (in_f64 := exact()) is None:
+        return False
+    truth = tree_leaves(in_f64)[number].double()
+    rtol, atol = default_tolerances(ours)
+    near = partial(torch.isclose, ours, rtol=rtol, atol=atol, equal_nan=True)
+    doubtful = ~near(torchs) & ~near(truth.to(ours.dtype))
+    torchs_error = (torchs - truth).nan_to_num(0, 0, 0).abs().max()
+    return bool(((ours - truth)[doubtful].abs() <= 2 * torchs_error).all())
+
+
+def _run(name, most, seed):
+    """Outcomes of an op's samples, each with the number of samples that it stands for."""
+    found = []
+    for dtype in DTYPES:
+        every = list(enumerate(samples(name, dtype, seed)))
+        count = min(len(every), most or len(every))
+        for number, sample in random.Random(f"{seed} {name} {dtype}").sample(every, count):
+            if result := outcome(name, sample):
+                found.append((f"{name} {dtype} #{number}", result, len(every) / count))
+    return found
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", default=".*", help="a regular expression for the ops' names")
+    parser.add_argument("--samples", type=int, help="at most so many of each op in each dtype")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--refusals", action="store_true", help="print them too")
+    options = parser.parse_args()
+    km.jit(lambda x: -x)(torch.ones(1))  # So that no process below has to import the compiler.
+    tally, weights = collections.Counter(), collections.Counter()
+    for name in filter(re.compile(options.only).fullmatch, OPS):
+        # A process for each op, so that a signal is reported like any other fault.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
+            job = process.submit(_run, name, options.samples, options.seed)
+        crash = job.exception() and [(name, Outcome("wrong", True, repr(job.exception())), 1)]
+        for label, (kind, counts, detail), weight in crash or job.result():
+            tally[kind] += 1
+            weights[kind] += weight * counts
+            if kind == "wrong" or (kind == "refused" and options.refusals):
+                print(
+                    f"{kind} {label} (for {weight * counts:.0f}): {' '.join(detail.split())[:400]}",
+                    flush=True,
+                )
+    share = weights["right"] / max(weights.total(), 1)
+    print(f"{dict(tally)}; {share:.1%} of the {weights.total():.0f} samples that count compile")
+    return tally["wrong"] > 0 or share < REQUIRED_SHARE
+
+
+if __name__ == "__main__":
+    sys.exit(main())
