@@ -254,6 +254,29 @@ def test_shared_modules_and_parameters_do_not_change():
     assert all(module.training for module in other.modules())
 
 
+@torch.no_grad()
+def test_a_model_goes_on_working_around_an_accelerated_backbone():
+    stock, inputs = tiny.model("qwen2"), tiny.prompts(9, 4)
+    accelerate((fast := copy.deepcopy(stock)).model)
+    same(*(tiny.generate(m, inputs, 2, cache_implementation="static") for m in (fast, stock)))
+    assert type(fast.config)(vocab_size=7) == type(stock.config)(vocab_size=7)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_hook_may_read_the_mask_but_a_write_is_an_error(mode):
+    (stock, fast, _), rows = pair("mistral"), []
+    for model in (stock, fast):
+        first(model).register_forward_pre_hook(
+            lambda _, args, kwargs: rows.append(kwargs["attention_mask"][:, 0]), with_kwargs=True
+        )
+    with mode():
+        same(fast(IDS).logits, stock(IDS).logits)
+        same(*rows)
+        first(fast).register_forward_pre_hook(lambda *_: rows.append(rows[-1].zero_()))
+        with pytest.raises(km.UnsupportedError, match="overlays"):
+            fast(IDS)
+
+
 def test_a_saved_model_opens_without_kernmill(tmp_path):
     stock, fast, _ = pair("mixtral")
     for name, model in (("stock", stock), ("fast", fast)):

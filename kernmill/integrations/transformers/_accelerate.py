@@ -53,8 +53,8 @@ def accelerate(
     if any(isinstance(module, _forward.Accelerated) for module in model.modules()):
         raise ArgumentError("model: expected one that is not accelerated yet")
     rounding, report = _quantized.checked_rounding(quantize, group, act_quant), Report()
-    shared = _sharing.shared(model)
-    attention = _attention_plan.plan(model, shared, report)
+    wrappers, shared = outside = _sharing.survey(model)
+    attention = _attention_plan.plan(model, outside, report)
     found = _find_parts(model, shared, report)
     matrices = dict(_matrices(model, found, report)) if rounding else {}
 
@@ -64,7 +64,7 @@ def accelerate(
     for parameter in model.parameters():
         if id(parameter) not in shared:
             parameter.requires_grad_(False)
-    attention.apply(own)
+    attention.apply(own + wrappers)
     for name, kind in found.items():
         _forward.replace(model.get_submodule(name), kind)
     if rounding:

@@ -52,7 +52,7 @@ def attend(
             raise UnsupportedError(f"kernmill's attention cannot honour {', '.join(sorted(names))}")
         if mask := _mask_for(module, query, key, attention_mask, options):
             return _paged(query, key, value, mask, options), None
-    if strict and isinstance(attention_mask, Carrier) and not attention_mask.mask:
+    if strict and isinstance(attention_mask, Carrier) and not mask_of(attention_mask):
         raise UnsupportedError(
             "kernmill's attention takes causal, sliding-window and bidirectional masks with"
             " padding, but not packed sequences, chunks or other overlays"

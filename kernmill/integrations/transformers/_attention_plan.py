@@ -10,7 +10,7 @@ from kernmill.compiler.specs.attention import MAX_HEAD_SIZE
 from kernmill.integrations.transformers import _attention, _sharing, _source
 from kernmill.integrations.transformers._report import SHARED, Report
 
-_STOCK = ("eager", "sdpa", "flex_attention", "flash_attention")
+_STOCK = ("eager", "sdpa", "flex_attention", "flash_attention", _attention.NAME)
 _SUPPORTS = ("sdpa", "flash_attn", "flex_attn", "attention_backend")
 _KEYWORDS = _attention.HONOURED | _attention.BYSTANDERS | {"dropout", "output_attentions"}
 _KEYWORDS |= {"query", "key", "value", "attention_mask"}
@@ -39,7 +39,7 @@ def lineage(model: Any, name: str) -> dict[str, Any]:
     return {each: model.get_submodule(each) for each in names}
 
 
-def plan(model: Any, shared: set[int], report: Report) -> AttentionPlan:
+def plan(model: Any, outside: _sharing.Outside, report: Report) -> AttentionPlan:
     """The choice of attention is a config's, so its modules are served all together, or not."""
     groups = defaultdict(list)
     for name, module in model.named_modules():
@@ -50,14 +50,14 @@ def plan(model: Any, shared: set[int], report: Report) -> AttentionPlan:
     found = AttentionPlan({}, set())
     for config, names in groups.items():
         lines = [lineage(model, name) for name in names]
-        obstacles = (why for line in lines for why in _obstacles([*line.values()], shared))
+        obstacles = (why for line in lines for why in _obstacles([*line.values()], outside.shared))
         if obstacle := next(obstacles, None):
             report.left.update(dict.fromkeys(names, obstacle))
             continue
         report.replaced.update(dict.fromkeys(names, "paged_attention"))
-        words = {
-            n: _source.words(m) for n, m in {k: v for e in lines for k, v in e.items()}.items()
-        }
+        around = {name: module for line in lines for name, module in line.items()}
+        words = {name: _source.words(module) for name, module in around.items()}
+        words[""].update(*map(_source.words, outside.wrappers))
         for name, line in zip(names, lines, strict=True):
             found.configs.update((config, id(_owner([*line.values()]).config)))
             found.strict[line[name]] = _note_masks({n: words[n] for n in line}, name, report)

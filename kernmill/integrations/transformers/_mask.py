@@ -1,6 +1,7 @@
 """What transformers' mask interface calls. A mask is a block table, in which padding is -1."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import cache, cached_property, partial
 from typing import Any
@@ -12,6 +13,8 @@ from transformers import masking_utils
 
 from kernmill.errors import UnsupportedError
 from kernmill.integrations.transformers import _sharing
+
+_VERSIONED = partial(torch.inference_mode, False)  # Inference tensors do not count writes.
 
 
 @dataclass
@@ -72,14 +75,14 @@ class Carrier(Tensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, op: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if op._schema.is_mutable and isinstance(args[0], cls):
-            args[0].mask = None
         args, kwargs = tree_map_only(cls, lambda each: each.dense(), (args, kwargs or {}))
-        return op(*args, **kwargs)
+        with _VERSIONED() if op.is_view else nullcontext():
+            return op(*args, **kwargs)
 
 
 def mask_of(value: Any) -> Mask | None:
-    return value.mask if isinstance(value, Carrier) else None
+    """None too if the carrier has been written to."""
+    return value.mask if isinstance(value, Carrier) and not value._version else None
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -90,10 +93,12 @@ def make_mask(*, config: Any, dtype: torch.dtype, device: Any, **options: Any) -
     stock = masking_utils.sdpa_mask if is_sdpa else masking_utils.eager_mask
     options |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
     shape = options["batch_size"], 1, options["q_length"], options["kv_length"]
-    carrier: Any = Tensor._make_wrapper_subclass(
-        Carrier, shape, dtype=torch.bool if is_sdpa else dtype, device=device
-    )
-    carrier.dense = cache(partial(stock, config=config, dtype=dtype, device=device, **options))
+    with _VERSIONED():
+        carrier: Any = Tensor._make_wrapper_subclass(
+            Carrier, shape, dtype=torch.bool if is_sdpa else dtype, device=device
+        )
+    dense = partial(_VERSIONED()(stock), config=config, dtype=dtype, device=device, **options)
+    carrier.dense = cache(dense)
     carrier.mask = _recognized(carrier.device, **options)
     return carrier
 

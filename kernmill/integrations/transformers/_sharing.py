@@ -3,37 +3,44 @@
 import copy
 import gc
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel
 
 _CHOICE = "_attn_implementation_internal"
 
 
-def shared(model: nn.Module) -> set[int]:
-    """The ids of its modules and parameters that another module holds too.
+class Outside(NamedTuple):
+    """What holds a model, or pieces of it."""
 
-    A wrapper, which holds the whole model, does not count.
-    """
-    if _held_outside(model):  # Perhaps only by garbage.
+    wrappers: list[PreTrainedModel]  # Which hold all of it, and may make its masks.
+    shared: set[int]  # The ids of its modules and parameters that anything else holds.
+
+
+def survey(model: nn.Module) -> Outside:
+    if (found := _survey(model)).shared:  # Perhaps only with garbage.
+        del found
         gc.collect()
-        return _held_outside(model)
-    return set()
+        return _survey(model)
+    return found
 
 
-def _held_outside(model: nn.Module) -> set[int]:
+def _survey(model: nn.Module) -> Outside:
     """A module does not know its parents, so the collector is asked for all that exist."""
     own = {id(each) for each in (*model.modules(), *model.parameters())}
-    kinds, found = _subclasses(nn.Module), set[int]()
+    kinds, found = _subclasses(nn.Module), Outside([], set())
     for other in [each for each in gc.get_objects() if type(each) in kinds]:
-        tables = (vars(other).get(name) for name in ("_modules", "_parameters"))
-        held = [v for table in tables if isinstance(table, dict) for v in table.values()]
-        held = [each for each in held if id(each) in own]
-        if held and id(other) not in own and model not in other.modules():
-            for each in held:
-                inner = (*each.modules(), *each.parameters()) if type(each) in kinds else (each,)
-                found.update(map(id, inner))
+        if id(other) in own or "_modules" not in vars(other):
+            continue
+        tables = (table for table in (other._modules, other._parameters) if isinstance(table, dict))
+        held = [each for table in tables for each in table.values() if id(each) in own]
+        if (held or isinstance(other, PreTrainedModel)) and model in other.modules():
+            found.wrappers.extend([other] * isinstance(other, PreTrainedModel))
+            continue
+        for each in held:
+            inner = (*each.modules(), *each.parameters()) if type(each) in kinds else (each,)
+            found.shared.update(map(id, inner))
     return found
 
 
@@ -46,6 +53,9 @@ class _View:
 
     __slots__ = ()
     _viewed: PreTrainedConfig
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        return cls.__bases__[-1](*args, **kwargs)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self._viewed.sub_configs:
