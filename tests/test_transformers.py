@@ -289,6 +289,7 @@ def test_a_compressed_model_that_has_not_run_yet(tmp_path):
     stock, fast = (transformers.AutoModelForCausalLM.from_pretrained(tmp_path) for _ in range(2))
     assert "another library" in accelerate(fast).left["model.layers.0.mlp.up_proj"]
     same(generate(fast, inputs := prompts(9, 4)), generate(stock, inputs))
+    assert fast.lm_head._kernmill(fast.lm_head)  # Decompressing has moved its weight to a cache.
 
 
 def test_modules_that_only_look_familiar_are_left_with_the_reason():

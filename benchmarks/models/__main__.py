@@ -12,11 +12,13 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import transformers
 
 from kernmill.integrations.transformers import accelerate
+from kernmill.integrations.transformers._plan import Planner
 
 DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
 TEXT = Path(__file__).with_name("text.txt").read_text()
@@ -105,6 +107,30 @@ def speed(args: argparse.Namespace) -> Iterator[str]:
         yield f"| {name} {variant} | {prefill:.0f} | {decode:.1f} | {ratio} |"
 
 
+def guards(args: argparse.Namespace) -> Iterator[str]:
+    """The share of decoding's CPU time that goes to checking the model for changes."""
+    ids, plan = torch.arange(100, 100 + args.prompt, device=args.device)[None], Planner.__call__
+    checks, marks = list[float](), list[tuple[float, float]]()
+
+    def timed(planner: Planner, module: torch.nn.Module) -> Any:
+        start, bound = time.thread_time(), plan(planner, module)
+        checks.append(time.thread_time() - start)
+        return bound
+
+    def note(input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        marks.append((time.thread_time(), sum(checks)))
+        return scores
+
+    options = {"max_new_tokens": args.tokens, "eos_token_id": None, "logits_processor": [note]}
+    for variant in args.kernmill:
+        model = prepared(args, "kernmill", variant)
+        marks.clear()
+        with mock.patch.object(Planner, "__call__", timed):
+            model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, **options)
+        shares = ((b[1] - a[1]) / (b[0] - a[0]) for a, b in itertools.pairwise(marks))
+        yield f"{variant}: {statistics.median(shares):.1%} of a step"
+
+
 def loading(args: argparse.Namespace) -> Iterator[str]:
     """What a first `generate` takes beyond a second: finding, checking and loading kernels."""
     model, seconds = prepared(args, "kernmill", args.kernmill[0]), []
@@ -125,7 +151,9 @@ def prepared(args: argparse.Namespace, name: str, variant: str) -> Any:
 
 
 def main() -> None:
-    measures = {measure.__name__: measure for measure in (tokens, perplexity, speed, loading)}
+    measures = {
+        measure.__name__: measure for measure in (tokens, perplexity, speed, guards, loading)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("measures", nargs="+", choices=measures)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")

@@ -2,8 +2,8 @@
 
 import ast
 import inspect
+import textwrap
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -22,6 +22,14 @@ class AttentionCall(NamedTuple):
 
 
 @cache
+def _tree(function: Any) -> ast.Module:
+    try:
+        return ast.parse("if 1:\n" + textwrap.indent(inspect.getsource(function), " "))
+    except (OSError, SyntaxError):  # It has no file, or is a lambda in a longer statement.
+        return ast.parse("")
+
+
+@cache
 def _methods(kind: type) -> list[tuple[Any, ast.Module]]:
     """Those that may run in a step, each with its syntax tree."""
     found = []
@@ -29,9 +37,7 @@ def _methods(kind: type) -> list[tuple[Any, ast.Module]]:
         if issubclass(base, nn.Module) and base not in PreTrainedModel.__mro__:
             for name, method in vars(base).items():
                 if inspect.isfunction(method) and "init" not in name.split("_"):
-                    method = inspect.unwrap(method)
-                    with suppress(OSError, SyntaxError):  # No source, or a function set later.
-                        found.append((method, ast.parse(f"if 1:\n{inspect.getsource(method)}")))
+                    found.append((method := inspect.unwrap(method), _tree(method)))
     return found
 
 
@@ -81,9 +87,17 @@ def joins_masks(module: Any) -> bool:
 
 
 def words(module: Any) -> set[str]:
-    """The names, keywords and strings in its code, less the branches that its config turns off."""
-    config = getattr(module, "config", None)
-    return {word for _, tree in _methods(module.__class__) for word in _words(tree, config)}
+    """The names, keywords and strings in its code, and in the helpers that its file has for it.
+
+    Branches that its config turns off do not count.
+    """
+    config, found = getattr(module, "config", None), set[str]()
+    for method, tree in _methods(module.__class__):
+        found.update(own := set(_words(tree, config)))
+        for helper in map(method.__globals__.get, own):
+            if inspect.isfunction(helper) and helper.__module__ == method.__module__:
+                found.update(_words(_tree(helper), config))
+    return found
 
 
 def _words(node: ast.AST, config: Any) -> Iterator[str]:

@@ -31,11 +31,12 @@ class Watch:
         attributes = [*map(vars, modules)]
         # Of the empty tables only those of hooks can come to matter, and torch counts hooks.
         tables = [own[name] for own in attributes for name in _TABLES if own[name]]
+        # A library that offloads weights puts a mapping of its own in a table's place.
+        tables += [v for each in tables if not isinstance(each, dict) for v in vars(each).values()]
         values = (value for own in attributes for value in own.values())
         scopes: dict[int, Any] = {id(v): v for v in values if isinstance(v, PreTrainedConfig)}
         scopes |= {id(s): s for kind in self._classes if (s := sys.modules.get(kind.__module__))}
         everything = *attributes, *tables, *GLOBAL_HOOKS, *map(vars, scopes.values())
-        # A library that offloads weights puts a mapping of its own in a table's place.
         self.dicts = dicts = [each for each in everything if isinstance(each, dict)]
         self._versions = sum(map(dict_version, dicts))
         self._modules = [weakref.ref(each, lambda _: dicts.clear()) for each in modules]
