@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from kernmill.runtime.dtypes import TensorType
-from kernmill.runtime.manifest import Check, Parameter, TensorParameter
+from kernmill.runtime.manifest import Check, Parameter, TensorParameter, WeightParameter
 from kernmill.templates.kernel import Call
 from kernmill.templates.operands import Packed, Real, Storage, View
 
@@ -114,17 +114,26 @@ class Graph:
 
     def __str__(self) -> str:
         """Canonical: equal for equal programs, whatever torch called their sizes and nodes."""
+        return self._text(self.parameters, with_layouts=True)
+
+    def meaning(self) -> str:
+        """The same, but equal on every target too."""
+        named = [(p.name, p.type) if isinstance(p, WeightParameter) else p for p in self.parameters]
+        return self._text(named, with_layouts=False)
+
+    def _text(self, parameters: list[Any], with_layouts: bool) -> str:
         names: dict[Storage, str] = {}
 
         def show(value: Any) -> str:
             if isinstance(value, Packed):
-                return f"{value.type} in {show(value.buffers[0])}"
+                first = value.buffers[0]
+                return f"{value.type} in {show(first) if with_layouts else first.storage.name}"
             if not isinstance(value, View):
                 return repr(value)
             name = value.storage.name or names.setdefault(value.storage, f"t{len(names)}")
             return f"{name}: {value.type} strides {list(value.strides)} offset {value.offset}"
 
-        lines = [f"{self.name}:", *(f"  {item}" for item in (*self.parameters, *self.checks))]
+        lines = [f"{self.name}:", *(f"  {item}" for item in (*parameters, *self.checks))]
         for step in self.steps:
             if isinstance(step, Call):
                 lines.append(f"  {step.op}")

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -34,7 +34,9 @@ class Lowered:
 
 
 def lower(region: Region, name: str, finish: Callable[[Any], None] | None = None) -> Lowered:
-    return lower_graph(lambda: _graph(region), name, region.summary(), finish, _PRIMITIVES)
+    """torch-mlir has no `copysign`. The primitive `atan2` stands for it, and is renamed here."""
+    lowered = lower_graph(lambda: _graph(region), name, region.summary(), finish, _PRIMITIVES)
+    return replace(lowered, linalg=lowered.linalg.replace('"math.atan2"', '"math.copysign"'))
 
 
 def lower_graph(

@@ -1,5 +1,6 @@
 """The route from functions to an artifact, stage by stage."""
 
+import hashlib
 import json
 import re
 from collections.abc import Callable, Sequence
@@ -74,7 +75,10 @@ def _build(selections: Sequence[Selection], target: Target, emit: Emit) -> Artif
     has_regions = bool(module.regions)
     vmfb, signatures, members = link(text, sources, module.signatures, target, emit, has_regions)
     faults = fault_messages(module.sites.values()) | module.faults
-    described = Manifest(target.name, target.device, target.features, tools, faults, signatures)
+    program = hashlib.sha256("".join(sorted(s.meaning for s in selections)).encode()).hexdigest()
+    described = Manifest(
+        target.name, target.device, target.features, tools, faults, signatures, program
+    )
     emit("manifest.json", json.dumps(json.loads(manifest.dumps(described)), indent=1))
     return Artifact.assemble(vmfb, described, members)
 

@@ -26,6 +26,7 @@ _HEAVY |= {"scaled_dot_product_attention"}
 class Selection:
     graph: Graph  # Its regions hold primitives, and the calls that generated code serves.
     choices: tuple[Choice, ...]
+    meaning: str  # Of the graph as it was given.
 
 
 def select(graph: Graph, target: Target) -> Selection:
@@ -43,8 +44,8 @@ def select(graph: Graph, target: Target) -> Selection:
             steps += [step] if kernel else _generate(step)
             if step.op in OPS:
                 choices.append(_call_choice(step, kernel, passed_over, target))
-    graph = decompose(replace(graph, steps=steps), target)
-    return Selection(graph, tuple(dict.fromkeys(filter(None, choices))))
+    decomposed = decompose(replace(graph, steps=steps), target)
+    return Selection(decomposed, tuple(dict.fromkeys(filter(None, choices))), graph.meaning())
 
 
 def kernel_for(

@@ -111,18 +111,12 @@ def _save_stage(folder: Path | None, name: str, text: str) -> None:
 
 
 def _warn_of_strays(folder: Path, built: dict[Path, Artifact]) -> None:
-    """`load` may prefer an artifact that an earlier build left for another target."""
+    """Artifacts that an earlier build left for other targets."""
 
-    def interface(artifact: Artifact) -> object:
-        return {
-            name: [(p.name, getattr(p, "type", None) or vars(p)) for p in entry.parameters]
-            for name, entry in artifact.manifest.entries.items()
-        }
-
-    expected = interface(next(iter(built.values())))
+    expected = next(iter(built.values())).manifest.program
     for path in sorted(set(folder.glob("*.vmfb")) - set(built)):
         try:
-            matches = interface(Artifact.read(path)) == expected
+            matches = Artifact.read(path).manifest.program == expected
         except ArtifactError:
             matches = False
         if not matches:

@@ -6,6 +6,7 @@ import inspect
 import re
 from collections.abc import Callable
 from functools import cache
+from modulefinder import ModuleFinder
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -34,7 +35,7 @@ class Origin(NamedTuple):
 
 
 def origin_of(function: Callable[..., Any]) -> Origin:
-    """The digest covers the top-level package, or else the module and the templates beside it."""
+    """The digest covers the top-level package, or else the module with what it uses beside it."""
     names = getattr(inspect.unwrap(function), "__globals__", {})
     if not (file := Path(names.get("__file__") or "").absolute()).is_file():
         raise SpecError(f"expected a function that is defined in a file, got {function!r}")
@@ -44,7 +45,9 @@ def origin_of(function: Callable[..., Any]) -> Origin:
         module = package if file.stem == "__init__" else f"{package}.{file.stem}"
     else:
         root, module = file.parent, file.stem
-        paths = [file, *sorted(root.glob("*.j2"))]
+        (finder := ModuleFinder([str(root)])).run_script(str(file))
+        paths = sorted(Path(found.__file__) for found in finder.modules.values() if found.__file__)  # type: ignore[attr-defined]
+        paths += sorted(root.glob("*.j2"))
     texts = {path: _read(path, path.stat().st_mtime_ns) for path in paths if path.is_file()}
     listing = [(path.relative_to(root).as_posix(), digest) for path, (digest, _) in texts.items()]
     templates = {

@@ -106,10 +106,16 @@ def load(
         raise ArgumentError(f"driver: expected None or 'iree', got {driver!r}")
     rank = {name: number for number, name in enumerate(TARGETS)}
     artifacts = sorted(read_library(Path(path)), key=lambda a: rank.get(a.manifest.target, -1))
-    place, reasons = resident.canonical(device) or devices.canonical(device), []
-    for artifact in artifacts:
-        if (reason := obstacle(artifact.manifest, place)) is None:
-            place = "cuda" if str(device) in ("cuda", "hip") else place
-            return Library(Program(artifact, place, iree_driver=driver == "iree"))
-        reasons.append(reason)
-    raise ArtifactError(f"device {place} can run no artifact in {path}: {'; '.join(reasons)}")
+    place = resident.canonical(device) or devices.canonical(device)
+    reasons = [obstacle(artifact.manifest, place) for artifact in artifacts]
+    usable = [a for a, reason in zip(artifacts, reasons, strict=True) if reason is None]
+    if not usable:
+        explained = "; ".join(map(str, reasons))
+        raise ArtifactError(f"device {place} can run no artifact in {path}: {explained}")
+    if len({artifact.manifest.program for artifact in usable} - {""}) > 1:
+        raise ArtifactError(
+            f"the artifacts in {path} for {', '.join(a.manifest.target for a in usable)} are from"
+            " different specs: build them together, delete the old ones, or load one file"
+        )
+    place = "cuda" if str(device) in ("cuda", "hip") else place
+    return Library(Program(usable[0], place, iree_driver=driver == "iree"))

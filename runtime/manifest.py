@@ -139,6 +139,7 @@ class Manifest:
     tools: dict[str, str]
     faults: dict[str, str]  # For each value of the status word, in decimal, its message.
     entries: dict[str, Signature]
+    program: str = ""  # A digest of what the entries compute, equal on every target.
 
 
 _CLASSES = {

@@ -39,6 +39,7 @@ _EXTREMES = torch.tensor([torch.nan, torch.inf, -torch.inf, 0.0, -0.0, 1.0, -1.0
 # Whether infinity gives NaN in these depends on the order of operations, which torch leaves open.
 _FINITE_ONLY = re.compile(
     r"(var|std)_mean|.*conv_transpose.*|.*(interpolate\.|upsample_)\w*(linear|cubic)|.*multi.*_margin_loss"
+    r"|.*scaled_dot_product_attention|.*grid_sample.*"
 )
 _UNINITIALIZED = re.compile(r"(new_)?empty.*|resize.*")
 _ANY_OF_EQUALS = {"topk", "kthvalue", "median", "nanmedian"}  # torch may name any of their places.

@@ -5,6 +5,7 @@ import io
 import json
 import os
 import re
+import runpy
 import shutil
 import sys
 from contextlib import redirect_stdout
@@ -19,7 +20,7 @@ import torch
 from torch.testing import assert_close
 
 import kernmill as km
-from kernmill import extend, ops
+from kernmill import _plugins, extend, ops
 from kernmill._cli import main
 from kernmill._conformance.cases import BF16, awkward
 
@@ -231,3 +232,14 @@ def test_the_manual_quotes_the_example():
     )
     files = [p.read_text() for p in EXAMPLE.rglob("*") if p.suffix in (".py", ".j2", ".toml")]
     assert len(blocks) >= 3 and all(any(block in file for file in files) for block in blocks)
+
+
+def test_the_key_of_a_lone_module_covers_the_helpers_beside_it(tmp_path):
+    (tmp_path / "lone.py").write_text("def twice(x):\n    from helper import N\n    return x * N\n")
+    function = runpy.run_path(str(tmp_path / "lone.py"))["twice"]
+    function.__globals__["__file__"], digests = str(tmp_path / "lone.py"), []
+    for name, text in (("helper", "N = 2"), ("unrelated", "N = 3"), ("helper", "N = 4")):
+        (tmp_path / f"{name}.py").write_text(text)
+        os.utime(tmp_path / f"{name}.py", (len(digests),) * 2)
+        digests.append(_plugins.origin_of(function).digest)
+    assert digests[0] == digests[1] != digests[2]

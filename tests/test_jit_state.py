@@ -426,3 +426,15 @@ def test_an_op_breaks_no_graph_after_a_write_to_a_dict():
 
     compiled = torch.compile(function, backend="eager", fullgraph=True)
     assert torch.equal(compiled(X, {}), ops.rms_norm(X))
+
+
+def test_the_collectors_callbacks_do_not_count_as_the_functions():
+    passes, threshold = [], gc.get_threshold()
+    gc.callbacks.append(lambda phase, facts: passes.append(phase))
+    gc.set_threshold(100)
+    try:
+        assert_close(km.jit(lambda x: (x + 1).tanh() * 2)(X), (X + 1).tanh() * 2)
+    finally:
+        gc.callbacks.pop()
+        gc.set_threshold(*threshold)
+    assert passes and gc.isenabled()

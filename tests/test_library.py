@@ -9,6 +9,7 @@ import json
 import os
 import shutil
 import signal
+import warnings
 import zipfile
 from unittest import mock
 
@@ -338,3 +339,22 @@ def test_artifacts_left_by_another_spec_are_pointed_out(tiers, tmp_path):
     shutil.copy(tiers / "x86-avx2.vmfb", tmp_path)
     with pytest.warns(UserWarning, match=r"x86-avx2\.vmfb is not from this spec"):
         km.compile({"kernels": {"other": NORM}}, targets=["x86-generic"], out=tmp_path)
+    with pytest.raises(km.ArtifactError, match="x86-avx2, x86-generic are from different specs"):
+        km.load(tmp_path)
+
+
+def test_an_artifact_of_an_edited_function_is_never_loaded_in_silence(tmp_path):
+    def build(function, target):
+        weight = {"format": "int8", "shape": [32, 64]}
+        spec = {"kernels": {"f": {"op": function, "x": "f32[n, 64]", "w": weight}}}
+        km.compile(spec, targets=[target], out=tmp_path)
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        for target in ("x86-avx2", "cuda-sm90", "x86-generic"):
+            build(lambda x, w: km.ops.silu_and_mul(km.ops.linear(x.half(), w)), target)
+    assert km.load(tmp_path).target == "x86-avx2"
+    with pytest.warns(UserWarning, match="is not from this spec"):
+        build(lambda x, w: km.ops.linear(x.half(), w), "x86-generic")
+    with pytest.raises(km.ArtifactError, match="different specs"):
+        km.load(tmp_path)

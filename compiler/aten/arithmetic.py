@@ -160,11 +160,11 @@ def _clamp(out: Tensor, x: Tensor, min: Any = None, max: Any = None) -> Tensor:
 
 @rule("signbit")
 def _signbit(out: Tensor, x: Tensor) -> Tensor:
-    return (x < 0) | (x.reciprocal() < 0)
+    return torch.ones_like(x).copysign(x) < 0
 
 
 pointwise("sign", "sgn")(lambda x: (x > 0).int() - (x < 0).int())
-pointwise("copysign")(lambda a, b: torch.where(b.signbit(), -a.abs(), a.abs()))
+pointwise("copysign")(partial(elementwise, aten.atan2.default))  # lower.py has the reason.
 
 
 def _bitwise(op: Any, out: Tensor, a: Any, b: Any) -> Tensor:

@@ -6,6 +6,7 @@ function tells which code runs, and so which globals and closures matter.
 """
 
 import dis
+import gc
 import os
 import sys
 import threading
@@ -48,6 +49,9 @@ class Watch:
         earlier = sys.gettrace()
         try:
             with self._undo:
+                if gc.isenabled():  # The callbacks of a collection would pass for the function's.
+                    gc.disable()
+                    self._undo.callback(gc.enable)
                 self._thread = threading.get_ident()
                 sys.settrace(self._on_call)
                 yield

@@ -11,7 +11,7 @@ import kernmill as km
 
 ULPS = 5
 HALVES = torch.float16, torch.bfloat16
-SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 3.0, math.inf, -math.inf, math.nan]
+SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 3.0, math.inf, -math.inf, math.nan, -math.nan]
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -206,6 +206,7 @@ def test_nan_infinity_and_zero_go_where_they_do_in_torch(compiled, dtype):
     def function(a, b):
         found = each("isfinite isnan isinf sign relu nan_to_num floor ceil round trunc")(a)
         found |= each("maximum minimum fmax fmin eq ne lt ge floor_divide logical_and")(a, b)
+        found |= {"signbit": a.float().signbit(), "copysign": torch.ones_like(a).copysign(b)}
         found |= {"clamp": a.clamp(-1, 1), "bounds": a.clamp(b, b + 1), "signs": 1 / (a * -b)}
         rows = torch.stack([a, b, a.flip(0)], 1)
         found |= {name: getattr(rows, name)(1) for name in ("amax", "amin", "argmax", "argmin")}
