@@ -20,9 +20,10 @@ from kernmill._conformance.cases.gemm import _scaled_linear, linear
 from kernmill._conformance.cases.moe import fused_experts
 from kernmill._conformance.checks.gpu import instructions
 from kernmill._conformance.runners import native
-from kernmill.compiler import pipeline
-from kernmill.compiler.select import kernel_for
+from kernmill.compiler.read import read
+from kernmill.compiler.select import kernel_for, select
 from kernmill.compiler.specs import OPS
+from kernmill.compiler.trace import trace
 from kernmill.runtime.expr import evaluate
 from kernmill.runtime.manifest import SMS
 from kernmill.targets import TARGETS, nvidia
@@ -87,7 +88,7 @@ def test_one_kernel_serves_each_count_of_rows_on_each_count_of_sms(shape):
     x = torch.empty(1, shape[1], dtype=BF16, device="meta")
     values = list(prepare.in_order("linear", {"x": x, "weight": weight}).values())
     function = _eager.specialize(OPS["linear"], values)[0](target)
-    (call,) = pipeline.front_end(function, target).graph.steps
+    (call,) = select(read(function, trace(function, target)), target).graph.steps
     gemms = [each for each in kernel_for(call, target, None)[0].launches(call, target) if each.form]
     counts = {each.form: (to_expr(each.when * each.units), each.cluster) for each in gemms}
     for rows, sms in itertools.product((1, 9, 17, 129, 700, 5000), (1, 77, 78, 113, 114, 132, 144)):
