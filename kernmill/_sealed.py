@@ -47,13 +47,20 @@ class Sealed(compiled.Compiled):
 
         That argument is taken apart only now, and not at every call.
         """
+        caller, leaves = self.caller_for(first)
+        return lambda *rest: caller((*leaves, *rest))
+
+    def caller_for(self, first: Any) -> tuple[memo.Caller, list[Any]]:
+        """What takes the leaves of such a first argument and then the others, and those leaves.
+
+        The caller holds none of them.
+        """
         leaves: list[Any] = []
         structure = split(first, leaves)
         if structure not in self._bound:
             check = partial(self._check_bound, structure, len(leaves))
             self._bound[structure] = memo.memoized(check)
-        caller = self._bound[structure]
-        return lambda *rest: caller((*leaves, *rest))
+        return self._bound[structure], leaves
 
     def _check_bound(self, structure: Any, count: int, values: Sequence[Any]) -> memo.Caller:
         leaves: list[Any] = []

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kernmill._jit.arguments import split
 from kernmill.integrations.transformers import _describe
 from kernmill.integrations.transformers import _parts as parts
 from kernmill.integrations.transformers._watch import Watch
@@ -42,17 +41,16 @@ class _Plan:
     def __init__(self, module: nn.Module) -> None:
         self.watch, self._caller = Watch(module), None
         with suppress(_describe.Unsuited):
-            part, leaves = _describe.describe(module), list[Any]()
+            part = _describe.describe(module)
             if isinstance(part, parts.Layer) and any(each.training for each in module.modules()):
                 return  # Its own code knows where dropout and noise go.
-            compiled, structure = parts.COMPILED[type(part)], split(part, leaves)
-            compiled.bind(part)
+            caller, leaves = parts.COMPILED[type(part)].caller_for(part)
             self._floats = {n: leaf for n, leaf in enumerate(leaves) if isinstance(leaf, float)}
             dicts = enumerate([*self.watch.dicts, self._floats])
             places = {id(v): (n, key) for n, table in dicts for key, v in table.items()}
             if all(id(leaf) in places for leaf in leaves):
                 self._dicts, self._keys = zip(*(places[id(leaf)] for leaf in leaves), strict=True)
-                self._caller = compiled._bound[structure]
+                self._caller = caller
 
     def bind(self) -> Bound | None:
         if self._caller is None:
