@@ -1,5 +1,6 @@
 """Hugging Face's transformers on kernmill."""
 
+from kernmill.integrations.transformers import _old_pickles  # noqa: F401
 from kernmill.integrations.transformers._accelerate import accelerate
 from kernmill.integrations.transformers._report import Report
 

@@ -131,8 +131,7 @@ def _quantize(
         report.replaced[name] += f", {chosen}"
         if module is head:
             model.resize_token_embeddings = _quantized.refuse_to_resize
-    for module in {m for name in matrices for m in _attention_plan.lineage(model, name).values()}:
-        module.register_load_state_dict_pre_hook(_quantized.refuse_to_load)
+        _quantized.guard_loading(_attention_plan.lineage(model, name))
 
 
 def _others(model: Any, report: Report, found: dict[str, type]) -> Iterator[tuple[str, str]]:

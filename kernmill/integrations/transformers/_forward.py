@@ -119,7 +119,7 @@ class Experts(Accelerated):
         return run(x, top_k_weights, top_k_index).to(hidden_states.dtype)
 
 
-class Layer(Accelerated):
+class DecoderLayer(Accelerated):
     """A decoder layer in one call."""
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
@@ -193,5 +193,5 @@ _FORWARDS: dict[type, Any] = {
     parts.LayerNorm: Norm,
     parts.Mlp: Mlp,
     parts.Experts: Experts,
-    parts.Layer: Layer,
+    parts.Layer: DecoderLayer,
 }

@@ -78,17 +78,25 @@ class Tied(Quantized):
 
     def __init__(self, weight: Tensor, rounding: Rounding) -> None:
         super().__init__(weight, rounding)
-        self._source = weight, _stamp(weight)
+        self._source = weight, stamp(weight)
 
     def follow(self) -> None:
         """Quantize it again if it has been written to."""
-        weight, stamp = self._source
-        if (now := _stamp(weight)) != stamp:
+        weight, before = self._source
+        if (now := stamp(weight)) != before:
             self.value, self._source = self.rounding(weight).to(self.value.device), (weight, now)
 
 
-def _stamp(weight: Tensor) -> tuple[int, int]:
+def stamp(weight: Tensor) -> tuple[int, int]:
     return weight.data_ptr(), 0 if weight.is_inference() else weight._version
+
+
+def guard_loading(modules: dict[str, nn.Module]) -> None:
+    """Of the modules that lie around a quantized weight."""
+    for module in modules.values():
+        hooks = (getattr(each, "hook", each) for each in module._load_state_dict_pre_hooks.values())
+        if refuse_to_load not in hooks:
+            module.register_load_state_dict_pre_hook(refuse_to_load)
 
 
 def refuse_to_load(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
