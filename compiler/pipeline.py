@@ -28,7 +28,7 @@ from kernmill.templates.render import Site, environment, fault_code, fault_messa
 
 Emit = Callable[[str, str], None]  # Takes a file name and a stage's text.
 # What the tools print where the program is at fault, and not the machine or the installation.
-_CODEGEN_FAILURE = re.compile(r"torch-mlir cannot lower|(?<=module.mlir:).* error: .*|Stack dump")
+_CODEGEN_FAILURE = re.compile(r"torch-mlir cannot lower|\.mlir:.* error: |Stack dump")
 
 
 def _discard(name: str, text: str) -> None:
@@ -57,10 +57,9 @@ def back_end(selections: Sequence[Selection], target: Target, emit: Emit = _disc
     except CompileError as why:
         choices = (choice.call for selection in selections for choice in selection.choices)
         plain = ", ".join(call for call in choices if call.startswith("torch("))
-        if not plain or not (verdict := _CODEGEN_FAILURE.search(str(why))):
+        if not plain or not _CODEGEN_FAILURE.search(str(why)):
             raise
-        message = f"no code can be generated for {plain} on {target.name}: {verdict[0][:200]}"
-        raise UnsupportedError(message) from why
+        raise UnsupportedError(f"no code can be generated for {plain} on {target.name}") from why
 
 
 def _build(selections: Sequence[Selection], target: Target, emit: Emit) -> Artifact:

@@ -160,11 +160,12 @@ def _clamp(out: Tensor, x: Tensor, min: Any = None, max: Any = None) -> Tensor:
 
 @rule("signbit")
 def _signbit(out: Tensor, x: Tensor) -> Tensor:
-    return torch.ones_like(x).copysign(x) < 0
+    """The primitive is `copysign`: see lower.py. LLVM crashes on narrowing its result for a GPU."""
+    return elementwise(aten.atan2.default, *promoted((1, x), torch.float32)) < 0
 
 
 pointwise("sign", "sgn")(lambda x: (x > 0).int() - (x < 0).int())
-pointwise("copysign")(partial(elementwise, aten.atan2.default))  # lower.py has the reason.
+pointwise("copysign")(lambda a, b: torch.where(b.signbit(), -a.abs(), a.abs()))
 
 
 def _bitwise(op: Any, out: Tensor, a: Any, b: Any) -> Tensor:
