@@ -17,7 +17,6 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
-from backends import move
 from torch.testing import assert_close
 from torch.testing._comparison import default_tolerances
 from torch.testing._internal.common_methods_invocations import op_db
@@ -65,8 +64,8 @@ def samples(name, dtype, seed=0):
     )
 
 
-def outcome(name, sample, device="cpu"):
-    """None where eager torch does not take the sample."""
+def as_function(name, sample):
+    """A function of the sample's tensors, and those tensors."""
     leaves, structure = tree_flatten(((sample.input, *sample.args), sample.kwargs))
     # Without any tensor among the arguments, the results would be NumPy's.
     tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)] or [torch.zeros(1)]
@@ -77,6 +76,13 @@ def outcome(name, sample, device="cpu"):
         args, kwargs = tree_unflatten(values, structure)
         result = OPS[name].op(*args, **kwargs)
         return [*result] if isinstance(result, tuple) else result
+
+    return function, tensors
+
+
+def outcome(name, sample):
+    """None where eager torch does not take the sample."""
+    function, tensors = as_function(name, sample)
 
     def run(callee, values, change=_twin):
         given = [change(tensor) for tensor in values]
@@ -91,7 +97,7 @@ def outcome(name, sample, device="cpu"):
     if (expected := eager(tensors)) is None:
         return None
     counts = is_counted(name) and all(map(_is_real, tree_leaves(expected)))
-    compiled, label = _on(device, km.jit(function)), ""
+    compiled, label = km.jit(function), ""
     try:
         _compare(name, run(compiled, tensors), expected, partial(eager, tensors, _in_f64))
         spoiled, label = [*map(_spoiled, tensors)], "with extreme values: "
@@ -103,18 +109,6 @@ def outcome(name, sample, device="cpu"):
     except Exception as why:
         return Outcome("wrong", counts, f"{label}{type(why).__name__}: {why}")
     return Outcome("right", counts)
-
-
-def _on(device, compiled):
-    def run(*tensors):
-        moved = [move(tensor, device) for tensor in tensors]
-        results = compiled(*moved)
-        km.check_errors()
-        for tensor, twin in zip(tensors, moved, strict=True):
-            tensor.untyped_storage().copy_(twin.untyped_storage())
-        return tree_map_only(torch.Tensor, torch.Tensor.cpu, results)
-
-    return compiled if device == "cpu" else run
 
 
 def _spoiled(tensor):

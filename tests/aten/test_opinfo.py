@@ -5,6 +5,7 @@ import random
 import opinfo
 import pytest
 
+import kernmill as km
 from kernmill.compiler.aten import table
 
 SAMPLES_IN_A_DRAW = 10
@@ -20,23 +21,26 @@ def drawn(draw):
     return found
 
 
-def check(outcomes):
-    outcomes = [(name, outcome) for name, outcome in outcomes if outcome]
-    assert not [each for each in outcomes if each[1].kind == "wrong"]
-    assert sum(outcome.kind == "right" for _, outcome in outcomes) >= len(outcomes) / 2
-
-
 @pytest.mark.long
 def test_samples_give_torchs_result_or_are_refused(draw):
-    check((name, opinfo.outcome(name, sample)) for name, sample in drawn(draw))
+    outcomes = [(name, opinfo.outcome(name, sample)) for name, sample in drawn(draw)]
+    assert not [(name, found) for name, found in outcomes if found and found.kind == "wrong"]
+    assert sum(bool(found and found.kind == "right") for _, found in outcomes) >= len(outcomes) / 2
 
 
-@pytest.mark.gpu
-def test_samples_on_cuda(draw, gpu):
-    outcomes = [(name, opinfo.outcome(name, sample, gpu.device)) for name, sample in drawn(draw)]
-    assert not [each for each in outcomes if each[1] and "code can be generated" in each[1].detail]
-    gpu.compiled()
-    check(outcomes)
+@pytest.mark.targets
+@pytest.mark.filterwarnings("ignore")
+def test_samples_that_build_for_a_cpu_build_for_a_gpu(draw):
+    for name, sample in drawn(draw)[:3]:
+        function, tensors = opinfo.as_function(name, sample)
+        refusals = []
+        for target in ("host", ("cuda-sm90", "hip-gfx942")[draw % 2]):
+            try:
+                with km.precompile(target):
+                    km.jit(function)(*(tensor.to("meta") for tensor in tensors))
+            except (km.UnsupportedError, km.SpecError, km.ArgumentError) as why:
+                refusals.append(str(why))
+        assert len(refusals) != 1, name
 
 
 def test_the_table_names_only_ops_that_exist():

@@ -39,7 +39,9 @@ def test_every_tier_of_this_cpu_gives_torchs_results(target, tmp_path):
     assert torch.equal(integers, expected[1]) and torch.equal(subnormal, expected[2])
 
 
-@pytest.mark.parametrize("target", ["arm-neon", "riscv64", "cuda-sm80", "hip-gfx942", "hip-gfx1100"])
+@pytest.mark.parametrize(
+    "target", ["arm-neon", "riscv64", "cuda-sm80", "hip-gfx942", "hip-gfx1100"]
+)
 def test_they_build(target, tmp_path):
     both = lambda x, n: (*generated(x, n), *called(x, n))  # noqa: E731
     assert "f" in Artifact.read(build(both, target, tmp_path)).manifest.entries
