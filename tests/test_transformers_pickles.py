@@ -99,6 +99,14 @@ def test_it_follows_changes_and_refuses_those_that_it_cannot():
         accelerate(model)
 
 
+def test_a_head_is_not_tied_on_the_word_of_the_config():
+    data, key = RECORDS["mixtral-int4"]["pickle-fresh"], b"tie_word_embeddings" + pickle.MEMOIZE
+    model = pickle.loads(data.replace(key + pickle.NEWFALSE, key + pickle.NEWTRUE))
+    assert model.config.tie_word_embeddings
+    x = torch.eye(2, 32)
+    assert torch.equal(copy.deepcopy(model).lm_head(x), model.lm_head(x))
+
+
 def test_a_submodule_opens_without_its_model():
     record = RECORDS["llama-int4"]
     mlp = pickle.loads(record["mlp"])

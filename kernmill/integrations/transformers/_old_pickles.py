@@ -8,7 +8,8 @@ from functools import cache
 from typing import Any
 from weakref import WeakValueDictionary
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from kernmill.integrations.transformers import (
@@ -22,6 +23,7 @@ from kernmill.integrations.transformers import _parts as parts
 from kernmill.integrations.transformers._attention import NAME
 from kernmill.integrations.transformers._report import Report
 
+_ROWS_AT_ONCE = 4096
 _PARTS = {
     _describe.linear: parts.Linear,
     _describe.norm: parts.RmsNorm,
@@ -121,12 +123,22 @@ def _migrate_weight(module: _quantized.Quantized) -> None:
 
 
 def _migrate_head(model: Any) -> None:
-    """It keeps its stored values until the embedding is written to."""
     weight = getattr(model.get_output_embeddings(), "weight", None)
     if isinstance(weight, _quantized.Quantized):
         model.resize_token_embeddings = _quantized.refuse_to_resize
         if getattr(model.config, "tie_word_embeddings", False):
             source = model.get_input_embeddings().weight
-            if source.shape == weight.shape:
+            if _is_rounded_from(weight, source):
                 vars(weight)["_source"] = source, _quantized.stamp(source)
                 weight.__class__ = _quantized.Tied
+
+
+def _is_rounded_from(weight: _quantized.Quantized, source: Tensor) -> bool:
+    """The pickle does not record a tie, and a config may claim one that the model lacks."""
+    if source.shape != weight.shape or source.is_meta:
+        return False
+    if not 0 < torch.linalg.vector_norm(source, torch.inf) < torch.inf:
+        return False  # From torch's old file format, tensors get their values only afterwards.
+    both = weight.value, weight.rounding(source)
+    slabs = (slice(row, row + _ROWS_AT_ONCE) for row in range(0, len(source), _ROWS_AT_ONCE))
+    return all(torch.equal(*(each[rows].dequantize() for each in both)) for rows in slabs)
