@@ -14,6 +14,7 @@ import sys
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from inspect import Parameter, Signature
 from typing import NamedTuple
 
 import torch
@@ -26,6 +27,7 @@ import kernmill as km
 
 DTYPES = torch.float32, torch.bfloat16, torch.float16, torch.int64
 OPS = {op.full_name: op for op in op_db}
+OPS |= {f"{op.full_name} in place": op for op in op_db if op.inplace_variant}
 REQUIRED_SHARE = 0.85
 # These must be right or refused too, but do not count toward the share.
 _UNCOUNTED = re.compile(
@@ -33,6 +35,7 @@ _UNCOUNTED = re.compile(
     r"|logdet|norm\.nuc|fft\..*|i?stft"
     r"|special\..*|i0|igammac?|(mvl|poly|di|l)gamma.*|erfinv|signal\.windows\.kaiser"
     r"|unique.*|nonzero|argwhere|masked_select|bincount"  # Their shapes depend on data.
+    r"|.* in place"
 )
 _EXTREMES = torch.tensor([torch.nan, torch.inf, -torch.inf, 0.0, -0.0, 1.0, -1.0, 100, -100, 1e-4])
 # Whether infinity gives NaN in these depends on the order of operations, which torch leaves open.
@@ -74,13 +77,25 @@ def as_function(name, sample):
         remaining = iter(given)
         values = [next(remaining) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
         args, kwargs = tree_unflatten(values, structure)
-        result = OPS[name].op(*args, **kwargs)
+        op = OPS[name].inplace_variant if name.endswith(" in place") else OPS[name].op
+        result = op(*args, **kwargs)
         return [*result] if isinstance(result, tuple) else result
 
+    formals = (Parameter(f"t{n}", Parameter.POSITIONAL_ONLY) for n in range(len(tensors)))
+    function.__signature__ = Signature(list(formals))
     return function, tensors
 
 
-def outcome(name, sample):
+def _dynamic_axes(tensors):
+    """Every axis as long as the first one that has several elements."""
+    length = next((size for tensor in tensors for size in tensor.shape if size > 1), None)
+    return {
+        f"t{number}": {axis: "n" for axis, size in enumerate(tensor.shape) if size == length}
+        for number, tensor in enumerate(tensors)
+    }
+
+
+def outcome(name, sample, dynamic=False):
     """None where eager torch does not take the sample."""
     function, tensors = as_function(name, sample)
 
@@ -97,7 +112,7 @@ def outcome(name, sample):
     if (expected := eager(tensors)) is None:
         return None
     counts = is_counted(name) and all(map(_is_real, tree_leaves(expected)))
-    compiled, label = km.jit(function), ""
+    compiled, label = km.jit(function, dynamic=_dynamic_axes(tensors) if dynamic else None), ""
     try:
         _compare(name, run(compiled, tensors), expected, partial(eager, tensors, _in_f64))
         spoiled, label = [*map(_spoiled, tensors)], "with extreme values: "
@@ -168,14 +183,14 @@ def _is_as_near(ours, torchs, exact, number):
     return bool(((ours - truth)[doubtful].abs() <= 2 * torchs_error).all())
 
 
-def _run(name, most, seed):
+def _run(name, options):
     """Outcomes of an op's samples, each with the number of samples that it stands for."""
-    found = []
-    for dtype in DTYPES:
+    found, most, seed = [], options.samples, options.seed
+    for dtype in (getattr(torch, each) for each in options.dtypes):
         every = list(enumerate(samples(name, dtype, seed)))
         count = min(len(every), most or len(every))
         for number, sample in random.Random(f"{seed} {name} {dtype}").sample(every, count):
-            if result := outcome(name, sample):
+            if result := outcome(name, sample, options.dynamic):
                 found.append((f"{name} {dtype} #{number}", result, len(every) / count))
     return found
 
@@ -185,6 +200,8 @@ def main():
     parser.add_argument("--only", default=".*", help="a regular expression for the ops' names")
     parser.add_argument("--samples", type=int, help="at most so many of each op in each dtype")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--dtypes", nargs="+", default=[str(d).partition(".")[2] for d in DTYPES])
+    parser.add_argument("--dynamic", action="store_true", help="compile for a dynamic size")
     parser.add_argument("--refusals", action="store_true", help="print them too")
     options = parser.parse_args()
     km.jit(lambda x: -x)(torch.ones(1))  # So that no process below has to import the compiler.
@@ -192,7 +209,7 @@ def main():
     for name in filter(re.compile(options.only).fullmatch, OPS):
         # A process for each op, so that a signal is reported like any other fault.
         with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
-            job = process.submit(_run, name, options.samples, options.seed)
+            job = process.submit(_run, name, options)
         crash = job.exception() and [(name, Outcome("wrong", True, repr(job.exception())), 1)]
         for label, (kind, counts, detail), weight in crash or job.result():
             tally[kind] += 1
@@ -204,7 +221,9 @@ def main():
                 )
     share = weights["right"] / max(weights.total(), 1)
     print(f"{dict(tally)}; {share:.1%} of the {weights.total():.0f} samples that count compile")
-    return tally["wrong"] > 0 or share < REQUIRED_SHARE
+    return tally["wrong"] > 0 or (
+        options.only == ".*" and not options.dynamic and share < REQUIRED_SHARE
+    )
 
 
 if __name__ == "__main__":
