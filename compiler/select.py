@@ -45,7 +45,15 @@ def select(graph: Graph, target: Target) -> Selection:
             if step.op in OPS:
                 choices.append(_call_choice(step, kernel, passed_over, target))
     decomposed = decompose(replace(graph, steps=steps), target)
+    if target.device != "cpu" and any(map(_is_serial_scatter, decomposed.steps)):
+        reason = "would add in no fixed order, so one thread takes each column's updates in turn"
+        call, passed_over = "torch's scatter with a reduction", (("atomics", reason),)
+        choices.append(Choice(call, "aten", "portable", passed_over=passed_over, slow=True))
     return Selection(decomposed, tuple(dict.fromkeys(filter(None, choices))), graph.meaning())
+
+
+def _is_serial_scatter(step: Call | Region) -> bool:
+    return isinstance(step, Call) and step.op == "scatter" and step["reduce"] != "store"
 
 
 def kernel_for(

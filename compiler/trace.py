@@ -131,7 +131,8 @@ def _export(
         message = f"a compiled function cannot use {why.func}: it needs the values of a tensor"
         raise UnsupportedError(message) from why
     except Exception as why:
-        summary = "\n".join(str(why).strip().splitlines()[:6])
+        lines = str(why).partition("Exception raised from")[0].strip().splitlines()
+        summary = "\n".join(line[:220] for line in lines[:4])
         message = f"{function.name} cannot be traced: {type(why).__name__}: {summary}"
         raise SpecError(message) from why
     lifted, nodes = (
