@@ -184,10 +184,9 @@ class _Reader:
 
     def _is_view(self, node: Node, source: Node, tensor: Tensor, name: str) -> bool:
         mutable = name and schema_of(node).is_mutable and name not in _RELABELS
-        root = self._roots.get(source)
-        return (
-            not mutable and root is not None and views.memory(tensor) == views.memory(root.tensor)
-        )
+        if mutable or source not in self._roots:
+            return False
+        return views.memory(tensor) == views.memory(self._roots[source].tensor)
 
     def _check_window(self, node: Node) -> None:
         """`as_strided` addresses memory, and may reach only that of its own tensor."""
@@ -195,10 +194,8 @@ class _Reader:
         if root.actual_strides and by_name(node).get("storage_offset") is not None:
             raise UnsupportedError("as_strided cannot reach into an argument by a storage_offset")
         shape, strides, offset = self.sizes.layout(node.meta["val"])
-        last = offset + sum(
-            (size - 1) * stride for size, stride in zip(shape, strides, strict=True)
-        )
-        room = sympy.expand(View.whole(view.storage).size - 1 - last)
+        reach = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+        room = sympy.expand(View.whole(view.storage).size - 1 - offset - reach)
         if 0 not in shape and not room.is_nonnegative:
             raise UnsupportedError("as_strided may reach beyond its tensor's memory")
 
@@ -231,9 +228,8 @@ class _Reader:
         """One of several results."""
         if source in self._refs:
             self._refs[node] = self._add(node)
-            memory = views.memory(
-                node.meta["val"]
-            )  # Those of `meshgrid` are views, each of its own input.
+            # Those of `meshgrid` are views, each of its own input.
+            memory = views.memory(node.meta["val"])
             roots = filter(None, map(self._roots.get, source.all_input_nodes))
             if root := next((root for root in roots if views.memory(root.tensor) == memory), None):
                 self._roots[node] = root
@@ -279,9 +275,8 @@ class _Reader:
         name = str(scalar.bits if isinstance(scalar, Real) else scalar).removesuffix(".value")
         for index, p in enumerate(self._graph.parameters):
             if isinstance(p, ScalarParameter) and p.name == name:
-                self._graph.parameters[index] = replace(
-                    p, finite=True, positive=p.positive or positive
-                )
+                restricted = replace(p, finite=True, positive=p.positive or positive)
+                self._graph.parameters[index] = restricted
 
     def _linear(self, node: Node, name: str) -> bool:
         """Send torch's products with a weight to our own kernels."""

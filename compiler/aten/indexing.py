@@ -229,13 +229,8 @@ rule("scatter_add")(partial(_scatter_reduce, reduce="sum"))
 def _index_reduce(
     out: Tensor, x: Tensor, axis: int, index: Tensor, values: Tensor, reduce: str, **options: Any
 ) -> Tensor:
-    values = (
-        values.reshape(1)
-        if not x.dim()
-        else values.unsqueeze(axis)
-        if values.dim() < x.dim()
-        else values
-    )
+    if values.dim() < max(x.dim(), 1):
+        values = values.unsqueeze(axis)
     index = along(index.reshape(index.numel()), axis, values).expand(values.shape)
     return _scatter_reduce(out, x, axis, index, values, reduce, **options)
 

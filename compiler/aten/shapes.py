@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -24,10 +25,7 @@ def _same(a: Any, b: Any) -> bool:
 
 def _shared_axes(a: Sequence[Any], b: Sequence[Any]) -> int:
     """How many leading axes are equal."""
-    return next(
-        (n for n, pair in enumerate(zip(a, b, strict=False)) if not _same(*pair)),
-        min(len(a), len(b)),
-    )
+    return sum(1 for _ in takewhile(bool, map(_same, a, b)))
 
 
 @rule("clone", "alias", "detach", "lift_fresh_copy")

@@ -92,13 +92,11 @@ def _convolution(
 ) -> Tensor:
     (batch, channels, *pixels), kernel = out.shape, weight.shape[2:]
     rank, depth = len(kernel), x.shape[1] // groups * math.prod(kernel)
-    windows = (_transposed if transposed else _sliding)(
-        out, x, rank, kernel, stride, padding, dilation
-    )
+    locate = _transposed if transposed else _sliding
+    windows = locate(out, x, rank, kernel, stride, padding, dilation)
     patches = windows.gather(widened(x), 0).unflatten(1, (groups, -1))
-    patches = patches.movedim((1, 2), (0, 2 + rank)).reshape(
-        groups, batch * math.prod(pixels), depth
-    )
+    patches = patches.movedim((1, 2), (0, 2 + rank))
+    patches = patches.reshape(groups, batch * math.prod(pixels), depth)
     filters = widened(weight).unflatten(0, (groups, -1))
     filters = (filters if transposed else filters.transpose(1, 2)).movedim(2, -1)
     result = patches.bmm(filters.reshape(groups, depth, channels // groups))
@@ -145,10 +143,8 @@ def _average_pool(
 ) -> Tensor:
     windows = _sliding(out, x, rank, kernel, stride or kernel, padding, 1)
     if divisor is None and counts_padding:
-        ends = (
-            n + pad for n, (pad,) in zip(x.shape[-rank:], _per_axis(rank, padding), strict=True)
-        )
-        counted = reduce(mul, (at < end for at, end in zip(windows.positions, ends, strict=True)))
+        axes = zip(windows.positions, x.shape[-rank:], _per_axis(rank, padding), strict=True)
+        counted = reduce(mul, (position < size + pad for position, size, (pad,) in axes))
         divisor = counted.sum(windows.taps)
     return _average(x, windows, divisor)
 

@@ -270,7 +270,7 @@ def test_a_float_argument_may_be_any_f32(compiled, fill):
         return {"masked": x.masked_fill(x < 0, fill), "clamped": x.clamp(min=fill)}
 
     x = torch.randn(9)
-    assert_same(compiled(function, x, fill), function(x, fill))
+    assert_same(compiled(function, x, fill), function(x, torch.tensor(fill)))
 
 
 def test_a_float_argument_promotes_as_a_float(compiled):
