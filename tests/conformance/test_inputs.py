@@ -1,5 +1,8 @@
 """What a weight asks of its activations, against products of activations rounded in float64."""
 
+from functools import partial
+
+import backends
 import ml_dtypes
 import numpy as np
 import pytest
@@ -98,18 +101,18 @@ def test_linear(backend, encoding, inputs, mode):
 
 
 @on_backends(
-    emulated=[("w8", "static_asymmetric", "int8")],
+    emulated=[("w8", "static_asymmetric", "int8"), ("block_fp8", "power_of_two", "fp8")],
     others=[
         ("act_order", None, None),
         ("w8", "tensor_asymmetric", "int8"),
         ("nvfp4", "static", "nvfp4"),
-        ("block_fp8", "power_of_two", "fp8"),
         ("q6_k", None, None),
         ("sparse_f16", None, None),
     ],
 )
 def test_experts_each_have_their_own(backend, encoding, inputs, mode):
-    """The second product's input is rounded to 16 bits on a GPU, so a few of its codes differ."""
+    """On a GPU the intermediates have 16 bits. At a tie, one of their codes may still differ."""
+    stored = (lambda x: x) if backend is backends.host else partial(nearest, dtype=np.float16)
     shapes = (3, 128, 256), (3, 256, 64)
     w13, w2 = (random_weight(shape, encoding, inputs=inputs) for shape in shapes)
     first, second = reference.exact(w13), reference.exact(w2)
@@ -121,8 +124,8 @@ def test_experts_each_have_their_own(backend, encoding, inputs, mode):
 
         chosen = np.stack([(shares * (ids == e)).sum(1, keepdim=True) for e in range(3)])
         inner = np.stack([rounded(reference.exact(x), w13, mode, e) @ first[e].T for e in range(3)])
-        gate, up = np.split(inner, 2, -1)
-        inner = gate / (1 + np.exp(-gate)) * up * (chosen > 0)
+        gate, up = np.split(stored(inner), 2, -1)
+        inner = stored(gate / (1 + np.exp(-gate)) * up) * (chosen > 0)
         rows = inner.reshape(-1, 64)  # A scale for the whole tensor spans all experts.
         inner = [rounded(rows, w2, mode, e).reshape(inner.shape)[e] for e in range(3)]
         expected = (chosen * (np.stack(inner) @ second.swapaxes(1, 2))).sum(0)
