@@ -27,7 +27,7 @@ def plain(size: Size) -> Size:
 
 def _function(name: str, fold: Callable[[int, int], int]) -> Callable[[Size, Size], Size]:
     def evaluate(cls: type, a: Size, b: Size) -> Size:
-        if a.is_Integer and b.is_Integer:
+        if a.is_Integer and b.is_Integer and not (b == 0 and name in ("div", "mod")):
             return sympy.Integer(fold(int(a), int(b)))
         return a if name == "div" and b == 1 else None
 

@@ -42,14 +42,20 @@ def _reduced(reduce: str, x: Tensor, axes: Axes, identity: int | None = None) ->
 
 
 def _generated(reduce: str, x: Tensor, axes: list[int]) -> Tensor:
-    """Only a sum takes several axes in one pass."""
-    for group in [axes] if reduce == "sum" and axes else ([axis] for axis in axes[::-1]):
-        shape = [size for axis, size in enumerate(x.shape) if axis not in group]
-        named = group[0] if reduce == "prod" else group
-        if reduce in ("sum", "prod"):
-            x = x.where(_opaque_truth(x, group), 0)
-        x = current().emit(_PRIMITIVES[reduce], x, named, False, like=(shape, x.dtype))
-    return x
+    if not axes:
+        return x
+    if len(axes) > 1 and reduce != "sum":  # torch-mlir would take an axis at a time.
+        x, axes = _as_rows(x, axes), [x.dim() - len(axes)]
+    if reduce in ("sum", "prod"):
+        x = x.where(_opaque_truth(x, axes), 0)
+    shape = [size for axis, size in enumerate(x.shape) if axis not in axes]
+    named = axes[0] if reduce == "prod" else axes
+    return current().emit(_PRIMITIVES[reduce], x, named, False, like=(shape, x.dtype))
+
+
+def _as_rows(x: Tensor, axes: list[int]) -> Tensor:
+    """With those axes joined, as the last."""
+    return x.movedim(axes, list(range(-len(axes), 0))).flatten(-len(axes))
 
 
 def _opaque_truth(x: Tensor, axes: list[int]) -> Tensor:
@@ -67,8 +73,8 @@ def _on_gpu(reduce: str, x: Tensor, axes: list[int]) -> Tensor:
     is_short = isinstance(length, int) and length % _WARP == 0 and length <= _SHORT_ROW
     if reduce == "sum" and x.is_floating_point() and is_row and is_short:
         return _generated(reduce, x, axes)
-    x = x.movedim(axes, list(range(-len(axes), 0)))
-    rows = x.reshape(math.prod(x.shape[: -len(axes)]), length)
+    x = _as_rows(x, axes)
+    rows = x.reshape(math.prod(x.shape[:-1]), length)
     result = current().blank(rows.shape[:1], rows.dtype)
     return current().launch("reduce", {"out": result}, x=rows, reduce=reduce)[0]
 

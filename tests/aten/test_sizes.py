@@ -57,7 +57,13 @@ def test_every_size_gives_torchs_result_or_is_refused(name, monkeypatch):
 def test_two_dynamic_axes_are_joined_and_split():
     def function(x):
         y = (x * 2).flatten(0, 1).exp()
-        return y, y.view(x.shape[1], x.shape[0], 2, 2).sum(0), (x + 1).transpose(0, 1).flatten() * 2
+        whole = x.amax() + x.long() // (x.abs().long() + 1)
+        return (
+            whole,
+            y,
+            y.view(x.shape[1], x.shape[0], 2, 2).sum(0),
+            (x + 1).transpose(0, 1).flatten() * 2,
+        )
 
     compiled = km.jit(function, dynamic={"x": {0: "batch", 1: "tokens"}})
     for shape in ((3, 5, 4), (1, 7, 4), (6, 1, 4), (1, 1, 4)):
@@ -76,6 +82,10 @@ def test_a_size_that_divides_may_not_be_zero():
     assert compiled(torch.zeros(2)).tolist() == [-12, -12]
     with pytest.raises(km.ArgumentError, match="n - 3 other than 0"):
         compiled(torch.zeros(3))
+    ramp = km.jit(lambda x: torch.arange(5) + 12 // x.shape[0], dynamic={"x": {0: "n"}})
+    assert ramp(torch.zeros(4)).tolist() == [3, 4, 5, 6, 7]
+    with pytest.raises(km.ArgumentError, match="n of at least 1"):
+        ramp(torch.zeros(0))
 
 
 def test_empty_results_and_operands():
