@@ -4,9 +4,10 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 # Idle OpenMP threads would spin on the cores that the other test processes need.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8
-QUICK := conformance/test_ops.py test_cli.py test_docs.py test_errors.py test_format1.py \
-	test_formats.py test_imports.py test_jit.py test_layouts.py test_object_cache.py \
-	test_spec_files.py test_weights.py
+QUICK := integration/test_cli.py integration/test_docs.py integration/test_format1.py \
+	ops/test_errors.py ops/test_ops.py unit/test_formats.py unit/test_imports.py \
+	unit/test_jit.py unit/test_layouts.py unit/test_object_cache.py unit/test_spec_files.py \
+	unit/test_weights.py
 
 .PHONY: demo check test test-long test-targets lint clean
 

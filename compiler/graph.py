@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from kernmill.runtime.artifact.manifest import Check, Parameter, TensorParameter, WeightParameter
 from kernmill.runtime.dtypes import TensorType
-from kernmill.runtime.manifest import Check, Parameter, TensorParameter, WeightParameter
 from kernmill.templates.kernel import Call
 from kernmill.templates.operands import Packed, Real, Storage, View
 

@@ -8,21 +8,21 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from kernmill.compiler import entry, signature
-from kernmill.compiler.function import Function
+from kernmill.compiler.backend import entry, signature
+from kernmill.compiler.backend.link import link, object_path
+from kernmill.compiler.backend.lower import Lowered, lower
+from kernmill.compiler.backend.spirv import entry as portable_entry
+from kernmill.compiler.frontend.function import Function
+from kernmill.compiler.frontend.read import read
+from kernmill.compiler.frontend.trace import trace
 from kernmill.compiler.graph import Region
-from kernmill.compiler.link import link, object_path
-from kernmill.compiler.lower import Lowered, lower
-from kernmill.compiler.place import place
-from kernmill.compiler.portable import entry as portable_entry
-from kernmill.compiler.read import read
-from kernmill.compiler.select import Selection, select
-from kernmill.compiler.trace import trace
+from kernmill.compiler.passes.place import place
+from kernmill.compiler.passes.select import Selection, select
 from kernmill.errors import CompileError, SpecError, UnsupportedError
-from kernmill.runtime import manifest
-from kernmill.runtime.artifact import Artifact
-from kernmill.runtime.manifest import SMS, Manifest, Signature
-from kernmill.runtime.vm import function_name
+from kernmill.runtime.artifact import manifest
+from kernmill.runtime.artifact.archive import Artifact
+from kernmill.runtime.artifact.manifest import SMS, Manifest, Signature
+from kernmill.runtime.executors.vm import function_name
 from kernmill.targets import Target, portable, toolchain
 from kernmill.templates.render import Site, environment, fault_code, fault_messages
 

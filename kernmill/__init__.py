@@ -23,14 +23,14 @@ if TYPE_CHECKING:
     from kernmill import distributed, extend, formats, ops
     from kernmill._build import compile
     from kernmill._cache import precompile
-    from kernmill._jit import jit
-    from kernmill.runtime.choices import kernels_used
+    from kernmill._jit.decorator import jit
+    from kernmill.runtime.call.choices import kernels_used
+    from kernmill.runtime.call.status import check_errors
     from kernmill.runtime.library import Library, load
-    from kernmill.runtime.quantize import quantize
     from kernmill.runtime.resident import ResidentArray, upload
-    from kernmill.runtime.status import check_errors
     from kernmill.runtime.threads import get_num_threads, set_num_threads
     from kernmill.runtime.weight import Weight
+    from kernmill.runtime.weights.quantize import quantize
 
 __version__ = "0.1.0"
 __all__ = [
@@ -64,14 +64,14 @@ _HOMES = {
     "Library": "runtime.library",
     "ResidentArray": "runtime.resident",
     "Weight": "runtime.weight",
-    "check_errors": "runtime.status",
+    "check_errors": "runtime.call.status",
     "compile": "_build",
     "get_num_threads": "runtime.threads",
-    "jit": "_jit",
-    "kernels_used": "runtime.choices",
+    "jit": "_jit.decorator",
+    "kernels_used": "runtime.call.choices",
     "load": "runtime.library",
     "precompile": "_cache",
-    "quantize": "runtime.quantize",
+    "quantize": "runtime.weights.quantize",
     "set_num_threads": "runtime.threads",
     "upload": "runtime.resident",
 }

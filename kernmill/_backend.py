@@ -9,11 +9,12 @@ import torch
 from kernmill import _cache
 from kernmill._jit import compiled
 from kernmill._jit.views import ResultViews
-from kernmill.compiler import dynamo, trace
-from kernmill.compiler.read import read
+from kernmill.compiler.frontend import dynamo, trace
+from kernmill.compiler.frontend.read import read
 from kernmill.errors import UnsupportedError
-from kernmill.runtime import devices, memo
-from kernmill.runtime.artifact import Artifact
+from kernmill.runtime.artifact.archive import Artifact
+from kernmill.runtime.call import memo
+from kernmill.runtime.drivers import devices
 from kernmill.runtime.program import Program
 from kernmill.targets import Target
 

@@ -9,15 +9,16 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from kernmill import _cache, _files
+from kernmill import _cache
+from kernmill._cache import shared_files
 from kernmill.errors import ArgumentError, ArtifactError, CompileError
 from kernmill.runtime import forks
-from kernmill.runtime.artifact import Artifact
+from kernmill.runtime.artifact.archive import Artifact
 from kernmill.targets import Target, host, toolchain
 from kernmill.targets.toolchain import object_cache
 
 if TYPE_CHECKING:
-    from kernmill.compiler.spec_file import Source
+    from kernmill.compiler.frontend.spec_file import Source
 
 
 def resolve_targets(names: str | Iterable[str]) -> list[Target]:
@@ -57,7 +58,7 @@ def _artifacts(
 ) -> list[Artifact]:
     from kernmill import ops  # noqa: F401  (registers what traces are made of)
     from kernmill.compiler import pipeline
-    from kernmill.compiler.spec_file import Spec
+    from kernmill.compiler.frontend.spec_file import Spec
 
     def build(source: Spec, target: Target) -> Artifact:
         save, graphs = partial(_save_stage, Path(emit, target.name) if emit else None), []
@@ -73,11 +74,11 @@ def _artifacts(
 
 def _publish(folder: Path, files: dict[Path, Artifact]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    with _files.locked(folder / ".kernmill.lock"):  # Or two builds could leave some files each.
+    with shared_files.locked(folder / ".kernmill.lock"):  # Or two builds could mix their files.
         for path in files:
-            for left_by_a_kill in _files.drafts_of(path):
+            for left_by_a_kill in shared_files.drafts_of(path):
                 left_by_a_kill.unlink()
-        _files.replace({path: artifact.data for path, artifact in files.items()})
+        shared_files.replace({path: artifact.data for path, artifact in files.items()})
 
 
 def compile_model(source: str, targets: str, out: Path, **options: Any) -> int:

@@ -6,7 +6,7 @@ registers each as `torch.ops.kernmill.NAME`.
 
 import typing as _typing
 
-from kernmill._eager import publish as _publish
+from kernmill._jit.eager import publish as _publish
 from kernmill.compiler import specs as _specs
 
 globals().update({name: _publish(op) for name, op in _specs.OPS.items()})

@@ -6,9 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from kernmill.errors import ArgumentError, ArtifactError, _unknown
-from kernmill.runtime import devices, memo, resident
-from kernmill.runtime.artifact import read_library
-from kernmill.runtime.manifest import ConstantParameter, WeightParameter
+from kernmill.runtime import resident
+from kernmill.runtime.artifact.archive import read_library
+from kernmill.runtime.artifact.manifest import ConstantParameter, WeightParameter
+from kernmill.runtime.call import memo
+from kernmill.runtime.drivers import devices
 from kernmill.runtime.program import Program, obstacle
 from kernmill.runtime.weight import Weight, pack
 from kernmill.targets import TARGETS

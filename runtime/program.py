@@ -6,16 +6,17 @@ from functools import partial
 from typing import Any, Protocol
 
 from kernmill.errors import ArtifactError
-from kernmill.runtime import arrays, choices, cuda, devices, status
-from kernmill.runtime.artifact import Artifact
-from kernmill.runtime.call import Call, Layout, Run
+from kernmill.runtime.artifact.archive import Artifact
+from kernmill.runtime.artifact.manifest import KernelLaunch, Manifest, Signature, TensorParameter
+from kernmill.runtime.call import arrays, choices, status
+from kernmill.runtime.call.check import Call, Layout, Run
+from kernmill.runtime.call.memo import Caller
+from kernmill.runtime.drivers import cuda, devices
 from kernmill.runtime.dtypes import DTYPES
-from kernmill.runtime.iree_cpu import CpuExecutor
-from kernmill.runtime.iree_gpu import IreeGpuExecutor
-from kernmill.runtime.iree_portable import PortableCall, PortableExecutor
-from kernmill.runtime.manifest import KernelLaunch, Manifest, Signature, TensorParameter
-from kernmill.runtime.memo import Caller
-from kernmill.runtime.stream import StreamExecutor
+from kernmill.runtime.executors.iree_cpu import CpuExecutor
+from kernmill.runtime.executors.iree_gpu import IreeGpuExecutor
+from kernmill.runtime.executors.iree_spirv import PortableCall, PortableExecutor
+from kernmill.runtime.executors.stream import StreamExecutor
 from kernmill.targets import portable
 
 

@@ -11,8 +11,8 @@ import iree.runtime as rt
 import numpy as np
 
 from kernmill.errors import ArgumentError, UnsupportedError
-from kernmill.runtime import arrays
-from kernmill.runtime.arrays import Facts, Shape
+from kernmill.runtime.call import arrays
+from kernmill.runtime.call.arrays import Facts, Shape
 from kernmill.runtime.dtypes import DTYPES
 from kernmill.targets import portable
 

@@ -10,10 +10,13 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from kernmill.errors import ArgumentError
-from kernmill.runtime import arrays, devices, forks, layouts, resident
-from kernmill.runtime.arrays import Family
-from kernmill.runtime.decoding import values_of
+from kernmill.runtime import forks, resident
+from kernmill.runtime.call import arrays
+from kernmill.runtime.call.arrays import Family
+from kernmill.runtime.drivers import devices
 from kernmill.runtime.dtypes import DTYPES, TensorType, WeightType
+from kernmill.runtime.weights import layouts
+from kernmill.runtime.weights.decoding import values_of
 from kernmill.runtime.workers import thread_map
 from kernmill.targets.host import usable_cores
 

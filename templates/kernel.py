@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from kernmill.runtime import manifest
+from kernmill.runtime.artifact import manifest
 from kernmill.targets import Target
 from kernmill.templates.operands import Packed, View
 from kernmill.templates.symbolic import Size, symbol

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
-from kernmill.runtime import layouts
 from kernmill.runtime.dtypes import TensorType, WeightType
+from kernmill.runtime.weights import layouts
 from kernmill.templates.symbolic import Size, plain
 
 

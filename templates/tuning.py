@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
 from kernmill.errors import _unknown
-from kernmill.runtime import status
+from kernmill.runtime.call import status
 
 T = TypeVar("T")
 

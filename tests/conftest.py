@@ -8,7 +8,8 @@ import torch._functorch.config
 
 import kernmill as km
 from kernmill._conformance.slice import SLICE
-from kernmill.runtime import resident, status
+from kernmill.runtime import resident
+from kernmill.runtime.call import status
 from kernmill.targets import toolchain
 
 HAS_GPU = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
@@ -16,9 +17,9 @@ HAS_GPU = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9
 # These import the compiler, which a machine that only runs the GPU's tests may lack.
 if not toolchain.version("torch-mlir"):
     collect_ignore = [
-        "test_cache.py",
-        "test_load.py",
-        "test_object_cache.py",
+        "unit/test_cache.py",
+        "integration/test_load.py",
+        "unit/test_object_cache.py",
         "targets/test_emulator_layouts.py",
     ]
     collect_ignore += ["targets/test_gpu_runtime.py", "targets/test_planted.py"]

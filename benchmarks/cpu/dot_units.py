@@ -20,7 +20,7 @@ import kernmill as km
 from kernmill._conformance.checks import _tools, cpu
 from kernmill._conformance.checks._cpu_code import functions
 from kernmill._conformance.checks._loops import Instruction
-from kernmill.runtime.artifact import read_library
+from kernmill.runtime.artifact.archive import read_library
 from kernmill.targets import TARGETS, Target
 
 _MANY_ROWS = re.compile(r"multiply_decoded|multiply_block|IntegerSpans<true>")

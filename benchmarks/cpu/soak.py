@@ -31,7 +31,7 @@ def _product() -> Check:
 
 
 def _generated_code() -> Check:
-    """It has no tape, so every call goes through IREE."""
+    """It has no command list, so every call goes through IREE."""
     table, ids = _integers(50, _WIDTH), torch.randint(50, (_MOST,))
     lookup = km.jit(lambda table, ids: table[ids] + 1, dynamic={"ids": {0: "tokens"}})
     expected = table[ids] + 1

@@ -7,5 +7,6 @@ from kernmill.compiler.specs.spec import OPS, Op, public_ops
 
 __all__ = ["OPS", "Op", "public_ops"]
 
-for _family in pkgutil.iter_modules(__path__):  # Importing a family registers its ops.
-    importlib.import_module(f"{__name__}.{_family.name}")
+_FAMILIES = [module.name for module in pkgutil.walk_packages(__path__, f"{__name__}.")]
+for _family in sorted(_FAMILIES, key=lambda name: name.rpartition(".")[2]):
+    importlib.import_module(_family)  # It registers its ops, in the order that they are listed in.

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kernmill import _build
+from kernmill._cli.reports import Report, _table
 from kernmill._conformance import cell, report, workers
 from kernmill._conformance.cell import Cell
 from kernmill._conformance.slice import SLICE
-from kernmill._reports import Report, _table
 from kernmill.errors import ArgumentError, _unknown
 from kernmill.targets import TARGETS, host, toolchain
 

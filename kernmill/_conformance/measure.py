@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from kernmill._conformance.runner import Mismatch
-from kernmill.runtime import arrays
+from kernmill.runtime.call import arrays
 from kernmill.runtime.dtypes import FLOATS, short_name
 from kernmill.runtime.weight import Weight
 

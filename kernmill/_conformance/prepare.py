@@ -5,13 +5,14 @@ from typing import Any
 
 import torch
 
-from kernmill import _eager, ops  # noqa: F401  (registers what traces are made of)
+from kernmill import ops  # noqa: F401  (registers what traces are made of)
 from kernmill._conformance import measure, reference
 from kernmill._conformance.cases.common import Args, Case, awkward
 from kernmill._conformance.trial import Trial
-from kernmill.compiler.opaque import torch_dtype
+from kernmill._jit import eager
+from kernmill.compiler.frontend.opaque import torch_dtype
 from kernmill.compiler.specs import OPS
-from kernmill.runtime.artifact import Artifact
+from kernmill.runtime.artifact.archive import Artifact
 from kernmill.runtime.dtypes import TensorType, short_name
 from kernmill.runtime.weight import Weight
 from kernmill.targets import Target
@@ -24,13 +25,13 @@ def in_order(op: str, args: Args) -> Args:
 
 
 def result_types(op: str, args: Args) -> dict[str, TensorType]:
-    return _eager.specialize(OPS[op], list(in_order(op, args).values()))[1]
+    return eager.specialize(OPS[op], list(in_order(op, args).values()))[1]
 
 
 def artifact_for(op: str, args: Args, target: Target, kernel: str | None = None) -> Artifact:
     """From the JIT cache."""
-    function = _eager.specialize(OPS[op], list(in_order(op, args).values()))[0](target)
-    return _eager.artifact_of(replace(function, kernel=kernel), target)
+    function = eager.specialize(OPS[op], list(in_order(op, args).values()))[0](target)
+    return eager.artifact_of(replace(function, kernel=kernel), target)
 
 
 def answers(case: Case, args: Args) -> Args:

@@ -7,10 +7,11 @@ import ml_dtypes
 import numpy as np
 import torch
 
-from kernmill.runtime import arrays, layouts
-from kernmill.runtime.decoding import ELEMENTS
+from kernmill.runtime.call import arrays
 from kernmill.runtime.dtypes import DTYPES, Part, WeightType
 from kernmill.runtime.weight import Weight, assemble
+from kernmill.runtime.weights import layouts
+from kernmill.runtime.weights.decoding import ELEMENTS
 
 # Each way of decoding: the fields of a `WeightType`, but for its shape.
 ENCODINGS: dict[str, dict[str, Any]] = {

@@ -8,7 +8,7 @@ from types import ModuleType
 from typing import Any, Literal, NamedTuple
 
 from kernmill._conformance import checks, runners
-from kernmill.runtime.artifact import Artifact
+from kernmill.runtime.artifact.archive import Artifact
 from kernmill.targets import Target
 
 # Takes an entry's values in order, on the host, and writes to them in place. Gives its results.

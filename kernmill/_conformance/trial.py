@@ -11,8 +11,8 @@ import numpy as np
 from kernmill._conformance import measure
 from kernmill._conformance.runner import Mismatch, Run
 from kernmill.errors import ArtifactError
-from kernmill.runtime import arrays
-from kernmill.runtime.artifact import Artifact
+from kernmill.runtime.artifact.archive import Artifact
+from kernmill.runtime.call import arrays
 from kernmill.runtime.dtypes import DTYPES, short_name
 from kernmill.runtime.weight import restore
 

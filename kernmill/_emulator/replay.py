@@ -9,12 +9,14 @@ from typing import Any
 
 from kernmill._emulator import build
 from kernmill._emulator.memory import Launch, Memory
-from kernmill.runtime import layouts, plan, status
-from kernmill.runtime.artifact import Artifact
-from kernmill.runtime.call import Call, Layout
+from kernmill.runtime.artifact.archive import Artifact
+from kernmill.runtime.artifact.manifest import KernelLaunch, Signature, WeightParameter
+from kernmill.runtime.call import status
+from kernmill.runtime.call.check import Call, Layout
 from kernmill.runtime.dtypes import DTYPES
+from kernmill.runtime.executors import plan
 from kernmill.runtime.expr import evaluate
-from kernmill.runtime.manifest import KernelLaunch, Signature, WeightParameter
+from kernmill.runtime.weights import layouts
 from kernmill.targets import TARGETS, Target
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from kernmill.runtime import arrays
+from kernmill.runtime.call import arrays
 from kernmill.runtime.weight import Weight
 
 LEAF, OBJECT = "leaf", "object"

@@ -9,13 +9,13 @@ import torch
 
 from kernmill import _cache, ops  # noqa: F401  (ops registers what traces are made of)
 from kernmill._jit.arguments import LEAF, parts
-from kernmill.compiler import type_syntax
-from kernmill.compiler.function import Function, parameter
+from kernmill.compiler.frontend import type_syntax
+from kernmill.compiler.frontend.function import Function, parameter
 from kernmill.errors import ArgumentError, SpecError, _unknown
-from kernmill.runtime import arrays
-from kernmill.runtime.artifact import Artifact
+from kernmill.runtime.artifact.archive import Artifact
+from kernmill.runtime.artifact.manifest import ScalarParameter
+from kernmill.runtime.call import arrays
 from kernmill.runtime.dtypes import DTYPES, TensorType
-from kernmill.runtime.manifest import ScalarParameter
 from kernmill.runtime.weight import Weight
 from kernmill.targets import Target
 
@@ -103,8 +103,8 @@ class Compiled:
         device: str,
         strided: Container[str] = (),
     ) -> "Graph":
-        from kernmill.compiler.read import read
-        from kernmill.compiler.trace import trace
+        from kernmill.compiler.frontend.read import read
+        from kernmill.compiler.frontend.trace import trace
 
         parameters = tuple(parameter(name, kind, target) for name, kind in types.items())
         function = Function(self._name, parameters, len(parameters), body)
@@ -119,7 +119,7 @@ def artifact_of(graph: "Graph", target: Target) -> Artifact:
 
 
 def build(graph: "Graph", target: Target) -> Artifact:
+    from kernmill.compiler.passes.select import select
     from kernmill.compiler.pipeline import back_end
-    from kernmill.compiler.select import select
 
     return back_end([select(graph, target)], target)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernmill.runtime.unrolled import Unrolled
+from kernmill.runtime.call.unrolled import Unrolled
 
 _FIRST_LINE = 3  # After the function's own, and the one that names its values.
 

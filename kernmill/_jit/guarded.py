@@ -8,15 +8,17 @@ import torch
 from torch import Tensor, get_default_dtype, is_grad_enabled
 from torch._C import _is_any_autocast_enabled
 
-from kernmill import _cache, _eager
+from kernmill import _cache
+from kernmill._jit import eager
 from kernmill._jit.arguments import split
 from kernmill._jit.compiled import Dynamic, artifact_of
 from kernmill._jit.guard import Guard
 from kernmill._jit.tracer import Traced, Tracer, strided_among, twins_among
 from kernmill._jit.views import ResultViews
-from kernmill.runtime import arrays, devices, memo, status
+from kernmill.runtime.call import arrays, memo, status
+from kernmill.runtime.call.unrolled import Unrolled
+from kernmill.runtime.drivers import devices
 from kernmill.runtime.program import Program
-from kernmill.runtime.unrolled import Unrolled
 from kernmill.runtime.weight import Weight, pack
 from kernmill.targets import Target
 
@@ -127,7 +129,7 @@ class Guarded(Tracer):
         raise _Untraced
 
     def _key(self, arguments: dict[str, Any], state: Sequence[Any]) -> Hashable:
-        device = _eager.common_device(self._name, arguments)
+        device = eager.common_device(self._name, arguments)
         return device, *self._types(arguments).values(), *map(_facts, state)
 
     def _place(
@@ -135,9 +137,9 @@ class Guarded(Tracer):
     ) -> tuple[str, Traced | None]:
         """A call's device. Without tensor arguments it takes a trace to find the state's."""
         if not all(isinstance(leaf, float) for leaf in leaves):
-            return _eager.common_device(self._name, self._arguments(structure, leaves)), None
+            return eager.common_device(self._name, self._arguments(structure, leaves)), None
         traced = self._trace(structure, leaves, roots, devices.target_of("cpu"), "cpu")
-        device = _eager.common_device(self._name, _placed(traced))
+        device = eager.common_device(self._name, _placed(traced))
         return device, traced if device == "cpu" else None
 
     def _precompile(self, structure: Any, leaves: list[Any], roots: list[Any], to: Target) -> None:
@@ -155,7 +157,7 @@ class Guarded(Tracer):
     def _add_entry(
         self, variant: _Variant, arguments: dict[str, Any], traced: Traced, device: str
     ) -> None:
-        _eager.common_device(self._name, arguments | _placed(traced))
+        eager.common_device(self._name, arguments | _placed(traced))
         entry = _entry(traced, len(arguments), device)
         key = self._key(arguments, [value for value, _ in traced.state.values()])
         variant.entries.setdefault(key, []).append(entry)

@@ -17,7 +17,7 @@ from kernmill._jit.views import ResultViews
 from kernmill._jit.watch import Watch
 from kernmill.compiler.graph import Graph
 from kernmill.errors import ArgumentError, UnsupportedError
-from kernmill.runtime import arrays
+from kernmill.runtime.call import arrays
 from kernmill.targets import Target
 
 _NO_ASSIGNMENT = (

@@ -9,12 +9,12 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+from kernmill.compiler.frontend.views import restate
 from kernmill.compiler.graph import Graph
-from kernmill.compiler.views import restate
-from kernmill.runtime import arrays
+from kernmill.runtime.artifact.manifest import TensorParameter
+from kernmill.runtime.call import arrays
+from kernmill.runtime.call.memo import Caller
 from kernmill.runtime.expr import evaluate
-from kernmill.runtime.manifest import TensorParameter
-from kernmill.runtime.memo import Caller
 from kernmill.runtime.program import Program
 from kernmill.templates.operands import Storage, View
 from kernmill.templates.symbolic import Size, to_expr

@@ -17,9 +17,9 @@ from kernmill.compat._weights import (
 )
 from kernmill.errors import ArgumentError, UnsupportedError
 from kernmill.runtime.dtypes import WeightType, short_name
-from kernmill.runtime.ggml import BLOCKS
-from kernmill.runtime.layouts import PANEL
 from kernmill.runtime.weight import Weight
+from kernmill.runtime.weights.ggml import BLOCKS
+from kernmill.runtime.weights.layouts import PANEL
 
 Encoding = tuple[WeightType, dict[str, Stored]]
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from kernmill.compat._arguments import explained
-from kernmill.runtime import gradients
+from kernmill.runtime.call import gradients
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kernmill.compat._arguments import with_axes
 from kernmill.errors import ArgumentError, UnsupportedError
-from kernmill.runtime import devices
+from kernmill.runtime.drivers import devices
 
 _E4M3 = torch.float8_e4m3fn
 _FP8 = {"fp8": _E4M3, "fp8_e4m3": _E4M3, "fp8_e5m2": torch.float8_e5m2}

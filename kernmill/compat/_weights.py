@@ -14,12 +14,13 @@ import torch
 from torch import Tensor
 
 from kernmill import _cache, ops
-from kernmill.compiler.opaque import torch_dtype
+from kernmill.compiler.frontend.opaque import torch_dtype
 from kernmill.errors import ArgumentError
-from kernmill.runtime import devices, layouts
+from kernmill.runtime.call.status import LARGE_BYTES, slow_path
+from kernmill.runtime.drivers import devices
 from kernmill.runtime.dtypes import DTYPES, WeightType
-from kernmill.runtime.status import LARGE_BYTES, slow_path
 from kernmill.runtime.weight import GPU_ALIGNMENT, Weight, describe
+from kernmill.runtime.weights import layouts
 
 REPACKED = "Slow, since it [repacks at each call](#weights)."
 FEW_ROWS = 4  # Up to so many, a raw weight is read in place where a kernel can.

@@ -9,10 +9,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from kernmill import ops
-from kernmill.compiler.opaque import is_tracing
+from kernmill.compiler.frontend.opaque import is_tracing
 from kernmill.distributed import _connect, _kernels, _link
 from kernmill.errors import ArgumentError, UnsupportedError
-from kernmill.runtime import devices, gradients
+from kernmill.runtime.call import gradients
+from kernmill.runtime.drivers import devices
 from kernmill.runtime.dtypes import DTYPES, FLOATS, short_name
 
 _MAX_BYTES = {"cpu": 1 << 30, "cuda": 8 << 20, "meta": 1 << 30}

@@ -8,7 +8,7 @@ from ctypes import byref, c_size_t, c_void_p
 from torch import Tensor
 
 from kernmill.distributed import _link
-from kernmill.runtime import cuda, devices
+from kernmill.runtime.drivers import cuda, devices
 from kernmill.templates.collectives import GEOMETRY
 
 REGION_BYTES, HANDLE_BYTES = GEOMETRY["cuda"].region_bytes, 64

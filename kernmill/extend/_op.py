@@ -6,7 +6,8 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from kernmill import _cache, _eager, _plugins, ops  # noqa: F401  (ours are published first)
+from kernmill import _cache, _plugins, ops  # noqa: F401  (ours are published first)
+from kernmill._jit import eager
 from kernmill.compiler.specs import OPS, Op
 from kernmill.compiler.specs.spec import Inference, Scalar
 from kernmill.errors import SpecError, _unknown
@@ -56,7 +57,7 @@ def op(
         )
         if problem := next(iter(_problems(spec, signature)), None):
             raise SpecError(f"{origin.name}: {problem}")
-        function = _eager.publish(spec)
+        function = eager.publish(spec)
         function.definition = definition  # type: ignore[attr-defined]
         OPS[spec.name], _PUBLISHED[spec.name] = spec, (f"{origin.module} {origin.digest}", function)
         _cache.PLUGINS[spec.name] = [origin.digest]

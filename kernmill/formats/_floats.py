@@ -6,9 +6,9 @@ import numpy as np
 
 from kernmill.errors import ArgumentError
 from kernmill.formats._raw import Raw, shape_of
-from kernmill.runtime.decoding import powers_of_two
-from kernmill.runtime.layouts import split_bits
 from kernmill.runtime.weight import Weight
+from kernmill.runtime.weights.decoding import powers_of_two
+from kernmill.runtime.weights.layouts import split_bits
 
 
 def from_mxfp4(weight: Any, weight_scale: Any) -> Weight:

@@ -8,9 +8,9 @@ import numpy as np
 
 from kernmill.errors import ArgumentError, UnsupportedError, _unknown
 from kernmill.formats._raw import Raw
-from kernmill.runtime import arrays
+from kernmill.runtime.call import arrays
 from kernmill.runtime.dtypes import DTYPES, viewed
-from kernmill.runtime.ggml import BLOCKS
+from kernmill.runtime.weights.ggml import BLOCKS
 
 DENSE = {"F32": "f32", "F16": "f16", "BF16": "bf16"}
 

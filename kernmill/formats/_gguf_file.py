@@ -14,7 +14,7 @@ from kernmill.formats._checkpoint import Item, blaming, check_end, read_bytes
 from kernmill.formats._ggml import DENSE, from_gguf, size_of
 from kernmill.formats._gguf_header import read_header
 from kernmill.formats._recipe import Settings
-from kernmill.runtime.ggml import BLOCKS
+from kernmill.runtime.weights.ggml import BLOCKS
 
 _NAMES = {kind.value: kind.name for kind in gguf.GGMLQuantizationType}
 

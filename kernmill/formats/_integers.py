@@ -9,10 +9,10 @@ import numpy as np
 from kernmill.errors import ArgumentError, UnsupportedError
 from kernmill.formats._raw import Raw, check_flags, group_of, shape_of
 from kernmill.formats._scaled import input_scheme
-from kernmill.runtime import arrays
+from kernmill.runtime.call import arrays
 from kernmill.runtime.dtypes import FLOATS, short_name
-from kernmill.runtime.layouts import split_bits
 from kernmill.runtime.weight import RowSource, Weight
+from kernmill.runtime.weights.layouts import split_bits
 
 _WORDS = ("i32",)
 _AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]  # The nibble that holds each of a word's columns.

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from kernmill.errors import ArgumentError, UnsupportedError
 from kernmill.formats._checkpoint import Checkpoint, blaming
-from kernmill.runtime import devices
+from kernmill.runtime.drivers import devices
 
 
 def load(

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from kernmill.errors import ArgumentError
-from kernmill.runtime import arrays, layouts
+from kernmill.runtime.call import arrays
 from kernmill.runtime.dtypes import DTYPES, FLOATS, WeightType, viewed
 from kernmill.runtime.weight import RowSource, Weight, assemble
+from kernmill.runtime.weights import layouts
 
 _BYTES = ("float8_e8m0fnu", "float4_e2m1fn_x2")  # Taken as the u8 that files hold them in.
 

@@ -22,7 +22,7 @@ def iree_flags(target: Target) -> list[str]:
     spelled_out = f'#hal.device.target<"{device}", [#hal.executable.target<{code}>]>'
     return [
         f"--iree-hal-target-device={spelled_out}",
-        "--iree-opt-level=O0",  # compiler/portable/dispatches.py has made the choices.
+        "--iree-opt-level=O0",  # compiler/backend/spirv/dispatches.py has made the choices.
         "--iree-opt-strip-assertions",
         "--iree-input-demote-f64-to-f32=true",
         "--iree-metal-compile-to-metallib=false",  # That would need Xcode.

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from kernmill.runtime import layouts
-from kernmill.runtime.ggml import BLOCKS
-from kernmill.runtime.tiling import PANEL, Tiling
 from kernmill.runtime.weight import parse_descriptor
+from kernmill.runtime.weights import layouts
+from kernmill.runtime.weights.ggml import BLOCKS
+from kernmill.runtime.weights.tiling import PANEL, Tiling
 from kernmill.targets import Target
 from kernmill.templates.gemm.plain import position
 from kernmill.templates.kernel import Call, Launch, bad_index

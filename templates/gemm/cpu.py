@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from kernmill.runtime.layouts import PANEL
+from kernmill.runtime.weights.layouts import PANEL
 from kernmill.targets import Target
 from kernmill.templates import tuning
 from kernmill.templates.gemm import cpu_decoder

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from kernmill.runtime.mma16 import PER_BLOCK
-from kernmill.runtime.tiling import PANEL
+from kernmill.runtime.weights.mma16 import PER_BLOCK
+from kernmill.runtime.weights.tiling import PANEL
 from kernmill.targets import Target
 from kernmill.templates.gemm.inputs import is_quantized
 from kernmill.templates.gemm.product import Product

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from kernmill.runtime import layouts
-from kernmill.runtime.tiling import Tiling
+from kernmill.runtime.weights import layouts
+from kernmill.runtime.weights.tiling import Tiling
 from kernmill.targets import Target
 from kernmill.templates.gemm.product import Method, Product
 from kernmill.templates.kernel import Launch, team_for

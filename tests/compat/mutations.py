@@ -14,7 +14,7 @@ from functools import partial
 from unittest import mock
 
 import torch
-from fuzz.guards import Guards, no_hang
+from guards import Guards, no_hang
 from torch.utils._pytree import tree_leaves, tree_map
 
 import kernmill as km

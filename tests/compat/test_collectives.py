@@ -13,8 +13,8 @@ import pytest
 import ranks
 import torch
 import torch.distributed as dist
+from integration.test_distributed_gpu import build
 from ranks import inputs, total
-from test_distributed_gpu import build
 
 import kernmill as km
 from kernmill._conformance.cases import BF16, F32, awkward

@@ -7,7 +7,7 @@ from torch._subclasses import FakeTensorMode
 import kernmill as km
 from kernmill._conformance.cases import BF16, E4M3, F16, randn
 from kernmill.compat import vllm
-from kernmill.runtime import devices
+from kernmill.runtime.drivers import devices
 from kernmill.targets import TARGETS
 
 FP8 = {"fp8": E4M3, "fp8_e4m3": E4M3, "fp8_e5m2": torch.float8_e5m2}

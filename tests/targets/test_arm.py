@@ -7,8 +7,8 @@ import time
 import zipfile
 
 import backends
-import conformance.test_cpu as limits
-import conformance.test_cpu_formats as formats
+import ops.test_cpu as limits
+import ops.test_cpu_formats as formats
 import pytest
 import torch
 
@@ -21,7 +21,7 @@ from kernmill._conformance.runners import qemu
 from kernmill._conformance.runners.qemu import elf
 from kernmill._conformance.runners.qemu.guest import Guest, linked
 from kernmill._conformance.slice import SLICE
-from kernmill.runtime.artifact import Artifact
+from kernmill.runtime.artifact.archive import Artifact
 from kernmill.targets import TARGETS
 from kernmill.templates.render import environment
 

@@ -15,7 +15,7 @@ from kernmill._conformance.checks import gpu
 from kernmill._conformance.checks._loops import Instruction, inner_loops
 from kernmill._conformance.runner import Mismatch
 from kernmill._conformance.slice import SLICE
-from kernmill.runtime.artifact import Artifact
+from kernmill.runtime.artifact.archive import Artifact
 from kernmill.targets import TARGETS, toolchain
 
 pytestmark = pytest.mark.targets

@@ -16,13 +16,17 @@ from backends import artifact_for
 from mock_gpu import Launch, Machine, forked
 
 import kernmill as km
-from kernmill import _eager, _reports, _tune, ops
+from kernmill import ops
+from kernmill._cli import reports
 from kernmill._conformance.cases import paged_attention
-from kernmill.compiler import direct, pipeline
+from kernmill._jit import eager
+from kernmill._tune import search
+from kernmill.compiler import pipeline
+from kernmill.compiler.backend import direct
 from kernmill.compiler.specs import OPS
-from kernmill.runtime import devices
-from kernmill.runtime.artifact import Artifact
-from kernmill.runtime.manifest import Copy, Fill, Plan
+from kernmill.runtime.artifact.archive import Artifact
+from kernmill.runtime.artifact.manifest import Copy, Fill, Plan
+from kernmill.runtime.drivers import devices
 from kernmill.runtime.program import Program
 from kernmill.targets import TARGETS, toolchain
 from kernmill.templates.render import fault_code
@@ -122,7 +126,8 @@ def test_hip_runs_without_torch(built):
         sys.modules["torch"] = None
         import numpy as np
         import kernmill as km
-        from kernmill.runtime import arrays, cuda
+        from kernmill.runtime.call import arrays
+        from kernmill.runtime.drivers import cuda
 
         def absent():
             raise km.UnsupportedError("no driver")
@@ -244,7 +249,7 @@ def test_an_eager_op_runs_from_the_cache_and_reports_bad_indices(precompiled):
 def tunable(needs_lds):
     """As `kernmill tune` builds each of its candidates."""
     target, values = TARGETS["hip-gfx942"], needs_lds[1]
-    function = _eager.specialize(OPS["hadamard_transform"], values)[0](target)
+    function = eager.specialize(OPS["hadamard_transform"], values)[0](target)
     return direct.link(pipeline.front_end(function, target), target)
 
 
@@ -278,11 +283,11 @@ def test_what_amd_cards_cannot_do_is_said(built, tmp_path):
         km.load(built, device="cuda:1")
 
     torch.cuda.is_available = lambda: True
-    assert _tune._device_for(TARGETS["hip-gfx942"]) == "cuda:0"
+    assert search._device_for(TARGETS["hip-gfx942"]) == "cuda:0"
     with pytest.raises(km.UnsupportedError, match="is hip-gfx942, so it cannot tune for"):
-        _tune._device_for(TARGETS["hip-gfx90a"])
+        search._device_for(TARGETS["hip-gfx90a"])
     with pytest.raises(km.UnsupportedError, match="torch built for CUDA"):
-        _tune._device_for(TARGETS["cuda-sm90"])
+        search._device_for(TARGETS["cuda-sm90"])
 
     torch.cuda.device = lambda device: torch.no_grad()
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
@@ -390,11 +395,11 @@ def test_a_driver_that_is_too_old_is_named(
     with pytest.raises(km.ArtifactError, match=f"driver is too old: it supports {remedy}"):
         km.load(tmp_path, device="cuda:0")
     monkeypatch.setattr(toolchain, "version", tools.get)
-    monkeypatch.setattr(_reports, "_adapter", lambda kind: None)
-    (problem,) = _reports.doctor().data["problems"]
+    monkeypatch.setattr(reports, "_adapter", lambda kind: None)
+    (problem,) = reports.doctor().data["problems"]
     assert re.search(remedy, problem)
     machine.driver.mock_set_cuda_version(enough)
-    assert km.load(tmp_path, device="cuda:0").target == "cuda-sm80" and _reports.doctor().healthy
+    assert km.load(tmp_path, device="cuda:0").target == "cuda-sm80" and reports.doctor().healthy
 
 
 @forked

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import kernmill as km
-from kernmill import _eager, formats
 from kernmill import _emulator as emulator
+from kernmill import formats
 from kernmill._conformance import prepare
 from kernmill._conformance.cases import BF16, CASES, E4M3, F16, FP8, INT8, case
 from kernmill._conformance.cases.attention import ALL_OPTIONS, paged_attention
@@ -20,12 +20,13 @@ from kernmill._conformance.cases.gemm import _scaled_linear, linear
 from kernmill._conformance.cases.moe import fused_experts
 from kernmill._conformance.checks.gpu import instructions
 from kernmill._conformance.runners import native
-from kernmill.compiler.read import read
-from kernmill.compiler.select import kernel_for, select
+from kernmill._jit import eager
+from kernmill.compiler.frontend.read import read
+from kernmill.compiler.frontend.trace import trace
+from kernmill.compiler.passes.select import kernel_for, select
 from kernmill.compiler.specs import OPS
-from kernmill.compiler.trace import trace
+from kernmill.runtime.artifact.manifest import SMS
 from kernmill.runtime.expr import evaluate
-from kernmill.runtime.manifest import SMS
 from kernmill.targets import TARGETS, nvidia
 from kernmill.templates.attention import mma
 from kernmill.templates.attention.skeleton import Shape
@@ -87,7 +88,7 @@ def test_one_kernel_serves_each_count_of_rows_on_each_count_of_sms(shape):
     target, weight = TARGETS["cuda-sm90"], km.quantize(torch.empty(shape, device="meta"), "int4")
     x = torch.empty(1, shape[1], dtype=BF16, device="meta")
     values = list(prepare.in_order("linear", {"x": x, "weight": weight}).values())
-    function = _eager.specialize(OPS["linear"], values)[0](target)
+    function = eager.specialize(OPS["linear"], values)[0](target)
     (call,) = select(read(function, trace(function, target)), target).graph.steps
     gemms = [each for each in kernel_for(call, target, None)[0].launches(call, target) if each.form]
     counts = {each.form: (to_expr(each.when * each.units), each.cluster) for each in gemms}

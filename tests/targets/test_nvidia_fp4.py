@@ -6,7 +6,7 @@ import backends
 import numpy as np
 import pytest
 import torch
-from conformance.test_inputs import activations, rounded
+from ops.test_inputs import activations, rounded
 
 from kernmill import _emulator as emulator
 from kernmill import formats

@@ -9,8 +9,8 @@ import torch
 
 import kernmill as km
 from kernmill._conformance import cases, cell
-from kernmill.compiler.portable import forms
-from kernmill.runtime import spirv, vm
+from kernmill.compiler.backend.spirv import forms
+from kernmill.runtime.executors import spirv, vm
 
 pytestmark = [pytest.mark.targets, pytest.mark.filterwarnings("ignore::kernmill.SlowPathWarning")]
 

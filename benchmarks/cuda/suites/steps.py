@@ -12,7 +12,7 @@ from torch import Tensor
 
 from benchmarks.cuda.timing import Row, Run
 from examples.llama import BLOCK_SIZE, Batch, Model, Source
-from kernmill.runtime import cuda
+from kernmill.runtime.drivers import cuda
 
 HEADS, KV_HEADS, WORDS, POSITIONS = 32, 8, 128256, 4096
 # Layers, the hidden size and the MLP's.

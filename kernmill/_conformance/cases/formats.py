@@ -8,9 +8,9 @@ from kernmill._conformance import packers
 from kernmill._conformance.cases.common import BF16, E4M3, F16, F32, Calls, case, randn
 from kernmill._conformance.measure import IDENTICAL
 from kernmill._conformance.random_weights import random_weight
-from kernmill.runtime import layouts
 from kernmill.runtime.dtypes import WeightType
 from kernmill.runtime.weight import describe
+from kernmill.runtime.weights import layouts
 
 _NAMES = {F32: "f32", F16: "f16", BF16: "bf16"}
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from kernmill._conformance.checks._cpu_code import functions
 from kernmill._conformance.runner import Mismatch
-from kernmill.runtime.artifact import Artifact
+from kernmill.runtime.artifact.archive import Artifact
 from kernmill.targets import Target
 
 # By `isa`, and then by the operands' type. Any other type is widened to f32.

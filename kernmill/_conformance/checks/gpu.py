@@ -6,8 +6,8 @@ from functools import lru_cache
 from kernmill._conformance.checks import _gpu_listing
 from kernmill._conformance.checks._loops import Instruction, inner_loops
 from kernmill._conformance.runner import Mismatch
-from kernmill.runtime.artifact import Artifact
-from kernmill.runtime.manifest import KernelLaunch
+from kernmill.runtime.artifact.archive import Artifact
+from kernmill.runtime.artifact.manifest import KernelLaunch
 from kernmill.targets import Target
 
 _LISTINGS = {"cuda": _gpu_listing.of_cubin, "hip": _gpu_listing.of_code_object}

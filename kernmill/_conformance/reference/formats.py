@@ -5,8 +5,8 @@ import ml_dtypes
 import numpy as np
 
 from kernmill._conformance.reference.common import Array
-from kernmill.runtime import layouts
 from kernmill.runtime.weight import parse_descriptor
+from kernmill.runtime.weights import layouts
 
 _FP4 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 

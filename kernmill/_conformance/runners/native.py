@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from kernmill._conformance.runner import CannotRun, Runner
-from kernmill.runtime import arrays, devices, status
-from kernmill.runtime.artifact import Artifact
+from kernmill.runtime.artifact.archive import Artifact
+from kernmill.runtime.call import arrays, status
+from kernmill.runtime.drivers import devices
 from kernmill.runtime.dtypes import viewed
 from kernmill.runtime.program import Program, obstacle
 from kernmill.runtime.weight import Weight, restore

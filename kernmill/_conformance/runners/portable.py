@@ -7,7 +7,7 @@ from typing import Any
 from kernmill._conformance.runner import Runner
 from kernmill.errors import UnsupportedError
 from kernmill.runtime import resident
-from kernmill.runtime.artifact import Artifact
+from kernmill.runtime.artifact.archive import Artifact
 from kernmill.runtime.program import Program
 from kernmill.targets import Target
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from kernmill import _emulator
 from kernmill._conformance.runner import CannotRun, Runner
-from kernmill.runtime.artifact import Artifact
+from kernmill.runtime.artifact.archive import Artifact
 from kernmill.targets import Target
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from kernmill import ops
-from kernmill._jit import jit
+from kernmill._jit.decorator import jit
 from kernmill.compat._arguments import with_axes
 from kernmill.compat._engine import sglang
 from kernmill.compat._experts import ACT_QUANT, method_of, weight_for

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from kernmill import ops
-from kernmill._jit import jit
+from kernmill._jit.decorator import jit
 from kernmill.compat import _kv_cache as views
 from kernmill.compat._arguments import check_isa, with_axes
 from kernmill.compat._engine import vllm

@@ -20,9 +20,9 @@ from kernmill.compat._weights import (
     weight_of,
 )
 from kernmill.errors import ArgumentError
-from kernmill.runtime import layouts
 from kernmill.runtime.dtypes import WeightType, short_name
 from kernmill.runtime.weight import Weight, pack
+from kernmill.runtime.weights import layouts
 
 
 def _type(dtype: torch.dtype, n: int, k: int) -> WeightType:

@@ -9,7 +9,7 @@ from kernmill import ops
 from kernmill.compat import _pinning
 from kernmill.compat._engine import vllm
 from kernmill.errors import ArgumentError
-from kernmill.runtime import cuda, devices
+from kernmill.runtime.drivers import cuda, devices
 
 
 def _borrowed(address: int, like: Tensor, device: torch.device) -> Tensor:

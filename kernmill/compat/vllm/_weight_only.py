@@ -18,7 +18,7 @@ from kernmill.compat._weights import (
 )
 from kernmill.errors import ArgumentError, UnsupportedError
 from kernmill.runtime.dtypes import WeightType, short_name
-from kernmill.runtime.layouts import PANEL
+from kernmill.runtime.weights.layouts import PANEL
 
 # What `gptq_shuffle` writes cannot show its layout, so on every device it is that of GPUs.
 _SHUFFLED, _DEPTH = "mma16.v1", 64

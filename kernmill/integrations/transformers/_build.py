@@ -7,8 +7,9 @@ import torch
 import transformers
 from tqdm import tqdm
 
-from kernmill import _cache, _sealed
-from kernmill.compiler.opaque import torch_dtype
+from kernmill import _cache
+from kernmill._jit import sealed
+from kernmill.compiler.frontend.opaque import torch_dtype
 from kernmill.errors import ArgumentError, UnsupportedError
 from kernmill.integrations.transformers import _describe
 from kernmill.integrations.transformers._accelerate import accelerate
@@ -20,7 +21,7 @@ def build(source: str, targets: Sequence[Target], dtype: str | None, **options: 
     """Fill the cache, and return how many artifacts the model needs. `options` are accelerate's."""
     model = _skeleton(source, dtype)
     accelerate(model, **options)
-    with _cache.precompile(*(target.name for target in targets)), _sealed.deferred() as jobs:
+    with _cache.precompile(*(target.name for target in targets)), sealed.deferred() as jobs:
         _exercise(model)
     with tqdm(total=len(jobs), desc="Building", unit="artifact") as progress:
         thread_map(lambda job: (job(), progress.update()), jobs.values(), host.usable_cores())

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from kernmill.compiler.opaque import is_tracing
+from kernmill.compiler.frontend.opaque import is_tracing
 from kernmill.errors import ArgumentError, UnsupportedError
 from kernmill.integrations.transformers import _attention, _describe, _plan, _room
 from kernmill.integrations.transformers import _parts as parts

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from kernmill import ops
-from kernmill._sealed import Sealed
+from kernmill._jit.sealed import Sealed
 from kernmill.runtime.weight import Weight
 
 

@@ -14,8 +14,9 @@ import pytest
 import torch
 
 import kernmill as km
-from kernmill.runtime import arrays, cuda, devices, hip
-from kernmill.runtime.manifest import KernelLaunch
+from kernmill.runtime.artifact.manifest import KernelLaunch
+from kernmill.runtime.call import arrays
+from kernmill.runtime.drivers import cuda, devices, hip
 
 
 class Launch(NamedTuple):

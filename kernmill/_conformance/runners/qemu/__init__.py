@@ -16,10 +16,12 @@ from kernmill._conformance.runner import Runner
 from kernmill._conformance.runners.qemu import executable
 from kernmill._conformance.runners.qemu.guest import Guest
 from kernmill._emulator.replay import regions
-from kernmill.runtime import iree_cpu, status, threads, vm
-from kernmill.runtime.artifact import Artifact
-from kernmill.runtime.call import Call, Layout
-from kernmill.runtime.manifest import Signature
+from kernmill.runtime import threads
+from kernmill.runtime.artifact.archive import Artifact
+from kernmill.runtime.artifact.manifest import Signature
+from kernmill.runtime.call import status
+from kernmill.runtime.call.check import Call, Layout
+from kernmill.runtime.executors import iree_cpu, vm
 from kernmill.targets import Target, toolchain
 
 _BLOCK = 64  # Bytes of the status block.

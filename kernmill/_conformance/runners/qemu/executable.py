@@ -15,7 +15,7 @@ from typing import Any
 
 from kernmill._conformance.runners.qemu import elf
 from kernmill._conformance.runners.qemu.guest import Guest, linked
-from kernmill.runtime.artifact import Artifact
+from kernmill.runtime.artifact.archive import Artifact
 from kernmill.targets import host
 
 _IREE_NAMES = {"x86_64": b"x86_64", "aarch64": b"arm_64", "riscv64": b"riscv_64"}

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Self
 
 from kernmill._conformance.runner import Mismatch
-from kernmill.runtime.arrays import ALIGNMENT
+from kernmill.runtime.call.arrays import ALIGNMENT
 from kernmill.targets import Target, toolchain
 from kernmill.targets.toolchain import programs
 

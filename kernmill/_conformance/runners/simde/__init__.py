@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from kernmill._conformance.runner import Runner
-from kernmill.runtime.artifact import Artifact
+from kernmill.runtime.artifact.archive import Artifact
 from kernmill.runtime.program import Program
 from kernmill.targets import TARGETS, Target, host
 
@@ -69,7 +69,7 @@ def _text(name: str) -> str:
 
 
 def _relinked(artifact: Artifact) -> Artifact:
-    from kernmill.compiler.link import link
+    from kernmill.compiler.backend.link import link
 
     with zipfile.ZipFile(io.BytesIO(artifact.data)) as archive:
         sources = [Path(name) for name in archive.namelist() if name.endswith(".cc")]

@@ -1,0 +1,1 @@
+"""From a placed `Graph` to MLIR, machine code and a launch plan."""

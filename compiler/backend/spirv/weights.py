@@ -1,0 +1,78 @@
+"""A quantized weight as a definition sees it: runtime/weights/decoding.py's formula, as torch ops.
+
+Every step is a gather or a map that is used once. So all of them fuse into the product, and no
+decoded value is ever stored.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from kernmill.runtime.dtypes import WeightType
+
+_ELEMENTS = {"fp4": (4, 1), "fp8": (8, 3)}  # All the bits, and those of the fraction.
+
+
+@dataclass(frozen=True)
+class Decoded:
+    type: WeightType
+    parts: Mapping[str, Tensor]  # In the plain layout, with i8 for u8.
+
+    def __len__(self) -> int:
+        return self.type.shape[0]
+
+    def __getitem__(self, experts: Tensor) -> Tensor:
+        n = self.type.shape[-2]
+        return self._values(experts[..., None, None] * n + torch.arange(n)[:, None])
+
+    def float(self) -> Tensor:
+        if len(self.type.shape) == 3:
+            return self[torch.arange(len(self))]
+        return self._values(torch.arange(len(self))[:, None])
+
+    def _values(self, rows: Tensor) -> Tensor:
+        weight, parts = self.type, self.type.parts
+
+        def entries(name: str) -> Tensor:
+            """The part's entry for each column."""
+            part, stored = parts[name], self.parts[name].flatten(0, 1)
+            entry = torch.arange(weight.shape[-1]) // part.step
+            if part.dtype not in ("u8", "fp8"):
+                return stored[rows, entry].float()
+            bit = entry * part.bits
+            fields = (stored[rows, bit // 8].int() >> (bit % 8).int()) & (1 << part.bits) - 1
+            return _floats(fields, "fp8") if part.dtype == "fp8" else fields
+
+        codes = entries("codes")
+        if "high" in parts:
+            codes = codes + entries("high") * (1 << weight.low_bits)
+        if weight.is_integer:
+            steps = codes - (
+                entries("zeros") + weight.zero_bias if "zeros" in parts else weight.zero
+            )
+        else:
+            steps = _floats(codes, weight.element)
+        scales = entries("scales").float()
+        if "super_scales" in parts:
+            scales = scales * entries("super_scales")
+        if "row_scales" in parts:
+            factors = self.parts["row_scales"].flatten()[rows]
+            scales = scales * factors.where(factors >= 0, 1) / (-factors).where(factors < 0, 1)
+        values = steps * scales
+        return values - entries("mins") * entries("super_mins") if "mins" in parts else values
+
+
+def _floats(codes: Tensor, element: str) -> Tensor:
+    """By a table, since arithmetic on the codes would use them more than once."""
+    bits, fraction = _ELEMENTS[element]
+    every, bias = torch.arange(1 << bits), (1 << bits - fraction - 2) - 1
+    size = every % (1 << bits - 1)
+    exponent = (size // (1 << fraction)).clamp(min=1)
+    steps = (size - (exponent - 1) * (1 << fraction)) * torch.bitwise_left_shift(
+        every * 0 + 1, exponent
+    )
+    values = steps.where(every == size, -steps).float() * 2.0 ** -(bias + fraction)
+    return values.where(size != 127, math.nan)[codes.long()]

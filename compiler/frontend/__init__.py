@@ -1,0 +1,1 @@
+"""From a spec or a Python function to a `Graph`."""

@@ -1,0 +1,213 @@
+"""Reductions and scans. Floats are summed in f64, so the error does not grow with the length."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kernmill.compiler.passes.aten.conversions import constant, wide, widened
+from kernmill.compiler.passes.aten.indexing import pick
+from kernmill.compiler.passes.aten.recorder import current
+from kernmill.compiler.passes.aten.shapes import along
+from kernmill.compiler.passes.aten.table import Refused, aten, is_empty, rule
+
+Axes = Sequence[int] | int | None
+_PRIMITIVES = {"sum": aten.sum.dim_IntList, "prod": aten.prod.dim_int}
+_PRIMITIVES |= {"amax": aten.amax.default, "amin": aten.amin.default}
+_WARP, _SHORT_ROW = 32, 16384
+
+
+def _axes(x: Tensor, axes: Axes) -> list[int]:
+    """None and an empty list mean all."""
+    given = [axes] if isinstance(axes, int) else axes or range(x.dim())
+    return sorted(axis % x.dim() for axis in given) if x.dim() else []
+
+
+def _reduced(reduce: str, x: Tensor, axes: Axes, identity: int | None = None) -> Tensor:
+    """The reduced axes are kept, with size 1."""
+    chosen = _axes(x, axes)
+    kept = [1 if axis in chosen else size for axis, size in enumerate(x.shape)]
+    if is_empty(x):
+        if identity is None:
+            raise Refused("an empty tensor has no extreme")
+        return constant(identity, x.dtype).expand(kept)
+    chosen = [axis for axis in chosen if str(x.shape[axis]) != "1"]
+    if chosen and x.itemsize == 8 and current().device in ("cuda", "hip"):
+        return _on_gpu(reduce, x, chosen).to(x.dtype).reshape(kept)
+    return _generated(reduce, x, chosen).reshape(kept)
+
+
+def _generated(reduce: str, x: Tensor, axes: list[int]) -> Tensor:
+    if not axes:
+        return x
+    if len(axes) > 1 and reduce != "sum":  # torch-mlir would take an axis at a time.
+        x, axes = _as_rows(x, axes), [x.dim() - len(axes)]
+    if reduce in ("sum", "prod"):
+        x = x.where(_opaque_truth(x, axes), 0)
+    shape = [size for axis, size in enumerate(x.shape) if axis not in axes]
+    named = axes[0] if reduce == "prod" else axes
+    return current().emit(_PRIMITIVES[reduce], x, named, False, like=(shape, x.dtype))
+
+
+def _as_rows(x: Tensor, axes: list[int]) -> Tensor:
+    """With those axes joined, as the last."""
+    return x.movedim(axes, list(range(-len(axes), 0))).flatten(-len(axes))
+
+
+def _opaque_truth(x: Tensor, axes: list[int]) -> Tensor:
+    """Only LLVM sees that it holds. IREE adds a term once if it has folded it to a constant."""
+    steps = (along(torch.arange(x.shape[axis], dtype=torch.int32), axis, x) for axis in axes)
+    return functools.reduce(torch.add, steps) * 2 != 1
+
+
+def _on_gpu(reduce: str, x: Tensor, axes: list[int]) -> Tensor:
+    """IREE's reductions across a block take 32 bits. That is enough for the sum of a short row."""
+    length = _count(x, axes)
+    if isinstance(length, int) and length < _WARP:
+        return _generated(reduce, x, axes)
+    x, is_row = x.float() if x.is_floating_point() else x, axes[0] + len(axes) == x.dim()
+    is_short = isinstance(length, int) and length % _WARP == 0 and length <= _SHORT_ROW
+    if reduce == "sum" and x.is_floating_point() and is_row and is_short:
+        return _generated(reduce, x, axes)
+    x = _as_rows(x, axes)
+    rows = x.reshape(math.prod(x.shape[:-1]), length)
+    result = current().blank(rows.shape[:1], rows.dtype)
+    return current().launch("reduce", {"out": result}, x=rows, reduce=reduce)[0]
+
+
+def _total(x: Tensor, axes: Axes) -> Tensor:
+    return _reduced("sum", wide(x), axes, 0)
+
+
+def _count(x: Tensor, axes: Axes) -> Any:
+    return math.prod(x.shape[axis] for axis in _axes(x, axes))
+
+
+@rule("sum")
+def _sum(out: Tensor, x: Tensor, axes: Axes = None, *_: Any, **__: Any) -> Tensor:
+    return _total(x.to(out.dtype), axes).reshape(out.shape)
+
+
+@rule("nansum")
+def _nansum(out: Tensor, x: Tensor, axes: Axes = None, *_: Any, **__: Any) -> Tensor:
+    return _sum(out, x.masked_fill(x.isnan(), 0), axes)
+
+
+@rule("mean")
+def _mean(out: Tensor, x: Tensor, axes: Axes = None, *_: Any, **__: Any) -> Tensor:
+    return (_total(x.to(out.dtype), axes) / _count(x, axes)).reshape(out.shape)
+
+
+@rule("prod")
+def _prod(out: Tensor, x: Tensor, axis: Axes = None, *_: Any, **__: Any) -> Tensor:
+    return _reduced("prod", wide(x.to(out.dtype)), axis, 1).reshape(out.shape)
+
+
+@rule("var_mean")
+def _var_mean(
+    out: Sequence[Tensor], x: Tensor, axes: Axes = None, correction: Any = None, **_: Any
+) -> tuple[Tensor, Tensor]:
+    x = wide(x)
+    count = constant(_count(x, axes), x.dtype)
+    mean = _total(x, axes) / count
+    freedom = (count - (1 if correction is None else correction)).clamp(min=0)
+    variance = _total((x - mean).square(), axes) / freedom
+    return variance.reshape(out[0].shape), mean.reshape(out[0].shape)
+
+
+@rule("std_mean")
+def _std_mean(out: Sequence[Tensor], *args: Any, **options: Any) -> tuple[Tensor, Tensor]:
+    variance, mean = _var_mean(out, *args, **options)
+    return variance.sqrt(), mean
+
+
+rule("var")(lambda out, *args, **options: _var_mean([out], *args, **options)[0])
+rule("std")(lambda out, *args, **options: _std_mean([out], *args, **options)[0])
+
+
+def _extreme(reduce: str, out: Tensor, x: Tensor, axes: Axes = None, *_: Any) -> Tensor:
+    return _reduced(reduce, widened(x), axes).reshape(out.shape)
+
+
+rule("amax", "max.default")(partial(_extreme, "amax"))
+rule("amin", "min.default")(partial(_extreme, "amin"))
+
+
+@rule("any")
+def _any(out: Tensor, x: Tensor, axes: Axes = None, *_: Any) -> Tensor:
+    if axes == []:  # Here it means none.
+        return x.bool()
+    return _reduced("amax", x.bool().int(), axes, 0).reshape(out.shape) > 0
+
+
+rule("all")(lambda out, x, *args: ~_any(out, ~x.bool(), *args))
+
+
+def _first_extreme(
+    reduce: str, out: Sequence[Tensor], x: Tensor, axis: int, *_: Any
+) -> list[Tensor]:
+    """Its value and position. A NaN beats every number."""
+    x = torch.atleast_1d(widened(x))
+    best = _reduced(reduce, x, axis)
+    positions = along(torch.arange(x.shape[axis], dtype=torch.int32), axis, x)
+    found = positions.where((x == best) | x.isnan(), x.shape[axis]).amin(axis)
+    return [best.reshape(out[0].shape), found.reshape(out[0].shape)]
+
+
+def _position(reduce: str, out: Tensor, x: Tensor, axis: int | None = None, *_: Any) -> Tensor:
+    return _first_extreme(reduce, [out], x.reshape(x.numel()) if axis is None else x, axis or 0)[1]
+
+
+rule("max.dim")(partial(_first_extreme, "amax"))
+rule("min.dim")(partial(_first_extreme, "amin"))
+rule("argmax")(partial(_position, "amax"))
+rule("argmin")(partial(_position, "amin"))
+
+
+def on_rows(x: Tensor, axis: int, function: Callable[[Tensor], Tensor]) -> Tensor:
+    """Apply a function of a matrix, whose rows are x along an axis."""
+    *batch, length = (x := torch.atleast_1d(x).movedim(axis, -1)).shape
+    result = function(x.reshape(math.prod(batch), length))
+    return result.reshape(*batch, result.shape[1]).movedim(-1, axis)
+
+
+def _cumulative(reduce: str, out: Tensor, x: Tensor, axis: int, **_: Any) -> Tensor:
+    def scan(rows: Tensor) -> Tensor:
+        result = current().blank(rows.shape, rows.dtype)
+        return current().launch("scan", {"out": result}, x=rows, reduce=reduce)[0]
+
+    x = x.to(out.dtype)
+    return on_rows(widened(x) if x.is_floating_point() else x.long(), axis, scan).reshape(out.shape)
+
+
+rule("cumsum")(partial(_cumulative, "sum"))
+rule("cumprod")(partial(_cumulative, "prod"))
+
+
+def _doubling(x: Tensor, axis: int, combine: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    """Hillis and Steele's scan, for a static length."""
+    positions = torch.arange(length := int(x.shape[axis]))
+    for reach in (1 << step for step in range((length - 1).bit_length())):
+        combined = combine(pick(x, axis, positions - reach), x)
+        x = combined.where(along(positions >= reach, axis, x), x)
+    return x
+
+
+@rule("logcumsumexp")
+def _logcumsumexp(out: Tensor, x: Tensor, axis: int) -> Tensor:
+    return _doubling(torch.atleast_1d(widened(x)), axis, torch.logaddexp).reshape(out.shape)
+
+
+def _running_extreme(better: Any, out: Sequence[Tensor], x: Tensor, axis: int) -> list[Tensor]:
+    x = torch.atleast_1d(x)
+    best = _doubling(x, axis, better)
+    marks = along(torch.arange(x.shape[axis]), axis, x).where((x == best) | x.isnan(), 0)
+    return [each.reshape(out[0].shape) for each in (best, _doubling(marks, axis, torch.maximum))]
+
+
+rule("cummax")(partial(_running_extreme, torch.maximum))
+rule("cummin")(partial(_running_extreme, torch.minimum))

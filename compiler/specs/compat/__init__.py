@@ -1,0 +1,1 @@
+"""The ops that only the adapters of `kernmill.compat` call."""

@@ -1,0 +1,1 @@
+"""The stored format: an artifact's archive, and its manifest."""

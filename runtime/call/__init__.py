@@ -1,0 +1,1 @@
+"""A call's arguments and their checks, and what the call reports."""

@@ -1,0 +1,1 @@
+"""Devices, and the drivers that reach them."""

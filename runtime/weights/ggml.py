@@ -1,0 +1,94 @@
+"""The blocks of GGUF's quantized types, and the arrays of a weight that they hold."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kernmill.runtime.dtypes import WeightType
+from kernmill.runtime.weights.decoding import powers_of_two
+
+
+def _fields(data: Any, bits: int, run: int) -> Any:
+    """In each run of bytes the lowest fields of all come first, then the next ones."""
+    runs = data.reshape(len(data), -1, 1, run)
+    shifts = np.arange(0, 8, bits, dtype=np.uint8)[:, None]
+    return (runs >> shifts & (1 << bits) - 1).reshape(len(data), -1)
+
+
+def _half(data: Any) -> Any:
+    return np.ascontiguousarray(data).view(np.float16)
+
+
+def _q4_0(d: Any, qs: Any) -> dict[str, Any]:
+    return {"codes": _fields(qs, 4, 16), "scales": _half(d)}
+
+
+def _q5_0(d: Any, qh: Any, qs: Any) -> dict[str, Any]:
+    return {"codes": _fields(qs, 4, 16) | _fields(qh, 1, 1) << 4, "scales": _half(d)}
+
+
+def _q8_0(d: Any, qs: Any) -> dict[str, Any]:
+    return {"codes": qs ^ 0x80, "scales": _half(d)}
+
+
+def _mxfp4(e: Any, qs: Any) -> dict[str, Any]:
+    return {"codes": _fields(qs, 4, 16), "scales": powers_of_two(e)}
+
+
+def _q3_k(hm: Any, qs: Any, low: Any, high: Any, d: Any) -> dict[str, Any]:
+    scales = (_fields(low, 4, 8) | _fields(high, 2, 4) << 4).view(np.int8) - 32
+    codes = _fields(qs, 2, 32) | _fields(hm, 1, 32) << 2
+    return {"codes": codes, "scales": scales, "super_scales": _half(d)}
+
+
+def _q4_k(d: Any, dmin: Any, scales: Any, mins: Any, rest: Any, qs: Any) -> dict[str, Any]:
+    return {
+        "codes": _fields(qs, 4, 32),
+        "scales": np.hstack((scales & 63, rest & 15 | scales >> 6 << 4)),
+        "mins": np.hstack((mins & 63, rest >> 4 | mins >> 6 << 4)),
+        "super_scales": _half(d),
+        "super_mins": _half(dmin),
+    }
+
+
+def _q5_k(d: Any, dmin: Any, scales: Any, mins: Any, rest: Any, qh: Any, qs: Any) -> dict[str, Any]:
+    found = _q4_k(d, dmin, scales, mins, rest, qs)
+    return found | {"codes": found["codes"] | _fields(qh, 1, 32) << 4}
+
+
+def _q6_k(ql: Any, qh: Any, scales: Any, d: Any) -> dict[str, Any]:
+    codes = _fields(ql, 4, 64) | _fields(qh, 2, 32) << 4
+    return {"codes": codes, "scales": scales.view(np.int8), "super_scales": _half(d)}
+
+
+class Block(NamedTuple):
+    values: int
+    fields: tuple[int, ...]  # Their bytes.
+    unpack: Callable[..., dict[str, Any]]
+    format: str
+
+    @property
+    def size(self) -> int:
+        return sum(self.fields)
+
+    def type(self, *shape: int) -> WeightType:
+        plain: dict[str, Any] = {"group": 32, "scale": "f16"} if "int" in self.format else {}
+        return WeightType(self.format, shape, **plain)
+
+    def arrays(self, rows: Any) -> dict[str, Any]:
+        """From rows of bytes, as `layouts.encode` takes them."""
+        fields = np.split(rows.reshape(-1, self.size), np.cumsum(self.fields[:-1]), axis=1)
+        return {name: a.reshape(len(rows), -1) for name, a in self.unpack(*fields).items()}
+
+
+BLOCKS = {
+    "Q4_0": Block(32, (2, 16), _q4_0, "int4"),
+    "Q5_0": Block(32, (2, 4, 16), _q5_0, "int5"),
+    "Q8_0": Block(32, (2, 32), _q8_0, "int8"),
+    "Q3_K": Block(256, (32, 64, 8, 4, 2), _q3_k, "q3_k"),
+    "Q4_K": Block(256, (2, 2, 4, 4, 4, 128), _q4_k, "q4_k"),
+    "Q5_K": Block(256, (2, 2, 4, 4, 4, 32, 128), _q5_k, "q5_k"),
+    "Q6_K": Block(256, (128, 64, 16, 2), _q6_k, "q6_k"),
+    "MXFP4": Block(32, (1, 16), _mxfp4, "mxfp4"),
+}

@@ -1,0 +1,113 @@
+"""Round-to-nearest quantization of a float matrix."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from kernmill.errors import ArgumentError, _unknown
+from kernmill.runtime.call import arrays
+from kernmill.runtime.dtypes import FLOATS, FP8_MAX, WeightType
+from kernmill.runtime.weight import Weight, assemble
+from kernmill.runtime.weights import layouts
+from kernmill.runtime.weights.decoding import ELEMENTS, LARGEST
+
+_FORMATS = ("int4", "int8", "fp8", "nvfp4", "mxfp4", "mxfp8")
+
+
+def quantize(
+    weight: Any,
+    format: str,
+    *,
+    group: int | None = None,
+    symmetric: bool = True,
+    reduce_range: bool = False,
+) -> Weight:
+    """Quantize a tensor [N, K] or [E, N, K], on its device.
+
+    In "int4", "int8" and "fp8" (e4m3), each `group` of columns in a row shares a scale; None makes
+    the row one group, and the last group may be partial. With `symmetric=False` a group of integers
+    also has a zero point. "nvfp4" has groups of 16, and "mxfp4" and "mxfp8" have groups of 32.
+    `reduce_range` keeps "int8" to 7 bits, which AVX2 multiplies faster by int8 activations.
+    """
+    family, facts = arrays.describe("weight", weight)
+    if facts.dtype not in FLOATS:
+        raise ArgumentError(f"weight: expected one of {', '.join(FLOATS)}, got {facts.dtype}")
+    if format not in _FORMATS:
+        raise ArgumentError(_unknown("format", format, _FORMATS))
+    kind = WeightType(format, facts.shape, group, symmetric, reduce_range=reduce_range)
+    host: Any = [] if facts.device == "meta" else family.to_numpy(weight)
+    matrices = host if len(facts.shape) == 3 or facts.device == "meta" else [host]
+    peaks = [_peak(matrix) for matrix in matrices] if format == "nvfp4" else []
+
+    def source(expert: int, rows: slice) -> dict[str, Any]:
+        groups = _grouped(matrices[expert][rows].astype(np.float32), kind)
+        if format == "nvfp4":
+            found = _to_nvfp4(groups, peaks[expert])
+        else:
+            found = (_to_integers if kind.is_integer else _to_floats)(groups, kind)
+        return found | {"codes": found["codes"].reshape(len(groups), -1)[:, : facts.shape[-1]]}
+
+    return assemble(kind, layouts.PLAIN, source, family, facts.device)
+
+
+def _peak(matrix: Any) -> Any:
+    slabs = np.array_split(matrix, min(len(matrix), 1 + (matrix.size >> 20)))
+    return max(np.abs(slab.astype(np.float32)).max() for slab in slabs)
+
+
+def _grouped(rows: Any, weight: WeightType) -> Any:
+    if not np.isfinite(rows).all():
+        raise ArgumentError("weight: expected finite values, got NaN or infinity")
+    padded = np.pad(rows, ((0, 0), (0, weight.groups * weight.group_size - rows.shape[1])))
+    return padded.reshape(len(rows), weight.groups, weight.group_size)
+
+
+def _codes(steps: Any, element: str) -> Any:
+    """The nearest floats of 4 or 8 bits. Larger numbers saturate."""
+    top = LARGEST[element]
+    return steps.clip(-top, top).astype(ELEMENTS[element]).view(np.uint8)
+
+
+def _to_floats(groups: Any, weight: WeightType) -> dict[str, Any]:
+    peaks, top = np.abs(groups).max(-1), LARGEST[weight.element]
+    if weight.format == "fp8":
+        scales = _round_up(peaks / top)
+    else:  # The OCP's rule: the peak has the largest exponent that an element can.
+        exponents = (peaks.view(np.int32) >> 23) - 127 - int(math.log2(top))
+        scales = np.ldexp(np.float32(1), exponents.clip(-126))
+    return {"codes": _codes(groups / scales[..., None], weight.element), "scales": scales}
+
+
+def _to_nvfp4(groups: Any, peak: Any) -> dict[str, Any]:
+    overall = np.maximum(peak / np.float32(FP8_MAX * LARGEST["fp4"]), np.float32(2**-100))
+    wanted = np.abs(groups).max(-1) / np.float32(LARGEST["fp4"]) / overall
+    scales = wanted.clip(2**-6, FP8_MAX).astype(ELEMENTS["fp8"])
+    codes = _codes(groups * (1 / overall / scales.astype(np.float32))[..., None], "fp4")
+    return {"codes": codes, "scales": scales, "row_scales": np.full((len(groups), 1), overall)}
+
+
+def _to_integers(groups: Any, weight: WeightType) -> dict[str, Any]:
+    top = (1 << weight.bits - weight.reduce_range) - 1
+    low, high = np.minimum(groups.min(-1), 0), np.maximum(groups.max(-1), 0)
+    if not np.isfinite(high - low).all():
+        raise ArgumentError("weight: expected finite values, got a range beyond f32's")
+    if weight.symmetric:
+        # There is one more code below zero than above it, so the largest value goes to that side.
+        middle = np.float32(top // 2 + 1)
+        largest, other = np.maximum(high, -low), np.minimum(high, -low)
+        step = np.maximum(largest / middle, other / (middle - 1))
+        scales = _round_up(step) * np.where(high > -low, -1, 1).astype(np.float32)
+        zeros = np.full_like(scales, middle)
+    else:
+        scales = _round_up((high - low) / top)
+        zeros = np.rint(-low / scales)
+    codes = np.rint(groups / scales[..., None]) + zeros[..., None]
+    codes = codes.clip(0, top) + 64 * weight.reduce_range  # The zero point stays 128.
+    return {"codes": codes.astype(np.uint8), "scales": scales, "zeros": zeros}
+
+
+def _round_up(step: Any) -> Any:
+    """The next normal bf16 number, so that no value falls outside the codes' range."""
+    bits = np.maximum(step, np.finfo(np.float32).tiny).astype(np.float32).view(np.uint32)
+    return ((bits + 0xFFFF) & np.uint32(0xFFFF0000)).view(np.float32)
