@@ -9,7 +9,7 @@ class Target:
     name: str
     device: Literal["cpu", "cuda", "hip", "vulkan", "metal"]
     arch: str  # The compiler's name for it.
-    isa: str  # The file of primitives in templates/isa/.
+    isa: str  # Its primitives: a file in templates/isa/cpu/, or a GPU's folder in templates/isa/.
     weight_layout: str
     features: tuple[str, ...]  # What a host must have to run its artifacts.
     lanes: int = 0  # CPUs: the floats in the widest vector.

@@ -182,9 +182,9 @@ void queue_copy(void* to, const void* from, bool present) {
   copies[fiber.queued++ % MOST_COPIES][current] = {to, present ? from : nullptr, fiber.commits};
 }
 
-void commit_copies() { ++fibers[current].commits; }
+void cp_async_commit() { ++fibers[current].commits; }
 
-void await_copies(u32 pending) {
+void cp_async_wait(u32 pending) {
   static const char zeros[16] = {};
   for (Fiber& fiber = fibers[current]; fiber.landed < fiber.queued; ++fiber.landed) {
     const Copy& copy = copies[fiber.landed % MOST_COPIES][current];

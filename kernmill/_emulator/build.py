@@ -96,7 +96,7 @@ def for_host(source: str, target: Target) -> str:
 
 @cache
 def _primitives(target: Target) -> str:
-    return environment().get_template(f"isa/{target.isa}.h.j2").render(target=target)
+    return environment().get_template(f"isa/{target.isa}/primitives.h.j2").render(target=target)
 
 
 @cache

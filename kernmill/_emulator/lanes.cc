@@ -41,7 +41,7 @@ u32 permute(u32 x, int lane) {
   return own.taken;
 }
 
-void load_matrices(u32* m, const void* row, bool transposed) {
+void ldmatrix(u32* m, const void* row, bool transposed) {
   if (u64(row) % 16) fail("a misaligned row of a matrix");
   Rows own;
   checked_copy(own.given, row, 16);

@@ -21,8 +21,8 @@ bool claim_shared(void* variable, u64 bytes);  // Counts a static variable towar
 
 // Copies land only when they are awaited, so that a missing wait shows.
 void queue_copy(void* to, const void* from, bool present);
-void commit_copies();
-void await_copies(u32 pending);
+void cp_async_commit();
+void cp_async_wait(u32 pending);
 
 // FNUZ is e4m3 with a bias of 8, whose only NaN takes the place of -0.
 enum Element { F16, BF16, FP8, FNUZ, U8, I8, FP4, E8M0 };
@@ -31,7 +31,7 @@ u16 narrow(Element element, float x);  // To nearest even. FP8 and FNUZ saturate
 
 u64 shuffle(u64 x, int lane);  // NVIDIA's, which lanes may reach by different paths.
 u32 permute(u32 x, int lane);  // AMD's, which needs only the lane that it reads.
-void load_matrices(u32* m, const void* row, bool transposed);
+void ldmatrix(u32* m, const void* row, bool transposed);
 
 // c += a * b, for a of 16 rows and `depth` columns. Each lane gives its own fragments.
 enum Family { MMA_SYNC, MFMA, WMMA_GFX11, WMMA_GFX12 };

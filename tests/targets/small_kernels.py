@@ -20,7 +20,7 @@ def run(target, body, threads=None, shared_bytes=0, **arrays):
     """The arrays as one block leaves them. `body` has `t`, and a pointer to each one's row t."""
     target, memory = TARGETS[target], Memory()
     if target.device == "cuda":
-        start = environment().get_template("isa/cuda.h.j2").render(target=target)
+        start = environment().get_template("isa/cuda/primitives.h.j2").render(target=target)
     else:
         start = HIP
     rows = (f"u32* {name} = {name}_all + t * {x[0].nbytes // 4};" for name, x in arrays.items())

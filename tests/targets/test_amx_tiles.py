@@ -49,7 +49,7 @@ sys.exit(ctypes.CDLL(sys.argv[1])[sys.argv[2]]())
 
 
 def source(bodies):
-    text = environment().get_template("isa/cpu.h.j2").render(target=AMX) + "}\n"
+    text = environment().get_template("isa/cpu/common.h.j2").render(target=AMX) + "}\n"
     return text + "".join(
         f'extern "C" __attribute__((visibility("default"))) int {name}() {{ {body} return 0; }}\n'
         for name, body in bodies.items()

@@ -119,8 +119,8 @@ def test_the_lower_tiers_model_lacks_the_higher_ones_instructions():
 
 
 WAITING = """
-{% include "isa/cpu.h.j2" %}
-{% include "isa/peers_cpu.h.j2" %}
+{% include "isa/cpu/common.h.j2" %}
+{% include "isa/cpu/peers.h.j2" %}
 }
 extern "C" __attribute__((visibility("default")))
 i64 wait(i64 waited, i64 process, i64* now) {

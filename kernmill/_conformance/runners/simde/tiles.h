@@ -1,4 +1,4 @@
-// AMX's tiles in memory, in place of `Tiles` in isa/amx.h.j2. Where the hardware faults, this traps.
+// AMX's tiles in memory, in place of `Tiles` in isa/cpu/amx.h.j2. Where the hardware faults, this traps.
 class Tiles {
   struct State {
     void* thread;  // Null while it is free.
