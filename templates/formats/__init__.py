@@ -7,8 +7,8 @@ from typing import Any
 from kernmill.targets import Target
 from kernmill.templates import gemm
 from kernmill.templates.formats import gemv, repack
-from kernmill.templates.gemm.inputs import as_floats
-from kernmill.templates.gemm.product import Method, Product
+from kernmill.templates.gemm.problem import Backend, Problem
+from kernmill.templates.gemm.prologue import as_floats
 from kernmill.templates.kernel import Call, Kernel, Launch, bad_index, team_for
 from kernmill.templates.operands import View, temporary
 from kernmill.templates.symbolic import ceil_div
@@ -31,7 +31,7 @@ def _widened(call: Call, target: Target) -> View:
     return as_floats(call["out"].dtype, call["x"].rows, call["weight"].shape[-1], target)
 
 
-def _fp4_linear(method: Method, call: Call, target: Target) -> Iterator[Launch]:
+def _fp4_linear(backend: Backend, call: Call, target: Target) -> Iterator[Launch]:
     """A code times its scale is exact in 16 bits. alpha joins the scales of the weight's rows."""
     x, weight = _widened(call, target), call["weight"]
     args = {"x": call["x"], "scales": call["x_scale"], "alpha": call["alpha"], "out": x}
@@ -43,7 +43,7 @@ def _fp4_linear(method: Method, call: Call, target: Target) -> Iterator[Launch]:
     units, constants = ceil_div(length, 2048), {"length": length}
     yield Launch("formats/row_scales.cc.j2", units, args, ("out",), constants, team=256)
     weight = replace(weight, buffers=tuple((weight.parts | {"row_scales": factors}).values()))
-    yield from method.launches(Product(x, weight, None, call["out"], None), target)
+    yield from backend.launches(Problem(x, weight, None, call["out"], None), target)
 
 
 def _widen_ranges(call: Call, target: Target) -> Iterator[Launch]:
@@ -53,10 +53,10 @@ def _widen_ranges(call: Call, target: Target) -> Iterator[Launch]:
     yield replace(launch, faults={"BAD_ROW": bad_index(call.op, "scale_starts", "rows of scales")})
 
 
-def _row_scaled_linear(method: Method, call: Call, target: Target) -> Iterator[Launch]:
+def _row_scaled_linear(backend: Backend, call: Call, target: Target) -> Iterator[Launch]:
     x = _widened(call, target)
     yield _by_rows("scale_rows", {"x": call["x"], "scales": call["x_scale"], "out": x})
-    yield from method.launches(Product(x, call["weight"], call["bias"], call["out"], None), target)
+    yield from backend.launches(Problem(x, call["weight"], call["bias"], call["out"], None), target)
 
 
 def _tensors(call: Call) -> dict[str, Any]:

@@ -1,24 +1,23 @@
-"""The forms of the GPU's products. All are in the plan, and the counts of rows and SMs pick one."""
+"""The M buckets of a GPU's GEMM. All are in the plan, and the counts of rows and SMs pick one."""
 
 import itertools
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 from kernmill.targets import Target
-from kernmill.templates.gemm.product import Product
-from kernmill.templates.kernel import SMS, Launch
-from kernmill.templates.operands import View
-from kernmill.templates.symbolic import Size, at_most, ceil_div
+from kernmill.templates.gemm.problem import Problem
+from kernmill.templates.kernel import SMS
+from kernmill.templates.symbolic import Size, at_most
 
 T = TypeVar("T", bound=Hashable)
 
 
-class Range(NamedTuple):
-    """More than `low` rows and at most `high`. A grouped product counts the mean for an expert."""
+class MRange(NamedTuple):
+    """More than `low` rows and at most `high`. A grouped GEMM counts the mean for an expert."""
 
     low: int
     high: int | None
-    tile_rows: int = 0  # 0 leaves it to the form. The products of a sort must all agree on it.
+    block_m: int = 0  # 0 leaves it to the bucket. The GEMMs of a sort must all agree on it.
 
     def holds(self, rows: Size, experts: int = 1) -> Size:
         within = 1 if self.high is None else at_most(rows, self.high * experts)
@@ -32,10 +31,10 @@ class Range(NamedTuple):
         return f"{self.low + 1} to {self.high} rows" if self.high else f"over {self.low} rows"
 
 
-def tile_rows(ranges: Sequence[Range], rows: Size, experts: int) -> Size:
+def block_m(ranges: Sequence[MRange], rows: Size, experts: int) -> Size:
     """For the sort. It is the first range's without rows, too."""
-    least = ranges[0].tile_rows
-    return least + sum((r.tile_rows - least) * r.holds(rows, experts) for r in ranges)
+    least = ranges[0].block_m
+    return least + sum((r.block_m - least) * r.holds(rows, experts) for r in ranges)
 
 
 class Card(NamedTuple):
@@ -59,16 +58,16 @@ def by_choice(choices: Iterable[tuple[T, Card]]) -> dict[T, tuple[Card, ...]]:
     return found
 
 
-class Form(NamedTuple):
-    """A product at some counts of rows, on some cards."""
+class Bucket(NamedTuple):
+    """A GEMM problem in a range of M, on some cards."""
 
-    product: Product
-    range: Range
+    problem: Problem
+    range: MRange
     cards: tuple[Card, ...] = (Card(0, 1),)
 
     @property
     def experts(self) -> int:
-        return self.product.weight.shape[0] if self.product.groups else 1
+        return self.problem.weight.shape[0] if self.problem.groups else 1
 
     @property
     def _on_its_cards(self) -> Size:
@@ -76,39 +75,23 @@ class Form(NamedTuple):
 
     @property
     def when(self) -> Size:
-        return self.range.holds(self.product.out.rows, self.experts) * self._on_its_cards
+        return self.range.holds(self.problem.out.rows, self.experts) * self._on_its_cards
 
     @property
     def tokens(self) -> int:
         """Of a typical call."""
-        groups = self.product.groups
+        groups = self.problem.groups
         return max(1, self.range.typical * self.experts // (groups.choices if groups else 1))
 
     @property
     def sizes(self) -> str:
-        rows = f"{self.range}{' an expert' if self.product.groups else ''}"
+        rows = f"{self.range}{' an expert' if self.problem.groups else ''}"
         counts = " or ".join(str(card.sms) for card in self.cards)
         return rows if self._on_its_cards == 1 else f"{rows} on {counts} SMs"
 
-    def problem(self, kernel: str) -> str:
-        return f"{kernel}: {self.product}, {self.sizes}"
+    def tuning_key(self, kernel: str) -> str:
+        return f"{kernel}: {self.problem}, {self.sizes}"
 
 
-def forms(product: Product, ranges: Sequence[Range]) -> Iterator[Form]:
-    return (form for each in ranges if (form := Form(product, each)).when != 0)
-
-
-def sum_parts(
-    product: Product, parts: View, when: Size, splits: int = 0, bias: View | None = None
-) -> Launch:
-    """Finish a product whose K was split. Without `splits`, their count is found at run time."""
-    return Launch(
-        "gemm/sum_parts.cc.j2",
-        units=product.out.rows * ceil_div(product.n, 8 * 128),
-        args={"parts": parts, "bias": bias, "out": product.out},
-        writes=("out",),
-        constants={"n": product.n, "splits": splits},
-        team=128,
-        brief=True,
-        when=when,
-    )
+def buckets(problem: Problem, ranges: Sequence[MRange]) -> Iterator[Bucket]:
+    return (bucket for each in ranges if (bucket := Bucket(problem, each)).when != 0)

@@ -1,4 +1,4 @@
-"""How the GPU's tuned products take the weight and the activations."""
+"""How the GPU's tuned GEMMs take the weight and the activations."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -6,52 +6,52 @@ from typing import Any, NamedTuple
 from kernmill.runtime.weights.mma16 import PER_BLOCK
 from kernmill.runtime.weights.tiling import PANEL
 from kernmill.targets import Target
-from kernmill.templates.gemm.inputs import is_quantized
-from kernmill.templates.gemm.product import Product
+from kernmill.templates.gemm.problem import Problem
+from kernmill.templates.gemm.prologue import is_quantized
 from kernmill.templates.kernel import Launch, team_for, tensor_core_dtype
 from kernmill.templates.operands import Packed, View, temporary
 from kernmill.templates.symbolic import Size, ceil_div, round_up
 
-STEP = 64  # Columns of K in a block of the weight's layout.
+BLOCK_K = 64  # Columns of K in a block of the weight's layout.
 _LONGEST_EXACT_K = 1 << 16  # For a whole row's products of bytes, summed in 32 bits.
 
 
-def unmet(product: Product, target: Target) -> Iterator[str]:
-    yield from tensor_core_dtype(float_view(product))
-    if not isinstance(product.weight, Packed):
+def unmet(problem: Problem, target: Target) -> Iterator[str]:
+    yield from tensor_core_dtype(float_view(problem))
+    if not isinstance(problem.weight, Packed):
         return
-    weight, dtype = product.weight.type, float_view(product).dtype
+    weight, dtype = problem.weight.type, float_view(problem).dtype
     if weight.groups > 1 and weight.group_size % 16:
         yield f"needs a group size that is a multiple of 16, not {weight.group_size}"
     if weight.bits == 16 and weight.element != dtype:
         yield f"needs {weight.element} activations for such a weight, not {dtype}"
 
 
-def float_view(product: Product) -> View:
+def float_view(problem: Problem) -> View:
     """The operand that sets the type in which floats are multiplied."""
-    return product.out if is_quantized(product.x) else product.x
+    return problem.out if is_quantized(problem.x) else problem.x
 
 
-def is_sparse(product: Product) -> bool:
-    return isinstance(product.weight, Packed) and product.weight.type.sparse
+def is_sparse(problem: Problem) -> bool:
+    return isinstance(problem.weight, Packed) and problem.weight.type.sparse
 
 
-def byte_mode(product: Product) -> str | None:
+def byte_mode(problem: Problem) -> str | None:
     """`act_quant`, if the tensor cores multiply the codes of both operands as they lie.
 
     Otherwise quantized activations go on as the 16-bit values that their codes stand for.
     """
-    if not isinstance(product.weight, Packed) or product.bits != 8:
+    if not isinstance(problem.weight, Packed) or problem.bits != 8:
         return None
-    weight = product.weight.type
-    if product.act_quant == "fp8":
-        return "fp8" if weight.groups == 1 or weight.group_size % (2 * STEP) == 0 else None
-    return product.act_quant if weight.groups == 1 and product.k <= _LONGEST_EXACT_K else None
+    weight = problem.weight.type
+    if problem.act_quant == "fp8":
+        return "fp8" if weight.groups == 1 or weight.group_size % (2 * BLOCK_K) == 0 else None
+    return problem.act_quant if weight.groups == 1 and problem.k <= _LONGEST_EXACT_K else None
 
 
-def has_blocks(product: Product) -> bool:
-    """Whether bytes are multiplied, and their sums scaled after every 128 columns."""
-    return bool(byte_mode(product)) and not _is_row_scaled(product)
+def has_blocks(problem: Problem) -> bool:
+    """Whether bytes are multiplied, and their accumulators scaled after every 128 columns."""
+    return bool(byte_mode(problem)) and not _is_row_scaled(problem)
 
 
 class Array(NamedTuple):
@@ -64,29 +64,29 @@ class Array(NamedTuple):
     is_paired: bool  # An entry has four bits for each of two groups.
 
 
-def per_block(product: Product) -> tuple[Array, ...]:
-    return tuple(array for array in _arrays(product) if array.name in PER_BLOCK)
+def per_block(problem: Problem) -> tuple[Array, ...]:
+    return tuple(array for array in _arrays(problem) if array.name in PER_BLOCK)
 
 
-def per_group(product: Product) -> tuple[Array, ...]:
+def per_group(problem: Problem) -> tuple[Array, ...]:
     """Those that are not left to the end."""
     left_out = {*PER_BLOCK, "row_scales", "row_sums"}
-    left_out |= {"scales"} if _is_row_scaled(product) else set()
-    left_out |= {"zeros"} if byte_mode(product) else set()
-    return tuple(array for array in _arrays(product) if array.name not in left_out)
+    left_out |= {"scales"} if _is_row_scaled(problem) else set()
+    left_out |= {"zeros"} if byte_mode(problem) else set()
+    return tuple(array for array in _arrays(problem) if array.name not in left_out)
 
 
-def _arrays(product: Product) -> Iterator[Array]:
-    for part in product.weight.type.parts.values() if isinstance(product.weight, Packed) else ():
+def _arrays(problem: Problem) -> Iterator[Array]:
+    for part in problem.weight.type.parts.values() if isinstance(problem.weight, Packed) else ():
         is_paired = part.name not in PER_BLOCK and part.bits == 4
         bits, step = part.bits << is_paired, part.step << is_paired
-        is_whole = part.name not in PER_BLOCK and step >= product.k
-        entries = 1 if is_whole or step % STEP == 0 else max(2, ceil_div(STEP, step))
+        is_whole = part.name not in PER_BLOCK and step >= problem.k
+        entries = 1 if is_whole or step % BLOCK_K == 0 else max(2, ceil_div(BLOCK_K, step))
         yield Array(part.name, PANEL * entries * bits // 8, step, entries, is_paired)
 
 
-def _is_row_scaled(product: Product) -> bool:
-    weight = product.weight
+def _is_row_scaled(problem: Problem) -> bool:
+    weight = problem.weight
     return isinstance(weight, Packed) and weight.type.groups == 1 and not _has_supers(weight)
 
 
@@ -95,56 +95,56 @@ def _has_supers(weight: View | Packed) -> bool:
 
 
 class Activations(NamedTuple):
-    """x as a product reads it."""
+    """x as a GEMM reads it."""
 
     preparation: tuple[Launch, ...]
     args: dict[str, Any]
     constants: dict[str, Any]
 
 
-def activations(product: Product, target: Target) -> Activations:
-    span = product.span(STEP, longest=STEP)
+def activations(problem: Problem, target: Target) -> Activations:
+    k_chunk = problem.k_chunk(BLOCK_K, longest=BLOCK_K)
     # Without tensor cores for fp8, both operands' codes go on as 16-bit numbers, which is exact.
-    widens = byte_mode(product) == "fp8" and "fp8_mma" not in target.instructions
-    constants = product.constants(span) | {
-        "element": float_view(product).dtype,
-        "act_quant": None if widens else byte_mode(product),
-        "is_gathered": bool(product.act_quant),
-        "per_block": per_block(product),
-        "per_group": per_group(product),
-        "row_scaled": _is_row_scaled(product),
-        "is_fine": span < 32 or _has_supers(product.weight),
+    widens = byte_mode(problem) == "fp8" and "fp8_mma" not in target.instructions
+    constants = problem.constants(k_chunk) | {
+        "element": float_view(problem).dtype,
+        "act_quant": None if widens else byte_mode(problem),
+        "is_gathered": bool(problem.act_quant),
+        "per_block": per_block(problem),
+        "per_group": per_group(problem),
+        "row_scaled": _is_row_scaled(problem),
+        "is_fine": k_chunk < 32 or _has_supers(problem.weight),
     }
-    if is_sparse(product) and byte_mode(product):
+    if is_sparse(problem) and byte_mode(problem):
         constants["zero"] = 0  # The codes are made signed.
-    if not product.act_quant:
-        return Activations((), {"x": product.x}, constants)
-    launch, args = gather(product, when=1, widens=widens)
+    if not problem.act_quant:
+        return Activations((), {"x": problem.x}, constants)
+    launch, args = gather(problem, when=1, widens=widens)
     return Activations((launch,), args, constants)
 
 
-def gather(product: Product, when: Size, widens: bool = False) -> tuple[Launch, dict[str, Any]]:
+def gather(problem: Problem, when: Size, widens: bool = False) -> tuple[Launch, dict[str, Any]]:
     """Copy or quantize x to aligned rows, in the order of the tiles. Also gives the operands."""
-    rows, padded, groups = product.out.rows, round_up(product.k, STEP), product.groups
-    known = product.constants(STEP)
+    rows, padded, groups = problem.out.rows, round_up(problem.k, BLOCK_K), problem.groups
+    known = problem.constants(BLOCK_K)
     names = "k", "fanout", "act_quant", "act_group", "power_of_two"
     constants = {name: known[name] for name in names}
-    in_bytes = byte_mode(product) and not widens
-    dtype = product.quantized_dtype if in_bytes else float_view(product).dtype
+    in_bytes = byte_mode(problem) and not widens
+    dtype = problem.quantized_dtype if in_bytes else float_view(problem).dtype
     values, scales = temporary(dtype, rows * when, padded), {}
-    if has_blocks(product):
-        scales["act_scales"] = temporary("f32", ceil_div(product.k, 2 * STEP), round_up(rows, 4))
-    elif byte_mode(product):
+    if has_blocks(problem):
+        scales["act_scales"] = temporary("f32", ceil_div(problem.k, 2 * BLOCK_K), round_up(rows, 4))
+    elif byte_mode(problem):
         scales["terms"] = temporary("f32", rows, 2)
     order = groups.order if groups and groups.fanout else None
     launch = Launch(
-        "gemm/gather.cc.j2",
+        "gemm/prologue/gather.cc.j2",
         units=rows,
-        args={"x": product.x, "order": order, "values": values} | scales | product.quantizer_args(),
+        args={"x": problem.x, "order": order, "values": values} | scales | problem.quantizer_args(),
         writes=("values", *scales),
         constants=constants | {"padded": padded},
         team=team_for(padded // 4),
-        scratch=padded // 2 if product.act_quant and known["act_group"] < product.k else 0,
+        scratch=padded // 2 if problem.act_quant and known["act_group"] < problem.k else 0,
         when=when,
     )
     return launch, {"x": values, **scales}

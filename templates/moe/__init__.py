@@ -1,5 +1,5 @@
-"""Routing, and the experts' layer: a sort, two grouped products and the weighted sum."""
+"""Routing, and the experts' layer: a sort, two grouped GEMMs and the weighted sum."""
 
-from kernmill.templates.moe import lists, products, routing, sums
+from kernmill.templates.moe import combine, grouped_gemm, lists, routing
 
-KERNELS = (*routing.KERNELS, *products.KERNELS, *sums.KERNELS, *lists.KERNELS)
+KERNELS = (*routing.KERNELS, *grouped_gemm.KERNELS, *combine.KERNELS, *lists.KERNELS)

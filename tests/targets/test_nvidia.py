@@ -39,7 +39,7 @@ RUNS = [
     ("cuda-sm80", case(linear, F16, 24, 200, "sparse_fp8", act_quant="fp8", rows=(3, 40))),
     ("cuda-sm80", case(_scaled_linear, BF16, 24, 330, "block_fp8", rows=(13, 40))),
     ("cuda-sm80", case(paged_attention, BF16, 4, 1, 64, 16, DECODE, k_scale=0.7, v_scale=3.0)),
-    # K in parts of unequal length, and bytes on the tensor cores.
+    # Split-K of unequal lengths, and bytes on the tensor cores.
     ("cuda-sm80", case(linear, F16, 140, 1570, bias=True, rows=(70, 0), strided=True)),
     ("cuda-sm89", case(linear, BF16, 20, 1600, INT8, act_quant="int8", bias=True, rows=(40,))),
     ("cuda-sm89", case(fused_experts, BF16, 128, 64, FP8, act_quant="fp8", tokens=(3, 50))),

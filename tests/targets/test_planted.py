@@ -16,7 +16,7 @@ IN_ATTENTION = (
 )
 IN_GEMM = (
     "linear-bfloat16-8-1096-bias",
-    "gemm/mma_dense.h.j2",
+    "gemm/mma/dense.h.j2",
     "stored.pairs[half]",
     "stored.pairs[0]",
 )

@@ -1,0 +1,213 @@
+"""Launches the GPU's mma.sync kernels."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+from kernmill.targets import Target
+from kernmill.templates import tuning
+from kernmill.templates.gemm import epilogue, gpu, gpu_operands
+from kernmill.templates.gemm.gpu import Bucket, Card, MRange
+from kernmill.templates.gemm.gpu_operands import BLOCK_K, Activations
+from kernmill.templates.gemm.mma import fp4
+from kernmill.templates.gemm.problem import Backend, Problem
+from kernmill.templates.kernel import SMS, Launch
+from kernmill.templates.operands import Packed, temporary
+from kernmill.templates.symbolic import Size, at_most, ceil_div, div, least, most, round_up
+
+_FEW_ROWS = (MRange(0, 8, 8), MRange(8, 32, 16))
+FEW_ROWS_AN_EXPERT = (MRange(0, 4, 8), MRange(4, 16, 16))
+_MORE_ROWS, _MORE_ROWS_AN_EXPERT = MRange(32, None, 64), MRange(16, None, 64)
+_MOST_SPLITS, _SHORTEST_SPLIT = 8, 512  # Of K.
+
+
+class Gemv(NamedTuple):
+    panels: int  # Of 16 columns. More of them share each load of x, but leave fewer blocks.
+    warps: int
+    depth: int
+
+
+class Gemm(NamedTuple):
+    team: int
+    stages: int
+    stored_rows: int  # At a time.
+    padding: int  # The most 16-bit columns by which the rows of a stage are padded.
+    panels: int = 2  # Of 16 columns, for each warp.
+
+    @property
+    def columns(self) -> int:
+        return self.team // 2 * self.panels
+
+
+_GEMM = Gemm(128, 3, 64, 32)
+
+
+def _blocks_a_processor(bucket: Bucket, sms: int, panels: int) -> int:
+    """At least, for a grouped GEMM: one token may meet as few as eight experts."""
+    return ceil_div(ceil_div(bucket.problem.n, 16 * panels) * min(bucket.experts, 8), sms)
+
+
+def _is_narrow(bucket: Bucket, shape: Gemv) -> bool:
+    return bucket.problem.bits < 4 and shape.depth > 1 and bucket.range.block_m == 8
+
+
+def _words(problem: Problem) -> int:
+    """About how many of a lane's registers the codes of a K block take."""
+    if not isinstance(problem.weight, Packed):
+        return problem.bits
+    if problem.act_quant in fp4.MODES:
+        return 18  # Two blocks, with their scales.
+    return 8 if problem.weight.type.sparse else problem.weight.type.low_bits
+
+
+def _margin(problem: Problem, shape: Gemv, target: Target) -> int:
+    """Registers for what is more than codes of 4 or 8 bits and scales. Hopper's rule was timed."""
+    if "wgmma" in target.instructions:
+        return 0
+    others = len(gpu_operands.per_group(problem)[1:]) + (problem.bits % 4 > 0)
+    return 2 * others * shape.depth * shape.panels + 8 * (others > 0)
+
+
+def _room(bucket: Bucket, shape: Gemv, target: Target) -> int:
+    """The blocks that a multiprocessor's registers hold, by an estimate of a thread's needs."""
+    octets, codes = bucket.range.block_m // 8, shape.panels * _words(bucket.problem)
+    rest = (1 if _is_narrow(bucket, shape) else shape.depth) * (2 * shape.panels + 8 * octets)
+    rest += _margin(bucket.problem, shape, target)
+    registers = round_up(44 + shape.depth * codes + rest + 4 * shape.panels * octets, 8)
+    return 4 * (512 // registers) // shape.warps
+
+
+def _gemv_rule(bucket: Bucket, target: Target, sms: int) -> Gemv:
+    """As many warps as let all blocks run at once, since a second wave would be a thin one."""
+    problem, per_processor = bucket.problem, partial(_blocks_a_processor, bucket, sms)
+    # Two panels share their loads of x, unless that leaves the processors unevenly loaded.
+    panels = 2 if 2 * per_processor(2) <= 1.15 * per_processor(1) else 1
+    is_light = problem.bits == 8 and bucket.range.block_m == 8 and not problem.groups
+    if gpu_operands.is_sparse(problem):
+        rule = Gemv(panels, 8, 2)
+    elif problem.bits == 16 or is_light:  # Loading x is a small part of the work.
+        rule = Gemv(1, 8, 2)
+    else:
+        sizes = [(16, 2)] * (problem.bits < 4) + [(16, 1), (8, 2), (8, 1), (4, 2), (4, 1)]
+        shapes = (Gemv(panels, *size) for size in sizes + [(2, 2)] * (problem.bits < 8))
+        fitting = (each for each in shapes if _room(bucket, each, target) >= per_processor(panels))
+        rule = next(fitting, Gemv(panels, 4, 1))
+    return rule._replace(warps=min(rule.warps, ceil_div(problem.k, BLOCK_K * rule.depth)))
+
+
+def _gemv_smem(bucket: Bucket, shape: Gemv) -> int:
+    return 4 * shape.warps * bucket.range.block_m * (16 * shape.panels + 4)
+
+
+def _gemv_shapes(bucket: Bucket, target: Target) -> Iterator[tuple[Gemv, Card]]:
+    """A tuned shape serves every card."""
+    problem = bucket.problem
+    others = (
+        Gemv(panels, warps, depth)
+        for panels, warps, depth in itertools.product((1, 2, 4), (2, 4, 8, 16), (1, 2))
+        if panels * depth * problem.bits <= 64
+        if _room(bucket, Gemv(panels, warps, depth), target)
+        if _gemv_smem(bucket, Gemv(panels, warps, depth)) <= target.shared_bytes
+    )
+    rule = _gemv_rule(bucket, target, target.processors)
+    shape = tuning.choose(bucket.tuning_key("GEMV"), rule, others, tokens=bucket.tokens)
+    for card in gpu.cards(target):
+        yield _gemv_rule(bucket, target, card.sms) if shape == rule else shape, card
+
+
+def gemvs(buckets: Iterable[Bucket], x: Activations, target: Target) -> Iterator[Launch]:
+    for bucket in buckets:
+        for shape, cards in gpu.by_choice(_gemv_shapes(bucket, target)).items():
+            yield _gemv(bucket._replace(cards=cards), x, shape, target)
+
+
+def _gemv(bucket: Bucket, x: Activations, shape: Gemv, target: Target) -> Launch:
+    problem, blocks = bucket.problem, _blocks_a_processor(bucket, bucket.cards[0].sms, shape.panels)
+    prefetches = problem.bits < 16 and not problem.groups and blocks * shape.warps <= 16
+    prefetches &= "bulk_prefetch" in target.instructions and not fp4.applies(problem, target)
+    constants = {
+        "resident": max(1, min(blocks, _room(bucket, shape, target))),
+        "looks_ahead": prefetches,
+        "is_narrow": _is_narrow(bucket, shape),
+    }
+    return gemv_launch(bucket, x, shape, constants)
+
+
+def gemv_launch(
+    bucket: Bucket, x: Activations, shape: Gemv, constants: Mapping[str, Any], twins: int = 1
+) -> Launch:
+    problem, block_m = bucket.problem, bucket.range.block_m
+    return Launch(
+        "gemm/mma/gemv.cc.j2",
+        units=problem.tiles(block_m) * ceil_div(problem.n, 16 * shape.panels * twins),
+        args=x.args | problem.args(),
+        writes=("out",),
+        constants={**x.constants, **constants, **shape._asdict(), "block_m": block_m},
+        team=32 * shape.warps,
+        scratch=_gemv_smem(bucket, shape),
+        when=bucket.when,
+        form=f"GEMV for {bucket.sizes}",
+    )
+
+
+def _splits(problem: Problem, tiles: Size, columns: int, target: Target) -> Size:
+    """Of K, to give each multiprocessor two blocks. Beside wgmma, this GEMM has only odd cases."""
+    possible = min(_MOST_SPLITS, problem.k // _SHORTEST_SPLIT)
+    if problem.groups or "wgmma" in target.instructions or possible < 2:
+        return 1
+    if ceil_div(problem.n, columns) > target.processors:
+        return 1
+    return most(1, least(div(2 * SMS, most(tiles, 1)), possible))
+
+
+def gemm(bucket: Bucket, x: Activations, shape: Gemm, target: Target) -> Iterator[Launch]:
+    problem, block_m = bucket.problem, bucket.range.block_m
+    tiles = problem.tiles(block_m) * ceil_div(problem.n, shape.columns)
+    splits = _splits(problem, tiles, shape.columns, target)
+    is_split = at_most(2, splits) * bucket.when
+    sizes = problem.out.rows * is_split, splits, round_up(problem.n, 8)
+    partials = None if is_split == 0 else temporary("f32", *sizes)
+    staged = shape.stages * block_m * 2 * (BLOCK_K + shape.padding)
+    constants = x.constants | {"block_m": block_m} | shape._asdict()
+    if (
+        target.device == "cuda" and constants["k_chunk"] < BLOCK_K
+    ):  # Two sets of accumulators would spill.
+        constants["is_fine"] = True
+    yield Launch(
+        "gemm/mma/gemm.cc.j2",
+        units=tiles * splits,
+        args=x.args | problem.args() | {"partials": partials},
+        writes=("out", "partials"),
+        constants=constants,
+        team=shape.team,
+        scratch=max(staged, 4 * shape.stored_rows * (shape.columns + 4)),
+        when=bucket.when,
+        form=f"GEMM for {bucket.sizes}",
+    )
+    if partials:
+        yield epilogue.reduce_split_k(problem, partials, is_split, bias=problem.bias)
+
+
+def _unmet(problem: Problem, target: Target) -> Iterator[str]:
+    if not fp4.applies(problem, target):
+        yield from gpu_operands.unmet(problem, target)
+
+
+def _launches(problem: Problem, target: Target) -> Iterator[Launch]:
+    in_fp4 = fp4.applies(problem, target)
+    x = fp4.activations(problem) if in_fp4 else gpu_operands.activations(problem, target)
+    yield from x.preparation
+    few = FEW_ROWS_AN_EXPERT if problem.groups else _FEW_ROWS
+    yield from gemvs(gpu.buckets(problem, few), x, target)
+    more = _MORE_ROWS_AN_EXPERT if problem.groups else _MORE_ROWS
+    for bucket in gpu.buckets(problem, [more]):
+        yield from gemm(bucket, x, _GEMM, target)
+
+
+BACKEND = Backend(
+    _launches,
+    partial(gpu.block_m, (*FEW_ROWS_AN_EXPERT, _MORE_ROWS_AN_EXPERT)),
+    _unmet,
+    arranges=fp4.applies,
+)
