@@ -1,12 +1,13 @@
-"""Attention over a KV cache. The ops are layouts and options of the same skeletons."""
+"""Attention over a KV cache. The ops are layouts and options of the same kernels."""
 
 from collections.abc import Iterator
 from functools import partial
 
 from kernmill.targets import Target
-from kernmill.templates.attention import cpu, mma, waves, wgmma
+from kernmill.templates.attention import cpu, mma, sm90
+from kernmill.templates.attention.config import Config, Shape
 from kernmill.templates.attention.launches import attention, shape_of
-from kernmill.templates.attention.skeleton import Shape, Skeleton
+from kernmill.templates.attention.mma import hip
 from kernmill.templates.kernel import (
     SMS,
     Call,
@@ -21,9 +22,9 @@ from kernmill.templates.operands import View
 from kernmill.templates.symbolic import ceil_div, round_up
 
 
-def _plain(shape: Shape, target: Target) -> Skeleton:
+def _plain(shape: Shape, target: Target) -> Config:
     wanted = 64 if target.device == "cpu" else 64 + 16 * SMS
-    return Skeleton("attention/plain.cc.j2", 1, wanted_units=wanted)
+    return Config("attention/plain.cc.j2", 1, wanted_units=wanted)
 
 
 def _for_simd(call: Call, target: Target) -> Iterator[str]:
@@ -41,17 +42,17 @@ def _for_mma(call: Call, target: Target) -> Iterator[str]:
     yield from mma.unmet(shape_of(call), target)
 
 
-def _for_waves(call: Call, target: Target) -> Iterator[str]:
+def _for_hip(call: Call, target: Target) -> Iterator[str]:
     yield from tensor_core_dtype(call["q"])
-    yield from waves.unmet(shape_of(call), target)
+    yield from hip.unmet(shape_of(call), target)
 
 
 def _attention_kernels(op: str) -> Iterator[Kernel]:
-    yield Kernel(op, "vector", "tuned", partial(attention, cpu.skeleton), "cpu", _for_vector)
-    yield Kernel(op, "wgmma", "tuned", partial(attention, wgmma.skeleton), "cuda", wgmma.unmet)
-    yield Kernel(op, "mma", "tuned", partial(attention, mma.skeleton), "cuda", _for_mma)
-    yield Kernel(op, "mma", "tuned", partial(attention, waves.skeleton), "hip", _for_waves)
-    yield Kernel(op, "simd", "portable", partial(attention, cpu.skeleton), "cpu", _for_simd)
+    yield Kernel(op, "vector", "tuned", partial(attention, cpu.config), "cpu", _for_vector)
+    yield Kernel(op, "wgmma", "tuned", partial(attention, sm90.config), "cuda", sm90.unmet)
+    yield Kernel(op, "mma", "tuned", partial(attention, mma.config), "cuda", _for_mma)
+    yield Kernel(op, "mma", "tuned", partial(attention, hip.config), "hip", _for_hip)
+    yield Kernel(op, "simd", "portable", partial(attention, cpu.config), "cpu", _for_simd)
     yield Kernel(op, "plain", "portable", partial(attention, _plain))
 
 
@@ -75,7 +76,7 @@ def _merge(heads_first: bool, call: Call, target: Target) -> Iterator[Launch]:
 
 def _vertical_slash(call: Call, target: Target) -> Iterator[Launch]:
     yield Launch(
-        "attention/vertical_slash.cc.j2",
+        "attention/variants/vertical_slash.cc.j2",
         units=ceil_div(call["block_count"].size, 1 if target.device == "cpu" else 64),
         args={name: value for name, value in call.args.items() if name != "causal"},
         writes=call.writes,

@@ -1,4 +1,4 @@
-"""Turns a call of attention and a skeleton into launches."""
+"""Turns a call of attention and a kernel's config into launches."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from kernmill.targets import Target
 from kernmill.templates import kv_cache
-from kernmill.templates.attention.skeleton import MOST_SPLITS, Shape, Skeleton
+from kernmill.templates.attention.config import MOST_SPLITS, Config, Shape
 from kernmill.templates.kernel import Call, Launch, bad_index, team_for
 from kernmill.templates.operands import View, temporary
 from kernmill.templates.symbolic import Size, at_most, ceil_div, div, least, most, round_up
@@ -34,7 +34,7 @@ class _Sparsity(NamedTuple):
 class _Cuts(NamedTuple):
     units: Size
     splits: Size  # Of a sequence's keys, at most.
-    parts: Size  # The splits of all tokens, at most.
+    partials: Size  # The splits of all tokens, at most.
     args: dict[str, Size]
 
 
@@ -76,72 +76,74 @@ def _sparsity(call: Call) -> _Sparsity | None:
     return _Sparsity(stride, block, local, step, call["rank"])
 
 
-def _cuts(call: Call, shape: Shape, skeleton: Skeleton) -> _Cuts:
+def _cuts(call: Call, shape: Shape, config: Config) -> _Cuts:
     tokens, seqs, table = call["q"].shape[0], call["seq_lens"].shape[0], call["block_table"]
     keys = (table.shape[1] if table else call["k_cache"].shape[0]) * shape.block_size
-    across = shape.kv_heads // skeleton.heads_together
-    tiles_a_token = ceil_div(shape.group, skeleton.tile_rows)
-    limit = least(skeleton.most_splits, MOST_SPLITS)
-    possible = least(ceil_div(keys, skeleton.shortest_split), limit)
-    if skeleton.balanced:
-        wave = most(1, div(skeleton.wanted_units, across * tiles_a_token))
+    across = shape.kv_heads // config.heads_together
+    tiles_a_token = ceil_div(shape.group, config.block_m)
+    limit = least(config.most_splits, MOST_SPLITS)
+    possible = least(ceil_div(keys, config.shortest_split), limit)
+    if config.balanced:
+        wave = most(1, div(config.wanted_units, across * tiles_a_token))
         # A few sequences more would make a thin second wave. Long ones are split to fill it.
         wanted = wave * (1 + at_most(wave + 1, tokens) * at_most(3 * tokens, 4 * wave))
         splits = most(1, least(wanted, possible))
-        parts = least(tokens * splits, tokens + wanted)
+        partials = least(tokens * splits, tokens + wanted)
         return _Cuts(
-            parts * tiles_a_token * across, splits, parts, {"wave": wave, "wanted": wanted}
+            partials * tiles_a_token * across, splits, partials, {"wave": wave, "wanted": wanted}
         )
     tiles = spared = tokens * tiles_a_token
-    if shape.mixed:  # However the tokens are shared out, and with padding: see stretches.h.j2.
-        tiles = div(tokens * shape.group, skeleton.tile_rows) + seqs + 1
+    if (
+        shape.mixed
+    ):  # However the tokens are shared out, and with padding: see scheduler/varlen.h.j2.
+        tiles = div(tokens * shape.group, config.block_m) + seqs + 1
         spared = tiles + seqs if call["query_counts"] else tiles
-    splits = most(1, least(div(skeleton.wanted_units, most(tiles * across, 1)), possible))
+    splits = most(1, least(div(config.wanted_units, most(tiles * across, 1)), possible))
     args = {"tiles": spared}
-    if skeleton.gathered_rows and not call["k_new"]:  # Whose heads lie otherwise than a cache's.
-        for_decode = least(ceil_div(4 * skeleton.wanted_units, most(seqs, 1)), possible)
+    if config.gathered_rows and not call["k_new"]:  # Whose heads lie otherwise than a cache's.
+        for_decode = least(ceil_div(4 * config.wanted_units, most(seqs, 1)), possible)
         splits = most(splits, for_decode * at_most(tokens, seqs))
-        args["gathers"] = at_most(skeleton.wanted_units, seqs * splits)  # If enough units remain.
+        args["gathers"] = at_most(config.wanted_units, seqs * splits)  # If enough units remain.
     return _Cuts(spared * across * splits, splits, tokens * splits, args)
 
 
 def attention(
-    choose: Callable[[Shape, Target], Skeleton], call: Call, target: Target
+    choose: Callable[[Shape, Target], Config], call: Call, target: Target
 ) -> Iterator[Launch]:
     shape, tokens = shape_of(call), call["q"].shape[0]
-    skeleton = choose(shape, target)
+    config = choose(shape, target)
 
-    cuts = _cuts(call, shape, skeleton)
+    cuts = _cuts(call, shape, config)
     is_split = at_most(2, cuts.splits)
-    parts = cuts.parts * shape.heads * is_split
+    partials = cuts.partials * shape.heads * is_split
     outputs = {
         **{name: call[name] for name in ("sinks", "out", "lse")},
-        "parts": temporary("f32", parts, round_up(shape.value_size, 8)),
-        "part_lses": temporary("f32", parts),
-        "spans": temporary("i32", tokens, 2) if skeleton.balanced else None,
+        "partials": temporary("f32", partials, round_up(shape.value_size, 8)),
+        "partial_lses": temporary("f32", partials),
+        "split_ranges": temporary("i32", tokens, 2) if config.balanced else None,
         "splits": cuts.splits,
     }
     masks = {"causal": call["causal"] is not False, "top_left": bool(call["top_left"])}
     constants = {**shape._asdict(), **masks, "sparsity": _sparsity(call)}
     units, args = cuts.units, _inputs(call, shape) | cuts.args
-    if skeleton.blocks:
-        units, claimed = least(units, skeleton.blocks), {"claimed": temporary("i32", 1)}
+    if config.blocks:
+        units, claimed = least(units, config.blocks), {"claimed": temporary("i32", 1)}
         args |= claimed | {"all_units": cuts.units, "blocks": units}
-        more = 1 - at_most(cuts.units, skeleton.blocks)
-        yield Launch("attention/reset.cc.j2", 1, claimed, writes=("claimed",), when=more)
+        more = 1 - at_most(cuts.units, config.blocks)
+        yield Launch("attention/scheduler/reset.cc.j2", 1, claimed, writes=("claimed",), when=more)
     yield Launch(
-        skeleton.template,
+        config.template,
         units=units,
         args=args | outputs,
-        writes=("out", "lse", "parts", "part_lses", "spans", "claimed"),
-        constants=constants | skeleton._asdict() | dict(skeleton.constants),
+        writes=("out", "lse", "partials", "partial_lses", "split_ranges", "claimed"),
+        constants=constants | config._asdict() | dict(config.constants),
         faults={
             fault: bad_index(call.op, name, expected)
             for name, (fault, expected) in _FAULTS.items()
             if call[name]
         },
-        team=skeleton.team,
-        scratch=skeleton.scratch,
+        team=config.team,
+        scratch=config.scratch,
         form="prefill and mixed batches" if shape.mixed else "decode",
     )
     yield Launch(

@@ -19,8 +19,8 @@ from kernmill._conformance.cases.moe import fused_experts
 from kernmill._conformance.checks.gpu import instructions
 from kernmill._conformance.runner import Mismatch
 from kernmill.targets import TARGETS, amd
-from kernmill.templates.attention import waves
-from kernmill.templates.attention.skeleton import Shape
+from kernmill.templates.attention.config import Shape
+from kernmill.templates.attention.mma import hip
 
 DECODE, MIXED = Named("decode", [[300, 0, 17]]), Named("mixed", [[(1, 140), (35, 36)]])
 W8A8 = {"act_quant": "int8", "rows": (3, 20, 70)}  # One tile of the GEMV, both, and the GEMM.
@@ -115,5 +115,5 @@ def test_attention_fits_shared_memory_for_every_usual_head(target):
     heads = [(size, size, "rows") for size in range(8, 513, 8)] + [(576, 512, "latent")]
     for (*sizes, layout), mixed, dtype in itertools.product(heads, (False, True), ("f16", "fp8")):
         shape = Shape(32, 1, *sizes, 16, mixed, dtype, layout)
-        assert not list(waves.unmet(shape, target)), shape
-        assert waves.skeleton(shape, target).team % target.warp == 0
+        assert not list(hip.unmet(shape, target)), shape
+        assert hip.config(shape, target).team % target.warp == 0

@@ -29,7 +29,7 @@ from kernmill.runtime.artifact.manifest import SMS
 from kernmill.runtime.expr import evaluate
 from kernmill.targets import TARGETS, nvidia
 from kernmill.templates.attention import mma
-from kernmill.templates.attention.skeleton import Shape
+from kernmill.templates.attention.config import Shape
 from kernmill.templates.symbolic import to_expr
 
 DECODE, MIXED = Named("decode", [[300, 0, 17]]), Named("mixed", [[(1, 140), (35, 36)]])
@@ -116,7 +116,7 @@ def test_attention_fits_every_chip_with_heads_of_up_to_512_and_mla(target):
     for (key, value, layout), mixed, cached in itertools.product(heads, (0, 1), ("bf16", "fp8")):
         shape = Shape(32, 1, key, value, 16, mixed, cached, layout)
         assert not list(mma.unmet(shape, target))
-        assert mma.skeleton(shape, target).scratch < target.shared_bytes
+        assert mma.config(shape, target).scratch < target.shared_bytes
 
 
 def test_heads_too_long_for_shared_memory_get_the_reason():

@@ -10,9 +10,9 @@ from kernmill.templates import render
 pytestmark = pytest.mark.targets
 IN_ATTENTION = (
     SLICE["decode"],
-    "attention/cpu_few_rows.h.j2",
-    "weights[first + j]",
-    "weights[first]",
+    "attention/cpu/decode.h.j2",
+    ".p[first + j]",
+    ".p[first]",
 )
 IN_GEMM = (
     "linear-bfloat16-8-1096-bias",

@@ -21,7 +21,7 @@ _ON_MATRICES = {
     "avx512": {"i8": "tdpbsud", "bf16": "tdpbf16ps"},
     "neon": {"i8": "usmmla", "bf16": "bfmmla"},
 }
-_MULTIPLYING = re.compile(r"(gemm_cpu_gemm|attention_cpu|attention_cpu_split)_[0-9a-f]{10}")
+_MULTIPLYING = re.compile(r"(gemm_cpu_gemm|attention_cpu_flash|attention_cpu_x_split)_[0-9a-f]{10}")
 _SHORT_OF_REGISTERS = ("x86-avx2",)  # With 16, some of its loops are fastest when they spill.
 
 

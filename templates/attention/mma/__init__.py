@@ -8,22 +8,22 @@ from typing import Any, NamedTuple
 from kernmill.runtime.dtypes import DTYPES
 from kernmill.targets import Target
 from kernmill.templates import tuning
-from kernmill.templates.attention.skeleton import Shape, Skeleton
+from kernmill.templates.attention.config import Config, Shape
 from kernmill.templates.kernel import SMS
 from kernmill.templates.symbolic import round_up
 
 _WARP_COLUMNS = 320  # Of a key and a value together. With more, a warp's registers may spill.
 
 
-class Ring(NamedTuple):
+class Pipeline(NamedTuple):
     keys: int  # In a stage.
     stages: int
 
 
 def layout_unmet(shape: Shape) -> Iterator[str]:
     if shape.layout == "split":
-        if shape.block_size % (piece := 16 // _element(shape)):
-            yield f"needs {shape.cache_dtype} blocks of a multiple of {piece} keys"
+        if shape.block_size % (chunk := 16 // _element(shape)):
+            yield f"needs {shape.cache_dtype} blocks of a multiple of {chunk} keys"
         if shape.is_wide:
             yield "needs heads of at most 256"
 
@@ -38,18 +38,18 @@ class Cut(NamedTuple):
     """Warps share out a tile's rows and a head's columns. Those left over share out its keys."""
 
     shape: Shape
-    ring: Ring
+    pipeline: Pipeline
     warps: int = 4
     row_warps: int = 1
     column_warps: int = 1
 
     @property
     def scratch(self) -> int:
-        return self.scratch_for(shares=self.warps // self.column_warps)
+        return self.smem_for(shares=self.warps // self.column_warps)
 
-    def scratch_for(self, shares: int) -> int:
+    def smem_for(self, shares: int) -> int:
         """The stages and partial products, whose room later holds `shares` of results to merge."""
-        shape, (keys, stages), padded = self.shape, self.ring, self.padded
+        shape, (keys, stages), padded = self.shape, self.pipeline, self.padded
         held, element = padded[:1] if shape.layout == "latent" else padded, _element(shape)
         stage = keys * sum(round_up(element * size, 128) for size in held) + 1024
         products = 64 * self.warps * keys * (self.column_warps > 1)
@@ -57,8 +57,10 @@ class Cut(NamedTuple):
 
     @property
     def padded(self) -> list[int]:
-        span = 32 // _element(self.shape) * self.column_warps
-        return [round_up(size, span) for size in (self.shape.head_size, self.shape.value_size)]
+        load_width = 32 // _element(self.shape) * self.column_warps
+        return [
+            round_up(size, load_width) for size in (self.shape.head_size, self.shape.value_size)
+        ]
 
     def fits(self, target: Target) -> bool:
         return self.scratch + 1024 <= target.shared_bytes  # The rest is for static variables.
@@ -66,16 +68,16 @@ class Cut(NamedTuple):
     def resident(self, target: Target) -> int:
         return min(12 // self.warps, target.shared_bytes // (self.scratch + 2048))
 
-    def skeleton(self, resident: int, scratch: int, constants: Mapping[str, Any]) -> Skeleton:
+    def config(self, resident: int, scratch: int, constants: Mapping[str, Any]) -> Config:
         fewest_copied = 16 if self.shape.layout == "split" else 8
-        own = self.ring._asdict() | {
+        own = self.pipeline._asdict() | {
             "row_warps": self.row_warps,
             "column_warps": self.column_warps,
-            "copied_keys": max(self.ring.keys // self.warps, fewest_copied),
+            "copied_keys": max(self.pipeline.keys // self.warps, fewest_copied),
         }
-        return Skeleton(
-            "attention/mma.cc.j2",
-            tile_rows=16 * self.row_warps,
+        return Config(
+            "attention/mma/flash.cc.j2",
+            block_m=16 * self.row_warps,
             wanted_units=resident * SMS,
             shortest_split=128,
             balanced=not self.shape.mixed,
@@ -95,38 +97,42 @@ def _cuts(shape: Shape, target: Target) -> Iterator[Cut]:
     is_small = max(shape.head_size, shape.value_size) <= 128
     if shape.is_wide:
         if shape.layout == "latent" and (shape.mixed or shape.group > 16):
-            yield from (cut(Ring(keys, 2), 8, row_warps=2, column_warps=4) for keys in (64, 32))
-        yield cut(Ring(32, 2), column_warps=4)
+            yield from (cut(Pipeline(keys, 2), 8, row_warps=2, column_warps=4) for keys in (64, 32))
+        yield cut(Pipeline(32, 2), column_warps=4)
         if columns <= 4 * _WARP_COLUMNS:
-            yield cut(Ring(32, 1), column_warps=4)
+            yield cut(Pipeline(32, 1), column_warps=4)
     elif columns > _WARP_COLUMNS:
         rows, parts = (4, 2) if shape.mixed else (1, 4)
-        yield cut(Ring(32, 2), rows * parts, row_warps=rows, column_warps=parts)
+        yield cut(Pipeline(32, 2), rows * parts, row_warps=rows, column_warps=parts)
     elif shape.mixed:
         # With longer heads, 64 keys may spill. Hopper's choice was timed.
         if is_small and (columns <= 128 or "wgmma" in target.instructions):
-            yield cut(Ring(64, 2), row_warps=4)
-        yield cut(Ring(32, 2), row_warps=4)
+            yield cut(Pipeline(64, 2), row_warps=4)
+        yield cut(Pipeline(32, 2), row_warps=4)
     else:
         keys = 128 // _element(shape) if is_small else 64
-        if (deep := cut(Ring(keys, 3))).resident(target) > 1:
+        if (deep := cut(Pipeline(keys, 3))).resident(target) > 1:
             yield deep
-        yield cut(Ring(keys, 2))
+        yield cut(Pipeline(keys, 2))
 
 
 def _tuned(rule: Cut, target: Target) -> Cut:
-    rings = map(Ring._make, itertools.product((64, 128), (2, 3, 4)))
-    others = {ring: cut for ring in rings if (cut := Cut(rule.shape, ring)).resident(target)}
-    ring = tuning.choose(f"decode: {rule.shape}", rule.ring, others, tokens=32, length=2048)
-    return others.get(ring, rule)
+    pipelines = map(Pipeline._make, itertools.product((64, 128), (2, 3, 4)))
+    others = {
+        pipeline: cut
+        for pipeline in pipelines
+        if (cut := Cut(rule.shape, pipeline)).resident(target)
+    }
+    pipeline = tuning.choose(f"decode: {rule.shape}", rule.pipeline, others, tokens=32, length=2048)
+    return others.get(pipeline, rule)
 
 
-def skeleton(shape: Shape, target: Target) -> Skeleton:
+def config(shape: Shape, target: Target) -> Config:
     cut = next(cut for cut in _cuts(shape, target) if cut.fits(target))
     if not (shape.is_wide or shape.mixed):
         cut = _tuned(cut, target)
     resident = max(1, cut.resident(target))
-    return cut.skeleton(resident, cut.scratch, _launch_bounds(shape, resident, target))
+    return cut.config(resident, cut.scratch, _launch_bounds(shape, resident, target))
 
 
 def _launch_bounds(shape: Shape, resident: int, target: Target) -> dict[str, int]:

@@ -4,14 +4,14 @@ from collections.abc import Iterator
 
 from kernmill.targets import Target
 from kernmill.templates import tuning
+from kernmill.templates.attention.config import Config, Shape
 from kernmill.templates.attention.launches import shape_of
-from kernmill.templates.attention.skeleton import Shape, Skeleton
 from kernmill.templates.kernel import SMS, Call, hopper, tensor_core_dtype
 from kernmill.templates.symbolic import round_up
 
 
 def _shares_columns(shape: Shape) -> bool:
-    """MLA's sums are too wide for one warpgroup, and its values fit only as part of its keys."""
+    """MLA's accumulators need two warpgroups, and its values fit only as part of its keys."""
     fits = round_up(shape.value_size, 128) <= round_up(shape.head_size, 64)
     return shape.is_wide and shape.layout == "latent" and fits
 
@@ -28,7 +28,7 @@ def unmet(call: Call, target: Target) -> Iterator[str]:
         yield "needs heads of at most 256, unless values are the start of their keys"
 
 
-def skeleton(shape: Shape, target: Target) -> Skeleton:
+def config(shape: Shape, target: Target) -> Config:
     head, value = round_up(shape.head_size, 64), round_up(shape.value_size, 64)
     if shares_columns := _shares_columns(shape):
         rows, keys, value = 64, 32, 0
@@ -38,8 +38,8 @@ def skeleton(shape: Shape, target: Target) -> Skeleton:
     rest, stage = 2 * rows * head + 1024, 2 * keys * (head + value)
     stages = min(4, (target.shared_bytes - rest) // stage)
     constants = {"keys": keys, "stages": stages, "resident": 1, "shares_columns": shares_columns}
-    return Skeleton(
-        "attention/wgmma.cc.j2",
+    return Config(
+        "attention/sm90/wgmma.cc.j2",
         rows,
         wanted_units=SMS,
         blocks=SMS,

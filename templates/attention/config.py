@@ -31,17 +31,17 @@ class Shape(NamedTuple):
         return max(self.head_size, self.value_size) > 256
 
 
-class Skeleton(NamedTuple):
-    """See work.h.j2."""
+class Config(NamedTuple):
+    """See scheduler/work.h.j2."""
 
     template: str
-    tile_rows: int
+    block_m: int
     heads_together: int = 1  # KV heads in a unit.
     gathered_rows: int = 0  # In a mixed batch, a unit of so few rows may take all KV heads.
     wanted_units: Size = 64  # Keys are split until there are about this many.
     most_splits: Size = MOST_SPLITS
     shortest_split: int = 256
-    balanced: bool = False  # Decode on a GPU: see balance.h.j2.
+    balanced: bool = False  # Decode on a GPU: see scheduler/balance.h.j2.
     blocks: Size = 0  # If not 0, at most so many GPU blocks stay, and claim unit after unit.
     team: int = 32
     scratch: int = 0
