@@ -14,7 +14,7 @@ from torch import Tensor
 from kernmill.distributed import _gpu_memory, _host_memory
 from kernmill.errors import ArgumentError, Error
 from kernmill.runtime.call import status
-from kernmill.templates.collectives import MOST_RANKS
+from kernmill.templates.comm import MOST_RANKS
 
 
 class _Unshared(Exception):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kernmill.distributed import _link
 from kernmill.runtime.drivers import cuda, devices
-from kernmill.templates.collectives import GEOMETRY
+from kernmill.templates.comm import GEOMETRY
 
 REGION_BYTES, HANDLE_BYTES = GEOMETRY["cuda"].region_bytes, 64
 _ENABLE_PEER_ACCESS = 1

@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 from torch import Tensor
 
 from kernmill.distributed import _link
-from kernmill.templates.collectives import GEOMETRY
+from kernmill.templates.comm import GEOMETRY
 
 _REGION, _ROSTER = GEOMETRY["cpu"].region_bytes, mmap.PAGESIZE
 

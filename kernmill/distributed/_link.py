@@ -1,4 +1,4 @@
-"""What the kernels know of a group: `Link` in templates/collectives/exchange.h.j2."""
+"""What the kernels know of a group: `Link` in templates/comm/exchange.h.j2."""
 
 from collections.abc import Sequence
 

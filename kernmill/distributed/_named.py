@@ -17,7 +17,7 @@ from torch import Tensor
 from kernmill.distributed import _link
 from kernmill.distributed._host_memory import HostMemory, offered
 from kernmill.errors import ArgumentError, Error
-from kernmill.templates.collectives import MOST_RANKS
+from kernmill.templates.comm import MOST_RANKS
 
 _T = TypeVar("_T")
 

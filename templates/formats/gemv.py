@@ -1,4 +1,4 @@
-"""Launches the products that read an engine's weight where it lies."""
+"""Launches the GEMVs that read an engine's weight where it lies."""
 
 import math
 from collections.abc import Iterator

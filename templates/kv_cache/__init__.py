@@ -10,7 +10,7 @@ from kernmill.templates.operands import temporary
 from kernmill.templates.symbolic import Size, ceil_div, most, round_up
 
 _TEAM, _SPLIT_TOKENS = 256, 16
-_CONVERTED_SPAN, _COPIED_SPAN = 4096, 4096
+_CONVERTED_SEGMENT, _COPIED_SEGMENT = 4096, 4096
 
 
 def scales(call: Call, kv_heads: int) -> dict[str, Any]:
@@ -29,11 +29,13 @@ def _bad_slot(call: Call) -> dict[str, str]:
     return {"BAD_SLOT": bad_index(call.op, "slots", "-1 or a slot of the cache")}
 
 
-def _crews(tokens: Size, crew: int, target: Target) -> tuple[dict[str, Any], dict[str, Any]]:
+def _by_tokens(
+    tokens: Size, threads_per_token: int, target: Target
+) -> tuple[dict[str, Any], dict[str, Any]]:
     """A launch's grid and constants, for tokens.h.j2. A block for each short token is slow."""
     on_gpu = target.device != "cpu"
-    in_unit = max(1, _TEAM // crew) if on_gpu else 1
-    grid = {"units": ceil_div(tokens, in_unit), "team": in_unit * crew, "brief": True}
+    in_unit = max(1, _TEAM // threads_per_token) if on_gpu else 1
+    grid = {"units": ceil_div(tokens, in_unit), "team": in_unit * threads_per_token, "brief": True}
     return grid, {"tokens": in_unit, "looks_ahead": on_gpu}
 
 
@@ -42,12 +44,12 @@ def _write(call: Call, target: Target) -> Iterator[Launch]:
     sizes = {"kv_heads": kv_heads, "head_size": head_size, "block_size": block_size}
     sizes["value_size"] = size
     along = members_along(max(head_size, size))
-    grid, crews = _crews(tokens, round_up(min(kv_heads * along, 512), 32), target)
+    grid, by_tokens = _by_tokens(tokens, round_up(min(kv_heads * along, 512), 32), target)
     yield Launch(
         "kv_cache/write.cc.j2",
         args={**call.args, **scales(call, kv_heads)},
         writes=call.writes,
-        constants={**sizes, **crews, "along": along, "skips_negatives": call.op != "write_kv"},
+        constants={**sizes, **by_tokens, "along": along, "skips_negatives": call.op != "write_kv"},
         faults=_bad_slot(call),
         work=kv_heads * (head_size + size),
         **grid,
@@ -72,12 +74,12 @@ def _write_split(call: Call, target: Target) -> Iterator[Launch]:
 
 def _write_scaled_latent(call: Call, target: Target) -> Iterator[Launch]:
     tokens, width = call["latent"].shape
-    grid, crews = _crews(tokens, width // 8, target)
+    grid, by_tokens = _by_tokens(tokens, width // 8, target)
     yield Launch(
         "kv_cache/write_scaled_latent.cc.j2",
         args=call.args,
         writes=call.writes,
-        constants={**crews, "block_size": call["cache"].shape[1]},
+        constants={**by_tokens, "block_size": call["cache"].shape[1]},
         faults=_bad_slot(call),
         work=2 * width,
         **grid,
@@ -88,28 +90,28 @@ def _convert(call: Call, target: Target) -> Iterator[Launch]:
     blocks, width = call["source"].shape
     yield Launch(
         "kv_cache/convert.cc.j2",
-        units=blocks * ceil_div(width, _CONVERTED_SPAN),
+        units=blocks * ceil_div(width, _CONVERTED_SEGMENT),
         args={name: call[name] for name in ("source", "destination", "scale")},
         writes=call.writes,
-        constants={"span": _CONVERTED_SPAN, "code": "e5m2" if call["e5m2"] else "fp8"},
-        work=_CONVERTED_SPAN,
+        constants={"segment": _CONVERTED_SEGMENT, "code": "e5m2" if call["e5m2"] else "fp8"},
+        work=_CONVERTED_SEGMENT,
         team=256,
     )
 
 
 def _copy_blocks(call: Call, target: Target) -> Iterator[Launch]:
     copies = call["pairs"].shape[0]
-    spans = ceil_div(most(call["k_cache"].shape[1], call["v_cache"].shape[1]), _COPIED_SPAN)
+    segments = ceil_div(most(call["k_cache"].shape[1], call["v_cache"].shape[1]), _COPIED_SEGMENT)
     found = {"pairs": call["pairs"], "chained": temporary("i32", copies)}
     yield Launch("kv_cache/find_chains.cc.j2", copies, found, ("chained",), work=256, team=128)
     yield Launch(
         "kv_cache/copy_blocks.cc.j2",
-        units=(copies + 1) * spans,
-        args={**call.args, **found, "spans": spans},
+        units=(copies + 1) * segments,
+        args={**call.args, **found, "segments": segments},
         writes=call.writes,
-        constants={"span": _COPIED_SPAN},
+        constants={"segment": _COPIED_SEGMENT},
         faults={"BAD_BLOCK": bad_index(call.op, "pairs", "-1 or a block of the cache")},
-        work=2 * _COPIED_SPAN,
+        work=2 * _COPIED_SEGMENT,
         team=128,
     )
 

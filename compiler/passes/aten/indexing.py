@@ -13,7 +13,7 @@ from kernmill.compiler.passes.aten.conversions import as_tensor, computed_in, wi
 from kernmill.compiler.passes.aten.recorder import current
 from kernmill.compiler.passes.aten.shapes import along
 from kernmill.compiler.passes.aten.table import Refused, aten, is_empty, rule
-from kernmill.templates.rows import BAD_INDEX
+from kernmill.templates.indexing import BAD_INDEX
 
 _REDUCTIONS = {"add": "sum", "multiply": "prod"}  # `scatter` has other names for these.
 

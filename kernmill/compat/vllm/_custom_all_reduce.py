@@ -13,7 +13,7 @@ from torch import Tensor
 from kernmill.compat._engine import vllm
 from kernmill.distributed import _gpu_memory, _kernels, _link
 from kernmill.errors import ArgumentError
-from kernmill.templates.collectives import MOST_RANKS
+from kernmill.templates.comm import MOST_RANKS
 
 _LINKS: dict[int, Tensor] = {}
 _NUMBERS = itertools.count(1)

@@ -1,5 +1,0 @@
-"""Convolution, Mamba's scan and the delta rule."""
-
-from kernmill.templates.recurrent import conv, delta, projections, scan
-
-KERNELS = (*conv.KERNELS, *scan.KERNELS, *delta.KERNELS, *projections.KERNELS)

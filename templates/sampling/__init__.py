@@ -1,0 +1,44 @@
+"""Ops on logits: penalties and top-k."""
+
+from collections.abc import Iterator
+
+from kernmill.targets import Target
+from kernmill.templates.kernel import Call, Kernel, Launch, bad_index
+from kernmill.templates.symbolic import ceil_div
+
+_TILE = 4096  # Elements of a unit.
+_BINS = 2048
+
+
+def _penalize(call: Call, target: Target) -> Iterator[Launch]:
+    seqs, vocabulary = call["logits"].shape
+    yield Launch(
+        "sampling/penalize.cc.j2",
+        units=seqs * ceil_div(vocabulary, _TILE),
+        args=call.args,
+        writes=("logits",),
+        constants={"vocabulary": vocabulary, "tile": _TILE},
+        work=_TILE,
+        team=128,
+    )
+
+
+def _top_k_indices(call: Call, target: Target) -> Iterator[Launch]:
+    team = 512
+    room = 12 * team  # Of a GPU's shortlist.
+    yield Launch(
+        "sampling/top_k.cc.j2",
+        units=call["logits"].rows,
+        args=call.args,
+        writes=("indices",),
+        constants={"k": call["indices"].shape[1], "bins": _BINS, "room": room},
+        faults={"BAD_RANGE": bad_index(call.op, "starts and ends", "columns of logits")},
+        team=team,
+        scratch=0 if target.device == "cpu" else 8 * (room + team) + 4 * (_BINS + 4),
+    )
+
+
+KERNELS = (
+    Kernel("_penalize", "rows", "tuned", _penalize),
+    Kernel("_top_k_indices", "rows", "tuned", _top_k_indices),
+)

@@ -1,0 +1,5 @@
+"""Convolution, Mamba's scan and the delta rule."""
+
+from kernmill.templates.ssm import conv, delta, projections, scan
+
+KERNELS = (*conv.KERNELS, *scan.KERNELS, *delta.KERNELS, *projections.KERNELS)
