@@ -22,6 +22,8 @@ _READABLE = int(rt.MemoryType.HOST_LOCAL | rt.MemoryType.DEVICE_VISIBLE)
 _MAPPED = int(rt.BufferUsage.TRANSFER | rt.BufferUsage.MAPPING)
 _SOFTWARE = ("llvmpipe", "swiftshader")
 
+rt._binding.disable_leak_checker()  # An adapter may live as long as the process.
+
 
 class Adapter(NamedTuple):
     name: str
@@ -81,7 +83,6 @@ def adapter(device: str) -> Adapter:
 def open_adapter(device: str) -> Adapter:
     """GPUs come before software adapters. Mesa's keeps a core busy for as long as it is open."""
     kind, _, number = device.partition(":")
-    rt._binding.disable_leak_checker()  # It may live as long as the process.
     try:
         driver = rt.get_driver(kind)
         found = sorted(driver.query_available_devices(), key=lambda d: _is_software(d["name"]))

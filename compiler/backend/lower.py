@@ -12,6 +12,7 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch_mlir import fx, ir
 from torch_mlir.passmanager import PassManager
 
+from kernmill.compiler.backend.rewrites import rewritten
 from kernmill.compiler.frontend.opaque import torch_dtype
 from kernmill.compiler.frontend.trace import isolated
 from kernmill.compiler.graph import Ref, Region
@@ -34,9 +35,8 @@ class Lowered:
 
 
 def lower(region: Region, name: str, finish: Callable[[Any], None] | None = None) -> Lowered:
-    """torch-mlir has no `copysign`. The primitive `atan2` stands for it, and is renamed here."""
     lowered = lower_graph(lambda: _graph(region), name, region.summary(), finish, _PRIMITIVES)
-    return replace(lowered, linalg=lowered.linalg.replace('"math.atan2"', '"math.copysign"'))
+    return replace(lowered, linalg=rewritten(lowered.linalg))
 
 
 def lower_graph(

@@ -160,7 +160,7 @@ def _clamp(out: Tensor, x: Tensor, min: Any = None, max: Any = None) -> Tensor:
 
 @rule("signbit")
 def _signbit(out: Tensor, x: Tensor) -> Tensor:
-    """The primitive is `copysign`: see lower.py. LLVM crashes on narrowing its result for a GPU."""
+    """It becomes `copysign` in backend/rewrites.py. For a GPU, LLVM cannot narrow that result."""
     return elementwise(aten.atan2.default, *promoted((1, x), torch.float32)) < 0
 
 

@@ -155,7 +155,7 @@ def _atan2(y: Tensor, x: Tensor) -> Tensor:
     return torch.where(x.signbit(), math.pi - angle, angle).copysign(y)
 
 
-pointwise("angle")(lambda x: torch.where(x < 0, math.pi, 0.0).where(~x.isnan(), x))
+pointwise("angle")(lambda x: torch.where(x < 0, math.pi, x.where(x.isnan(), 0)))
 pointwise("asin")(lambda x: ((x := wide(x)) / (1 - x * x).sqrt()).atan())
 pointwise("acos")(lambda x: 2 * ((1 - (x := wide(x))) / (1 + x)).sqrt().atan())
 pointwise("cosh")(lambda x: ((power := wide(x).exp()) + 1 / power) / 2)

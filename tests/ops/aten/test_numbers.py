@@ -124,6 +124,15 @@ def test_16_bit_ops_compute_in_f32_and_round_once(compiled, dtype):
     assert_close(compiled(function, *args), function(*args), rtol=2 * step, atol=1e-6)
 
 
+@pytest.mark.parametrize("dtype", HALVES)
+def test_no_rounding_between_two_ops_is_dropped(compiled, dtype):
+    def function(x, narrow):
+        return {"chain": (narrow / 3 * 7 + narrow).float(), "error": x / 3 - (x / 3).to(dtype)}
+
+    x = torch.cat([floats(), torch.arange(257.0, 9000) * 3])  # The second part has ties.
+    assert_same(compiled(function, x, x.to(dtype)), function(x, x.to(dtype)))
+
+
 def test_every_conversion_rounds_and_wraps_as_in_torch(compiled):
     kinds = torch.float32, *HALVES, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8
 
