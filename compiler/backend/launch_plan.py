@@ -126,7 +126,7 @@ class _Reader:
                 return operands
             if _NO_EFFECT.fullmatch(name):
                 continue
-            if name.startswith("hal.command_buffer."):
+            if name.startswith(("hal.command_buffer.", "hal.device.queue.")):
                 self.steps.append(self._step(op, operands))
             elif (result := self._value(op, operands)) is not None:
                 known[op.results[0]] = result
@@ -158,12 +158,13 @@ class _Reader:
 
     def _step(self, op: Any, operands: list[Any]) -> KernelLaunch | Copy | Fill:
         kind = op.operation.name.removeprefix("hal.command_buffer.")
-        if kind == "copy_buffer":
-            _, source, source_offset, destination, destination_offset, size = operands
+        # An entry of one copy or fill has no command buffer, and puts it on the queue.
+        if kind in ("copy_buffer", "hal.device.queue.copy"):
+            *_, source, source_offset, destination, destination_offset, size = operands
             return Copy(_at(source, source_offset), _at(destination, destination_offset), size)
-        if kind == "fill_buffer":
-            _, destination, offset, size, pattern = operands
-            return Fill(_at(destination, offset), size, pattern, op.operands[4].type.width // 8)
+        if kind in ("fill_buffer", "hal.device.queue.fill"):
+            *_, destination, offset, size, pattern = operands
+            return Fill(_at(destination, offset), size, pattern, op.operands[-1].type.width // 8)
         if kind != "dispatch":
             raise CompileError(f"{op.operation.name} cannot be part of a launch plan")
         (executable, _, kernel), grid, rest = operands[2], operands[3:6], operands[6:]

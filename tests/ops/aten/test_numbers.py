@@ -282,6 +282,13 @@ def test_a_float_argument_may_be_any_f32(compiled, fill):
     assert_same(compiled(function, x, fill), function(x, torch.tensor(fill)))
 
 
+@pytest.mark.parametrize("function", [torch.clone, lambda x: torch.full_like(x, -1.5)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_function_of_one_copy_or_fill(compiled, function, dtype):
+    x = torch.randn(3, 5).to(dtype)
+    assert_same(compiled(lambda x: {"y": function(x)}, x), {"y": function(x)})
+
+
 def test_a_float_argument_promotes_as_a_float(compiled):
     def function(x, scale):
         return {"rows": x * scale, "sum": x.sum() * (1 - scale), "count": (x > 0).sum() * scale}
