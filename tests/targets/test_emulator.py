@@ -34,7 +34,7 @@ def test_the_kernel_as_it_is_passes():
     ("pattern", "replacement", "report"),
     [
         (r"a\.weight\.data", "a.weight.data + 1", "READ of size"),
-        (r"a\.out\.row\(span\.row\)", r"\g<0> + 1", "WRITE of size"),
+        (r"a\.out\.row\(segment\.row\)", r"\g<0> + 1", "WRITE of size"),
     ],
     ids=["read", "write"],
 )

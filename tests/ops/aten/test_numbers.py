@@ -239,6 +239,15 @@ def test_long_rows_are_sorted_stably(compiled):
     assert_same(compiled(function, x, distinct), function(x, distinct))
 
 
+def test_microkernels_read_strided_views(compiled):
+    def function(x):
+        found = {"sort": x.T.sort().values, "top": x[:, ::2].topk(3).indices}
+        return found | {"cumsum": x.T.cumsum(1), "sum": x[::2, 1::3].sum(1)}
+
+    x = torch.randperm(7 * 120).view(7, 120).float()
+    assert_same(compiled(function, x), function(x))
+
+
 @pytest.mark.filterwarnings("ignore::kernmill.SlowPathWarning")
 def test_scatters_that_collide_add_up_in_order(compiled):
     def function(table, index, rows):
