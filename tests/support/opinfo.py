@@ -40,8 +40,8 @@ _UNCOUNTED = re.compile(
 _EXTREMES = torch.tensor([torch.nan, torch.inf, -torch.inf, 0.0, -0.0, 1.0, -1.0, 100, -100, 1e-4])
 # Whether infinity gives NaN in these depends on the order of operations, which torch leaves open.
 _FINITE_ONLY = re.compile(
-    r"(var|std)_mean|.*conv_transpose.*|.*(interpolate\.|upsample_)\w*(linear|cubic)|.*multi.*_margin_loss"
-    r"|.*scaled_dot_product_attention|.*grid_sample.*"
+    r"(var|std)_mean|native_group_norm|.*conv_transpose.*|.*(bi|tri|interpolate\.)linear|.*bicubic"
+    r"|.*multi.*_margin_loss|.*scaled_dot_product_attention|.*grid_sample.*"
 )
 _UNINITIALIZED = re.compile(r"(new_)?empty.*|resize.*")
 _ANY_OF_EQUALS = {"topk", "kthvalue", "median", "nanmedian"}  # torch may name any of their places.
