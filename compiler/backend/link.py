@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
+from kernmill.errors import CompileError
 from kernmill.runtime.artifact.manifest import Plan, Signature
 from kernmill.runtime.workers import thread_map
 from kernmill.targets import Target, host, toolchain
@@ -96,7 +97,11 @@ def _link_with_plans(
     from kernmill.compiler.backend import launch_plan
 
     run, translated, hal = partial(toolchain.iree_compile, target), _TRANSLATED, "hal.mlir"
-    first = run(files, *start, "--compile-to=executable-targets", "-o", translated)
+    translate = partial(run, files, *start, "--compile-to=executable-targets", "-o", translated)
+    try:  # It saves launches, but IREE cannot always distribute what it has fused.
+        first = translate("--iree-dispatch-creation-enable-aggressive-fusion=true")
+    except CompileError:
+        first = translate()
     stages = "--compile-from=executable-targets", "--compile-to=hal"
     dump = "--iree-hal-dump-executable-binaries-to=."
     second = run(files | first, translated, *stages, dump, "-o", hal)

@@ -2,6 +2,7 @@
 
 import platform
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -128,5 +129,7 @@ def library(tmp_path_factory):
 )
 def test_an_older_processor_loads_and_runs_its_own_tier(library, model, best):
     assert shutil.which("qemu-x86_64"), "qemu-x86_64 is not installed"
-    command = "qemu-x86_64", "-cpu", model, sys.executable, "-c", LOAD_AND_RUN, library
-    assert processes.run(*command, KERNMILL_CPU_TARGET="").strip() == best
+    python = "qemu-x86_64", "-cpu", model, sys.executable, "-c"
+    if subprocess.run([*python, "import numpy"], capture_output=True).returncode:
+        pytest.skip(f"NumPy itself does not start on a {model}, as OPENBLAS_CORETYPE may cause")
+    assert processes.run(*python, LOAD_AND_RUN, library, KERNMILL_CPU_TARGET="").strip() == best

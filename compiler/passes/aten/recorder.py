@@ -36,6 +36,7 @@ class _Value:
     region: Region | None = None
     ref: Ref | None = None
     operand: Any = None
+    may_fold: bool = False
 
 
 class _Alias(NamedTuple):
@@ -77,8 +78,19 @@ class Recorder(TorchDispatchMode):
             kind = self._type(result)
             ref = self._region.add(op, *map(self._argument, args), **options)
             self._region.types[ref] = kind
-            self._values[result] = _Value(kind, self._region, ref)
+            self._values[result] = _Value(kind, self._region, ref, may_fold=self._folds(op, args))
         return result
+
+    def may_fold(self, tensor: Tensor) -> bool:
+        """Whether IREE might fold it to one number, as it never does arithmetic on real floats."""
+        is_one = all(str(size) == "1" for size in tensor.shape)
+        return is_one or not tensor.is_floating_point() or self._value(tensor).may_fold
+
+    def _folds(self, op: Any, args: Sequence[Any]) -> bool:
+        operands = [self.may_fold(arg) for arg in args if isinstance(arg, Tensor)]
+        if op is aten.where.self:
+            return any(operands[1:])
+        return op is aten.embedding.default or all(operands)
 
     def launch(self, kernel: str, writes: dict[str, Tensor], **args: Any) -> list[Tensor]:
         """A microkernel. It updates copies of `writes`, of which a `blank` has no values yet."""

@@ -46,7 +46,7 @@ def _generated(reduce: str, x: Tensor, axes: list[int]) -> Tensor:
         return x
     if len(axes) > 1 and reduce != "sum":  # torch-mlir would take an axis at a time.
         x, axes = _as_rows(x, axes), [x.dim() - len(axes)]
-    if reduce in ("sum", "prod"):
+    if reduce in ("sum", "prod") and current().may_fold(x):
         x = x.where(_opaque_truth(x, axes), 0)
     shape = [size for axis, size in enumerate(x.shape) if axis not in axes]
     named = axes[0] if reduce == "prod" else axes
