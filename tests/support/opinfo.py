@@ -76,6 +76,8 @@ def as_function(name, sample):
     def function(*given):
         remaining = iter(given)
         values = [next(remaining) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
+        if any(tensor.dtype == torch.float64 for tensor in given):  # For the exact result.
+            values = [torch.float64 if _is_half(value) else value for value in values]
         args, kwargs = tree_unflatten(values, structure)
         op = OPS[name].inplace_variant if name.endswith(" in place") else OPS[name].op
         result = op(*args, **kwargs)
@@ -84,6 +86,10 @@ def as_function(name, sample):
     formals = (Parameter(f"t{n}", Parameter.POSITIONAL_ONLY) for n in range(len(tensors)))
     function.__signature__ = Signature(list(formals))
     return function, tensors
+
+
+def _is_half(value):
+    return value is torch.float16 or value is torch.bfloat16
 
 
 def _dynamic_axes(tensors):

@@ -51,7 +51,10 @@ def _div(out: Tensor, a: Any, b: Any, rounding_mode: str | None = None) -> Tenso
     if not out.is_floating_point():
         return _truncating_division(out, a, b)[0]
     quotient = elementwise(aten.div.Tensor, *promoted((a, b), out.dtype))
-    return quotient.to(out.dtype).trunc() if rounding_mode else quotient
+    if not rounding_mode:
+        return quotient
+    is_scalar = not isinstance(b, Tensor) or str(b.numel()) == "1"  # Else torch rounds first.
+    return (quotient if is_scalar else quotient.to(out.dtype)).trunc()
 
 
 def _truncating_division(out: Tensor, a: Any, b: Any) -> tuple[Tensor, Tensor, Tensor]:

@@ -207,3 +207,10 @@ def _linspace(out: Tensor, start: Any, end: Any, count: Any, **_: Any) -> Tensor
     from_start = (index < count // 2) | (index == 0)
     forward = (start + step * index.to(kind)).where(index != 0, start)
     return forward.where(from_start, end - step * (count - 1 - index).to(kind))
+
+
+@rule("logspace")
+def _logspace(out: Tensor, start: Any, end: Any, count: Any, base: float = 10, **_: Any) -> Tensor:
+    if not out.is_floating_point():
+        raise Refused("a power is not exact enough to be cut to an integer")
+    return base ** aten.linspace(start, end, count, dtype=current().wide)

@@ -37,7 +37,7 @@ DECOMPOSED = {
     *("channel_shuffle", "pixel_shuffle", "pixel_unshuffle", "im2col", "grid_sampler_2d"),
     *(f"{mode}_pad{rank}d" for mode in ("reflection", "replication") for rank in (1, 2, 3)),
     *("_unsafe_masked_index", "_unsafe_masked_index_put_accumulate"),
-    *("eye", "logspace", "tril_indices", "triu_indices"),
+    *("eye", "tril_indices", "triu_indices"),
     *(f"{view}_copy" for view in ("alias", "diagonal", "expand", "narrow", "permute", "squeeze")),
     *(f"{view}_copy" for view in ("split_with_sizes", "t", "transpose", "unbind", "unfold")),
     *("unsqueeze_copy", "view_copy"),
