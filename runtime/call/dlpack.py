@@ -43,6 +43,8 @@ def _python(name: str, result: Any, *arguments: Any) -> Any:
 
 _name_of = _python("PyCapsule_GetName", ctypes.c_char_p, ctypes.py_object)
 _pointer_of = _python("PyCapsule_GetPointer", ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+_allocate = _python("PyMem_RawMalloc", ctypes.c_void_p, ctypes.c_size_t)
+_FREE = ctypes.cast(ctypes.pythonapi.PyMem_RawFree, ctypes.c_void_p).value  # It needs no GIL.
 _new_capsule = _python(
     "PyCapsule_New", ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p
 )
@@ -89,12 +91,16 @@ def _device_of(tensor: _Tensor) -> str:
     return f"<DLPack device {tensor.device_type}>"
 
 
-class GpuBytes:
-    """Borrowed device memory as a capsule. Keep this object for as long as any importer lives."""
+def gpu_bytes(address: int, size: int, gpu: Gpu) -> Any:
+    """Borrowed device memory as a capsule, for one importer.
 
-    def __init__(self, address: int, size: int, gpu: Gpu) -> None:
-        self._shape = (ctypes.c_int64 * 1)(size)
-        self._managed = _Legacy(
-            _Tensor(address, gpu.dlpack_type, gpu.ordinal, 1, 1, 8, 1, self._shape)
-        )
-        self.capsule = _new_capsule(ctypes.addressof(self._managed), _LEGACY_NAME, None)
+    That frees the description when it likes, which for IREE's HIP driver is later, on a thread of
+    its own.
+    """
+    block = _allocate(ctypes.sizeof(_Legacy) + 8)
+    shape = (ctypes.c_int64 * 1).from_address(block + ctypes.sizeof(_Legacy))
+    shape[0] = size
+    managed = _Legacy.from_address(block)
+    managed.tensor = _Tensor(address, gpu.dlpack_type, gpu.ordinal, 1, 1, 8, 1, shape)
+    managed.owner, managed.deleter = None, _FREE
+    return _new_capsule(block, _LEGACY_NAME, None)

@@ -89,16 +89,16 @@ class IreeGpuExecutor:
                     " graph; pass torch tensors, and load the library without driver='iree'"
                 )
             ranges = [(self._gpu.status, STATUS_BYTES), *((inputs[i], n) for i, n in spans)]
-            borrowed = [dlpack.GpuBytes(*span, self._gpu) for span in ranges]
+            borrowed = [dlpack.gpu_bytes(*span, self._gpu) for span in ranges]
             self._gpu.synchronize()
             with self._lock, self._gpu.current():
                 self._invoke(vm.function_name(entry), borrowed, [*inputs, *fixed])
 
         return run
 
-    def _invoke(self, function: str, borrowed: list[dlpack.GpuBytes], integers: list[int]) -> None:
+    def _invoke(self, function: str, borrowed: list[Any], integers: list[int]) -> None:
         device = _device(self._gpu)
-        status, *spans = (device.from_dlpack_capsule(b.capsule).get_buffer() for b in borrowed)
+        status, *spans = (device.from_dlpack_capsule(each).get_buffer() for each in borrowed)
         needed = self._module.scratch_bytes(function, [status, self._scratch, *spans], integers)
         if needed > self._scratch.byte_length():
             self._scratch = _allocate(needed, self._gpu)
