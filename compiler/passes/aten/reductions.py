@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._decomp import decomposition_table
 
 from kernmill.compiler.passes.aten.conversions import constant, wide, widened
 from kernmill.compiler.passes.aten.indexing import pick
@@ -127,6 +128,16 @@ def _std_mean(out: Sequence[Tensor], *args: Any, **options: Any) -> tuple[Tensor
 
 rule("var")(lambda out, *args, **options: _var_mean([out], *args, **options)[0])
 rule("std")(lambda out, *args, **options: _std_mean([out], *args, **options)[0])
+
+
+def _nll_loss(op: Any, out: Any, x: Tensor, target: Tensor, weight: Any, *args: int) -> Any:
+    """torch's own decomposition, which would round each weighted term to 16 bits."""
+    weight = None if weight is None else widened(weight)
+    return decomposition_table[op](widened(x), target, weight, *args)
+
+
+rule("nll_loss_forward")(partial(_nll_loss, aten.nll_loss_forward.default))
+rule("nll_loss2d_forward")(partial(_nll_loss, aten.nll_loss2d_forward.default))
 
 
 def _extreme(reduce: str, out: Tensor, x: Tensor, axes: Axes = None, *_: Any) -> Tensor:

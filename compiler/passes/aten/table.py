@@ -32,7 +32,7 @@ DECOMPOSED = {
     *("_native_batch_norm_legit", "_native_batch_norm_legit_no_training"),
     *("addr", "aminmax", "count_nonzero", "isin", "linalg_cross", "trace"),
     *("binary_cross_entropy", "binary_cross_entropy_with_logits", "huber_loss", "mse_loss"),
-    *("nll_loss_forward", "nll_loss2d_forward", "smooth_l1_loss", "soft_margin_loss"),
+    *("smooth_l1_loss", "soft_margin_loss"),
     *("block_diag", "_chunk_cat", "diag_embed", "roll", "rot90", "stack", "tril", "triu"),
     *("channel_shuffle", "pixel_shuffle", "pixel_unshuffle", "im2col", "grid_sampler_2d"),
     *(f"{mode}_pad{rank}d" for mode in ("reflection", "replication") for rank in (1, 2, 3)),
