@@ -25,6 +25,10 @@ class Call:
     def __getitem__(self, name: str) -> Any:
         return self.args.get(name)
 
+    def tensors(self) -> dict[str, View]:
+        """The arguments that are plain tensors, by name."""
+        return {name: value for name, value in self.args.items() if isinstance(value, View)}
+
     def views(self) -> Iterator[View]:
         for value in self.args.values():
             if isinstance(value, View):

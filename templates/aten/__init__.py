@@ -4,15 +4,10 @@ from collections.abc import Iterator
 
 from kernmill.targets import Target
 from kernmill.templates.kernel import Call, Kernel, Launch, team_for
-from kernmill.templates.operands import View
 from kernmill.templates.symbolic import Size, ceil_div
 
 _LANES = 256  # Of a scatter, for each unit.
 _LONG = 4096  # What a dynamic length is taken for, in choosing a team.
-
-
-def _tensors(call: Call) -> dict[str, View]:
-    return {name: value for name, value in call.args.items() if isinstance(value, View)}
 
 
 def _typical(length: Size) -> int:
@@ -30,7 +25,7 @@ def _along_rows(call: Call, target: Target) -> Iterator[Launch]:
     yield Launch(
         f"aten/{call.op}.cc.j2",
         units=rows,
-        args=_tensors(call),
+        args=call.tensors(),
         writes=call.writes,
         constants={"reduce": call["reduce"]},
         work=_typical(length),
@@ -44,7 +39,7 @@ def _sort(call: Call, target: Target) -> Iterator[Launch]:
     yield Launch(
         "aten/sort.cc.j2",
         units=rows,
-        args=_tensors(call) | {"count": call["count"]},
+        args=call.tensors() | {"count": call["count"]},
         writes=call.writes,
         constants={"descending": call["descending"]},
         work=16 * _typical(length),
@@ -57,7 +52,7 @@ def _scatter(call: Call, target: Target) -> Iterator[Launch]:
     yield Launch(
         "aten/scatter.cc.j2",
         units=ceil_div(lanes, _LANES),
-        args=_tensors(call),
+        args=call.tensors(),
         writes=call.writes,
         constants={"reduce": call["reduce"], "lanes": _LANES},
         work=_LANES * _typical(steps),

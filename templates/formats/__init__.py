@@ -59,26 +59,22 @@ def _row_scaled_linear(backend: Backend, call: Call, target: Target) -> Iterator
     yield from backend.launches(Problem(x, call["weight"], call["bias"], call["out"], None), target)
 
 
-def _tensors(call: Call) -> dict[str, Any]:
-    return {name: value for name, value in call.args.items() if isinstance(value, View)}
-
-
 def _sigmoid_gate(call: Call, target: Target) -> Iterator[Launch]:
-    yield _by_rows("sigmoid_gate", _tensors(call), k=call["x"].shape[-1])
+    yield _by_rows("sigmoid_gate", call.tensors(), k=call["x"].shape[-1])
 
 
 def _dequantize_awq(call: Call, target: Target) -> Iterator[Launch]:
-    yield _by_rows("awq", _tensors(call), group=call["qweight"].rows // call["scales"].rows)
+    yield _by_rows("awq", call.tensors(), group=call["qweight"].rows // call["scales"].rows)
 
 
 def _dequantize_gguf(call: Call, target: Target) -> Iterator[Launch]:
-    yield _by_rows("gguf", _tensors(call), **repack.gguf_constants(call["type"]))
+    yield _by_rows("gguf", call.tensors(), **repack.gguf_constants(call["type"]))
 
 
 def _dequantize_by_index(call: Call, target: Target) -> Iterator[Launch]:
     constants = {name: call[name] for name in ("source", "bits", "offset")}
     faults = {"BAD_GROUP": bad_index(call.op, "g_idx", "-1 or a group")}
-    yield replace(_by_rows("by_index", _tensors(call), **constants), faults=faults)
+    yield replace(_by_rows("by_index", call.tensors(), **constants), faults=faults)
 
 
 KERNELS = (
