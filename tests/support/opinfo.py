@@ -48,8 +48,8 @@ _ANY_OF_EQUALS = {"topk", "kthvalue", "median", "nanmedian"}  # torch may name a
 
 
 class Outcome(NamedTuple):
-    kind: str  # "right", "refused" or "wrong"
     counts: bool
+    kind: str  # "right", "refused" or "wrong"
     detail: str = ""
 
 
@@ -101,35 +101,75 @@ def _dynamic_axes(tensors):
     }
 
 
-def outcome(name, sample, dynamic=False):
-    """None where eager torch does not take the sample."""
-    function, tensors = as_function(name, sample)
+class _Trial:
+    """A sample, and what eager torch makes of it. That is None if it does not take the sample."""
 
-    def run(callee, values, change=_twin):
-        given = [change(tensor) for tensor in values]
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            return tree_leaves(callee(*given)), given
+    def __init__(self, name, sample):
+        self.function, self.tensors = as_function(name, sample)
+        self.expected = self.eager(self.tensors)
+        self.counts = is_counted(name) and all(map(_is_real, tree_leaves(self.expected)))
 
-    def eager(values, change=_twin):
+    def eager(self, tensors, change=None):
+        given = [*map(change or _twin, tensors)]
         with contextlib.suppress(Exception):
-            return run(function, values, change)
+            return tree_leaves(self.function(*given)), given
 
-    if (expected := eager(tensors)) is None:
-        return None
-    counts = is_counted(name) and all(map(_is_real, tree_leaves(expected)))
-    compiled, label = km.jit(function, dynamic=_dynamic_axes(tensors) if dynamic else None), ""
+    def with_extremes(self):
+        spoiled = [*map(_spoiled, self.tensors)]
+        expected = self.eager(spoiled)
+        return (spoiled, expected) if expected else (self.tensors, self.expected)
+
+
+def outcome(name, sample, dynamic=False):
+    return outcomes(name, [sample], dynamic)[0]
+
+
+def outcomes(name, samples, dynamic=False):
+    """One for each sample, or None where eager torch does not take it."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        trials = [_Trial(name, sample) for sample in samples]
+        found = iter(_narrowed(name, [trial for trial in trials if trial.expected], dynamic))
+    return [trial.expected and Outcome(trial.counts, *next(found)) for trial in trials]
+
+
+def _narrowed(name, trials, dynamic):
+    """Samples compile four times as fast together. Unless all are right, they are taken apart."""
+    if not trials:
+        return []
+    verdict = _verdict(name, trials, dynamic)
+    if verdict == ("right",) or len(trials) == 1:
+        return [verdict] * len(trials)
+    parts = _batches(trials, -(-len(trials) // 4))
+    return [each for part in parts for each in _narrowed(name, part, dynamic)]
+
+
+def _batches(items, size):
+    return [items[start : start + size] for start in range(0, len(items), size)]
+
+
+def _verdict(name, trials, dynamic):
+    def together(groups):
+        return [trial.function(*tensors) for trial, tensors in zip(trials, groups, strict=True)]
+
+    def check(cases):
+        groups = [[*map(_twin, tensors)] for tensors, _ in cases]
+        results = compiled(groups) if len(trials) > 1 else [compiled(*groups[0])]
+        for trial, (tensors, expected), *actual in zip(trials, cases, results, groups, strict=True):
+            _compare(name, actual, expected, partial(trial.eager, tensors, _in_f64))
+
+    axes, label = _dynamic_axes(trials[0].tensors) if dynamic else None, ""
+    compiled = km.jit(together if len(trials) > 1 else trials[0].function, dynamic=axes)
     try:
-        _compare(name, run(compiled, tensors), expected, partial(eager, tensors, _in_f64))
-        spoiled, label = [*map(_spoiled, tensors)], "with extreme values: "
-        if not _FINITE_ONLY.fullmatch(name) and (expected := eager(spoiled)):
-            _compare(name, run(compiled, spoiled), expected, partial(eager, spoiled, _in_f64))
+        check([(trial.tensors, trial.expected) for trial in trials])
+        label = "with extreme values: "
+        if not _FINITE_ONLY.fullmatch(name):
+            check([trial.with_extremes() for trial in trials])
     except (km.UnsupportedError, km.SpecError, km.ArgumentError) as why:
-        is_refusal = not label and len(str(why)) < 1000
-        return Outcome("refused" if is_refusal else "wrong", counts, repr(why))
+        return "refused" if not label and len(str(why)) < 1000 else "wrong", repr(why)
     except Exception as why:
-        return Outcome("wrong", counts, f"{label}{type(why).__name__}: {why}")
-    return Outcome("right", counts)
+        return "wrong", f"{label}{type(why).__name__}: {why}"
+    return ("right",)
 
 
 def _spoiled(tensor):
@@ -193,11 +233,14 @@ def _run(name, options):
     """Outcomes of an op's samples, each with the number of samples that it stands for."""
     found, most, seed = [], options.samples, options.seed
     for dtype in (getattr(torch, each) for each in options.dtypes):
-        every = list(enumerate(samples(name, dtype, seed)))
+        every = samples(name, dtype, seed)
         count = min(len(every), most or len(every))
-        for number, sample in random.Random(f"{seed} {name} {dtype}").sample(every, count):
-            if result := outcome(name, sample, options.dynamic):
-                found.append((f"{name} {dtype} #{number}", result, len(every) / count))
+        chosen = sorted(random.Random(f"{seed} {name} {dtype}").sample(range(len(every)), count))
+        for numbers in _batches(chosen, 1 if options.dynamic else options.batch):
+            results = outcomes(name, [every[number] for number in numbers], options.dynamic)
+            labels = (f"{name} {dtype} #{number}" for number in numbers)
+            pairs = zip(labels, results, strict=True)
+            found += [(label, result, len(every) / count) for label, result in pairs if result]
     return found
 
 
@@ -205,6 +248,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default=".*", help="a regular expression for the ops' names")
     parser.add_argument("--samples", type=int, help="at most so many of each op in each dtype")
+    parser.add_argument("--batch", type=int, default=16, help="compile so many as one function")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--dtypes", nargs="+", default=[str(d).partition(".")[2] for d in DTYPES])
     parser.add_argument("--dynamic", action="store_true", help="compile for a dynamic size")
@@ -216,8 +260,8 @@ def main():
         # A process for each op, so that a signal is reported like any other fault.
         with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
             job = process.submit(_run, name, options)
-        crash = job.exception() and [(name, Outcome("wrong", True, repr(job.exception())), 1)]
-        for label, (kind, counts, detail), weight in crash or job.result():
+        crash = job.exception() and [(name, Outcome(True, "wrong", repr(job.exception())), 1)]
+        for label, (counts, kind, detail), weight in crash or job.result():
             tally[kind] += 1
             weights[kind] += weight * counts
             if kind == "wrong" or (kind == "refused" and options.refusals):
