@@ -7,6 +7,5 @@ from kernmill.compiler.specs.spec import OPS, Op, public_ops
 
 __all__ = ["OPS", "Op", "public_ops"]
 
-_FAMILIES = [module.name for module in pkgutil.walk_packages(__path__, f"{__name__}.")]
-for _family in sorted(_FAMILIES, key=lambda name: name.rpartition(".")[2]):
-    importlib.import_module(_family)  # It registers its ops, in the order that they are listed in.
+for _family in pkgutil.walk_packages(__path__, f"{__name__}."):
+    importlib.import_module(_family.name)  # It registers its ops.

@@ -1,7 +1,6 @@
-"""Attention over a KV cache: the public op, and the wider forms that engines' adapters call."""
+"""Attention over a KV cache: the public op, and the wider form that integrations call."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -40,7 +39,7 @@ _NEEDS = {
 }
 
 
-def _attention_rules(call: Inference) -> None:
+def attention_rules(call: Inference) -> None:
     args, sizes = call.args, call.sizes
     kv_cache.cache_rules(call)
     if (args["v_cache"] is None) == (args.get("value_size") is None):
@@ -70,7 +69,7 @@ def _attention_rules(call: Inference) -> None:
     dynamic=_DYNAMIC,
     scalars=_SCALARS,
     pinned=("k_cache", "v_cache"),
-    rules=_attention_rules,
+    rules=attention_rules,
     heavy=True,
 )
 def paged_attention(
@@ -108,7 +107,7 @@ def paged_attention(
 
 def _general_rules(call: Inference) -> None:
     args, sizes = call.args, call.sizes
-    _attention_rules(call)
+    attention_rules(call)
     for name, needed in _NEEDS.items():
         if args[name] is not None and args[needed] is None:
             raise ArgumentError(f"{name}: expected None without {needed}")
@@ -248,67 +247,3 @@ def _owners(
     expect(rises & (ends <= tokens), "query_start", "a rise from 0 to at most tokens")
     seq = seqs.where((starts <= token) & (token < ends), -1).amax(1, keepdim=True)
     return seq, token - starts[seq], (ends - starts)[seq]
-
-
-def _split_rules(call: Inference) -> None:
-    kv_cache.split_rules(call)
-    call.sizes["value_size"] = call.sizes["head_size"]
-    _attention_rules(call)
-    if call.args["sparse_stride"] > 1 and min(call.args["sparse_block"] - 1, call.args["rank"]) < 0:
-        raise ArgumentError("expected a sparse block of 1 or more keys, and a rank of 0 or more")
-
-
-@op(
-    types={
-        **{name: _TYPES[name] for name in ("q", "block_table", "seq_lens", "alibi_slopes")},
-        **kv_cache.SPLIT_CACHES,
-        **kv_cache.SCALE_TENSORS,
-    },
-    results={"out": _RESULTS["out"]},
-    dynamic=_DYNAMIC,
-    scalars={"scale": _SCALE},
-    pinned=("k_cache", "v_cache"),
-    rules=_split_rules,
-    heavy=True,
-)
-def _split_attention(
-    q: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    block_table: Tensor,
-    seq_lens: Tensor,
-    piece: int,
-    *,
-    scale: float | None = None,
-    alibi_slopes: Tensor | None = None,
-    k_scales: Tensor | None = None,
-    v_scales: Tensor | None = None,
-    sparse_stride: int = 0,
-    sparse_block: int = 0,
-    sparse_local: int = 0,
-    sparse_step: int = 0,
-    rank: int = 0,
-) -> Tensor:
-    """Decode on the x-split layout.
-
-    If `sparse_stride` is above 1, a head sees only some blocks of `sparse_block` keys: the last
-    `sparse_local`, and one in each stride. Which one moves by `sparse_step` from head to head, or
-    if that is negative, from KV head to KV head. `rank` such sets of heads come before these.
-    """
-    keys, values = kv_cache.unsplit(k_cache, v_cache, q.shape[2], piece)
-    heads, (_, block_size, kv_heads, _) = q.shape[1], values.shape
-    keys, out = keys.flatten(3), torch.empty_like(q)
-    options: dict[str, Any] = {"scale": scale, "k_scales": k_scales, "v_scales": v_scales}
-    for head in range(heads):
-        table = block_table
-        if sparse_stride > 1:
-            number = rank * heads + head
-            number //= heads // kv_heads if sparse_step < 0 else 1
-            block = torch.arange(table.shape[1], device=q.device) * block_size // sparse_block
-            is_local = block > (seq_lens[:, None] - 1) // sparse_block - sparse_local
-            is_strided = (block + number * abs(sparse_step) + 1) % sparse_stride == 0
-            table = table.where(is_local | is_strided, -1)
-        out[:, head] = paged_attention.definition(
-            q, keys, values, table, seq_lens, alibi_slopes=alibi_slopes, **options
-        )[:, head]
-    return out

@@ -9,7 +9,7 @@ from torch import Tensor
 from kernmill.compiler.specs.spec import op
 
 
-def _facts(lse: str) -> dict[str, Any]:
+def merge_facts(lse: str) -> dict[str, Any]:
     rows = "T[tokens, heads, value_size]"
     return {
         "types": {"x": rows, "x_lse": lse, "y": rows, "y_lse": lse},
@@ -20,7 +20,7 @@ def _facts(lse: str) -> dict[str, Any]:
     }
 
 
-@op(**_facts("f32[tokens, heads]"))
+@op(**merge_facts("f32[tokens, heads]"))
 def merge_attention(
     x: Tensor, x_lse: Tensor, y: Tensor, y_lse: Tensor, *, return_lse: bool = False
 ) -> Tensor | tuple[Tensor, Tensor]:
@@ -35,12 +35,3 @@ def merge_attention(
     out = (shares * torch.stack([x, y])).masked_fill(is_empty, 0).sum(0)
     out = torch.where(is_empty.all(0), x, out.to(x.dtype))
     return (out, lses.logsumexp(0)) if return_lse else out
-
-
-@op(**_facts("f32[heads, tokens]"))
-def _merge_heads_first(
-    x: Tensor, x_lse: Tensor, y: Tensor, y_lse: Tensor, *, return_lse: bool = False
-) -> Tensor | tuple[Tensor, Tensor]:
-    """`merge_attention` with transposed LSEs."""
-    out, lse = merge_attention.definition(x, x_lse.T, y, y_lse.T, return_lse=True)
-    return (out, lse.T) if return_lse else out

@@ -10,7 +10,7 @@ from torch import Tensor
 from kernmill.compiler.specs.spec import Inference, op
 from kernmill.runtime.dtypes import DTYPES
 
-_LINK = "i64[ranks+1, 2]"
+LINK = "i64[ranks+1, 2]"
 
 
 def _same_dtype(call: Inference) -> None:
@@ -18,7 +18,7 @@ def _same_dtype(call: Inference) -> None:
 
 
 @op(
-    types={"x": f"{'|'.join(DTYPES)}[rows, width]", "link": _LINK},
+    types={"x": f"{'|'.join(DTYPES)}[rows, width]", "link": LINK},
     results={"out": "same[rows, ranks, width]"},
     dynamic=("rows", "width"),
     writes=("link",),
@@ -32,7 +32,7 @@ def _all_gather(x: Tensor, link: Tensor) -> Tensor:
 
 
 @op(
-    types={"x": "T[..., width]", "link": _LINK},
+    types={"x": "T[..., width]", "link": LINK},
     results={"out": "T[..., width]"},
     dynamic=("width",),
     writes=("link",),
@@ -42,9 +42,3 @@ def _all_reduce(x: Tensor, link: Tensor) -> Tensor:
     """The sum of every rank's x: in f32, in rank order, and rounded once."""
     first, *others = _all_gather.definition(x.reshape(1, -1).float(), link)[0]
     return sum(others, first).reshape(x.shape).to(x.dtype)
-
-
-@op(types={"x": "u8[count]", "link": _LINK}, dynamic=("count",), writes=("x", "link"))
-def _broadcast(x: Tensor, link: Tensor) -> None:
-    """Give every rank the first one's x."""
-    torch.distributed.broadcast(x, 0)

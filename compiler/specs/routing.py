@@ -23,7 +23,7 @@ def check_count(name: str, value: object, most: int) -> None:
         raise ArgumentError(f"{name}: expected an integer from 1 to {most}, got {value!r}")
 
 
-def _rules(call: Inference) -> None:
+def routing_rules(call: Inference) -> None:
     check_expert_count(call, "logits")
     args, experts = call.args, call.sizes["experts"]
     if (scoring := args.get("scoring")) not in tuple(_SCORINGS):
@@ -47,7 +47,7 @@ def _best(keys: Tensor, count: int) -> Tensor:
     types={"logits": "T[..., experts]", "bias": "float[experts]"},
     results={"weights_out": "f32[..., k]", "ids_out": "i32[..., k]"},
     scalars={"scale": Scalar("f32")},
-    rules=_rules,
+    rules=routing_rules,
 )
 def select_experts(
     logits: Tensor,
@@ -83,7 +83,7 @@ def select_experts(
 @op(
     types={"logits": "T[..., experts]"},
     results={"weights": "f32[..., k]", "ids": "i32[..., k]"},
-    rules=_rules,
+    rules=routing_rules,
 )
 def topk_softmax(logits: Tensor, k: int, *, renormalize: bool = True) -> tuple[Tensor, Tensor]:
     """The k largest probabilities of each row, in falling order, and their experts.
@@ -91,38 +91,3 @@ def topk_softmax(logits: Tensor, k: int, *, renormalize: bool = True) -> tuple[T
     The lower id wins a tie, and NaN ranks last. `renormalize` makes the k weights sum to one.
     """
     return select_experts.definition(logits, k, renormalize=renormalize)
-
-
-@op(
-    types={
-        "logits": "T[tokens, experts]",
-        "weights": "f32[tokens, k]",
-        "ids": "index[tokens, k]",
-        "places": "i32[tokens, k]",
-        "bias": "float[experts]",
-    },
-    dynamic=("tokens",),
-    writes=("weights", "ids", "places"),
-    rules=_rules,
-)
-def _route(
-    logits: Tensor,
-    weights: Tensor,
-    ids: Tensor,
-    places: Tensor,
-    *,
-    scoring: str,
-    renormalize: bool,
-    bias: Tensor | None = None,
-) -> None:
-    """`select_experts` in place. `places` gets each choice's position in a [k, tokens] matrix.
-
-    As in vLLM, sigmoids rank as they are rounded.
-    """
-    if scoring == "sigmoid" and bias is None:
-        bias = logits.new_zeros(logits.shape[1])
-    tokens, k = ids.shape
-    weights[:], ids[:] = select_experts.definition(
-        logits, k, scoring=scoring, bias=bias, renormalize=renormalize
-    )
-    places[:] = torch.arange(k * tokens).view(k, tokens).T

@@ -1,4 +1,4 @@
-"""Ops that treat each row by itself: norms, activations and rotary embedding."""
+"""Ops that treat each row by itself: norms, activations, rotary embedding and Hadamard."""
 
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -12,6 +12,7 @@ from kernmill.compiler.specs.spec import Inference, Scalar, op
 from kernmill.errors import ArgumentError, _unknown
 
 _ROW, _REAL = "T[..., hidden]", Scalar("f32")
+_LONGEST_TRANSFORM = 32768
 
 
 def check_choice(call: Inference, name: str, choices: Iterable[str]) -> None:
@@ -231,3 +232,20 @@ def rotary_embedding(
         new[..., first] = step(x * cos) - step(y * sin)
         new[..., second] = step(y * cos) + step(x * sin)
         heads.copy_(torch.where(real, new, heads))
+
+
+def _hadamard_rules(call: Inference) -> None:
+    if (n := call.sizes["n"]).bit_count() != 1 or n > _LONGEST_TRANSFORM:
+        raise ArgumentError(
+            f"x: expected a last size that is a power of two up to {_LONGEST_TRANSFORM}, got {n}"
+        )
+
+
+@op(types={"x": "T[..., n]"}, results={"out": "T[..., n]"}, out_may_be="x", rules=_hadamard_rules)
+def hadamard_transform(x: Tensor) -> Tensor:
+    """Multiply each row by Sylvester's Hadamard matrix, scaled to be orthogonal."""
+    y, n = x.float(), x.shape[-1]
+    for _ in range(n.bit_length() - 1):
+        even, odd = y[..., ::2], y[..., 1::2]
+        y = torch.cat((even + odd, even - odd), -1)
+    return (y * n**-0.5).to(x.dtype)

@@ -13,13 +13,12 @@ from kernmill.templates.kernel import (
     Call,
     Kernel,
     Launch,
-    bad_index,
     tensor_core_dtype,
     vector_isa,
 )
 from kernmill.templates.kv_cache import members_along
 from kernmill.templates.operands import View
-from kernmill.templates.symbolic import ceil_div, round_up
+from kernmill.templates.symbolic import round_up
 
 
 def _plain(shape: Shape, target: Target) -> Config:
@@ -74,27 +73,10 @@ def _merge(heads_first: bool, call: Call, target: Target) -> Iterator[Launch]:
     )
 
 
-def _vertical_slash(call: Call, target: Target) -> Iterator[Launch]:
-    yield Launch(
-        "attention/variants/vertical_slash.cc.j2",
-        units=ceil_div(call["block_count"].size, 1 if target.device == "cpu" else 64),
-        args={name: value for name, value in call.args.items() if name != "causal"},
-        writes=call.writes,
-        constants={"causal": call["causal"]},
-        faults={
-            "BAD_COUNT": bad_index(call.op, "counts", "0 to the length of a head's list"),
-            "NO_ROOM": f"{call.op}: block_offset: expected room for all of a row's blocks",
-        },
-        work=1024,
-        team=64,
-    )
-
-
 KERNELS = (
     *_attention_kernels("paged_attention"),
     *_attention_kernels("_attention"),
     *_attention_kernels("_split_attention"),
     Kernel("merge_attention", "rows", "tuned", partial(_merge, False)),
     Kernel("_merge_heads_first", "rows", "tuned", partial(_merge, True)),
-    Kernel("_vertical_slash", "rows", "tuned", _vertical_slash),
 )

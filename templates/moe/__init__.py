@@ -1,5 +1,5 @@
 """Routing, and the experts' layer: a sort, two grouped GEMMs and the weighted sum."""
 
-from kernmill.templates.moe import combine, grouped_gemm, lists, routing
+from kernmill.templates.moe import combine, grouped_gemm, routing
 
-KERNELS = (*routing.KERNELS, *grouped_gemm.KERNELS, *combine.KERNELS, *lists.KERNELS)
+KERNELS = (*routing.KERNELS, *grouped_gemm.KERNELS, *combine.KERNELS)

@@ -1,16 +1,15 @@
 """The quantizers: the fused row kernel with a sink that stores codes."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from typing import Any
 
 from kernmill.runtime.dtypes import FP8_MAX
 from kernmill.targets import Target
-from kernmill.templates.kernel import Call, Kernel, Launch, bad_index
-from kernmill.templates.operands import Real, View, temporary
+from kernmill.templates.kernel import Call, Kernel, Launch
+from kernmill.templates.operands import Real, View
 from kernmill.templates.rows import fused
 from kernmill.templates.rows.fused import Stages
-from kernmill.templates.symbolic import ceil_div, least, most
+from kernmill.templates.symbolic import ceil_div, most
 
 _WITHIN_A_WARP = (16, 32, 64, 128, 256)  # Groups that a segment can hold several of.
 _CODES = {"fp8": "fp8", "int8": "i8", "nvfp4": "e2m1"}
@@ -34,7 +33,7 @@ def _source(call: Call, sink: str, codes: str) -> tuple[Stages, dict[str, Any]]:
     return stages, args | {"weight": weight}
 
 
-def _static(call: Call, target: Target, scale: View, **more: View | None) -> Launch:
+def static(call: Call, target: Target, scale: View, **more: View | None) -> Launch:
     stages, args = _source(call, "static", call["out"].dtype)
     scale_rows = most(ceil_div(call["x"].rows, most(scale.shape[0], 1)), 1)
     return fused.launch(
@@ -46,7 +45,7 @@ def _static(call: Call, target: Target, scale: View, **more: View | None) -> Lau
     )
 
 
-def _dynamic(
+def dynamic(
     call: Call,
     target: Target,
     codes: str,
@@ -71,57 +70,22 @@ def _dynamic(
     )
 
 
-def _full_range(codes: str) -> dict[str, Real]:
+def full_range(codes: str) -> dict[str, Real]:
     return {"top": Real.of(FP8_MAX if codes == "fp8" else 127), "min_scale": Real.of(0)}
 
 
 def _quantize_rows(call: Call, target: Target) -> Iterator[Launch]:
     codes, scales = _CODES[call["format"]], call["scales_out"]
     if call["scale"]:
-        yield _static(call, target, call["scale"].insert_axes(0, [1]), scales=scales)
+        yield static(call, target, call["scale"].insert_axes(0, [1]), scales=scales)
         return
     more = {"scales": scales, "zeros": call["zeros"], "global_scale": call["global_scale"]}
-    yield _dynamic(call, target, codes, more | _full_range(codes))
+    yield dynamic(call, target, codes, more | full_range(codes))
 
 
-def _quantize_static(call: Call, target: Target) -> Iterator[Launch]:
-    yield _static(call, target, call["scale"], zero=call["zero"])
-
-
-def _quantize_dynamic(call: Call, target: Target) -> Iterator[Launch]:
-    rank = len(call["scales"].shape)
-    more = {name: call[name] for name in ("zeros", "limit", "top", "min_scale")}
-    more["scales"] = call["scales"].drop_axes(rank - 1, rank)
-    yield _dynamic(call, target, call["out"].dtype, more)
-
-
-def _quantize_tensor(call: Call, target: Target) -> Iterator[Launch]:
-    """The scale is the largest of those that the rows would have."""
-    x, codes = call["x"], call["out"].dtype
-    of_rows = temporary("f32", *x.shape[:-1], 1)
-    yield _dynamic(call, target, codes, {"out": None, "scales": of_rows} | _full_range(codes))
-    args = {"numbers": replace(of_rows, shape=(x.rows,), strides=(1,)), "out": call["scale"]}
-    yield Launch("quant/largest.cc.j2", least(x.rows, 1), args, ("out",), team=256)
-    yield _static(call, target, call["scale"].insert_axes(0, [1]))
-
-
-def _quantize_swizzled(call: Call, target: Target) -> Iterator[Launch]:
-    more = {name: call[name] for name in ("scales", "global_scale", "starts", "scale_starts")}
-    faults = {
-        "BAD_ROW": bad_index(call.op, "scale_starts", "separate rows that scales has room for")
-    }
-    yield _dynamic(call, target, "e2m1", more, faults)
-
-
-def _unmet(call: Call, target: Target) -> Iterator[str]:
+def unmet(call: Call, target: Target) -> Iterator[str]:
     if call["norm_weight"] and _group(call) not in (*_WITHIN_A_WARP, _width(call)):
         yield f"needs, after a norm, a group of 16, 32, 64, 128 or 256, not {call['group']}"
 
 
-KERNELS = (
-    Kernel("quantize_rows", "rows", "tuned", _quantize_rows, unmet=_unmet),
-    Kernel("_quantize_static", "rows", "tuned", _quantize_static),
-    Kernel("_quantize_dynamic", "rows", "tuned", _quantize_dynamic, unmet=_unmet),
-    Kernel("_quantize_tensor", "rows", "tuned", _quantize_tensor),
-    Kernel("_quantize_swizzled", "rows", "tuned", _quantize_swizzled),
-)
+KERNELS = (Kernel("quantize_rows", "rows", "tuned", _quantize_rows, unmet=unmet),)

@@ -1,5 +1,5 @@
 """Convolution, Mamba's scan and the delta rule."""
 
-from kernmill.templates.ssm import conv, delta, projections, scan
+from kernmill.templates.ssm import conv, delta, scan
 
-KERNELS = (*conv.KERNELS, *scan.KERNELS, *delta.KERNELS, *projections.KERNELS)
+KERNELS = (*conv.KERNELS, *scan.KERNELS, *delta.KERNELS)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from kernmill.compiler.specs.fp4 import fp4_values, unswizzled
+from kernmill.compiler.specs.compat.fp4 import fp4_values, unswizzled
 from kernmill.compiler.specs.moe import check_expert_count
 from kernmill.compiler.specs.spec import Inference, op
 from kernmill.errors import ArgumentError

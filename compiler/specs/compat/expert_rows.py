@@ -4,10 +4,45 @@ import torch
 from torch import Tensor
 
 from kernmill.compiler.specs.moe import MAX_EXPERTS, check_expert_count
-from kernmill.compiler.specs.routing import check_count
+from kernmill.compiler.specs.routing import check_count, routing_rules, select_experts
 from kernmill.compiler.specs.spec import Inference, Scalar, op
 
 _SIZE = Scalar("i32", positive=True)
+
+
+@op(
+    types={
+        "logits": "T[tokens, experts]",
+        "weights": "f32[tokens, k]",
+        "ids": "index[tokens, k]",
+        "places": "i32[tokens, k]",
+        "bias": "float[experts]",
+    },
+    dynamic=("tokens",),
+    writes=("weights", "ids", "places"),
+    rules=routing_rules,
+)
+def _route(
+    logits: Tensor,
+    weights: Tensor,
+    ids: Tensor,
+    places: Tensor,
+    *,
+    scoring: str,
+    renormalize: bool,
+    bias: Tensor | None = None,
+) -> None:
+    """`select_experts` in place. `places` gets each choice's position in a [k, tokens] matrix.
+
+    As in vLLM, sigmoids rank as they are rounded.
+    """
+    if scoring == "sigmoid" and bias is None:
+        bias = logits.new_zeros(logits.shape[1])
+    tokens, k = ids.shape
+    weights[:], ids[:] = select_experts.definition(
+        logits, k, scoring=scoring, bias=bias, renormalize=renormalize
+    )
+    places[:] = torch.arange(k * tokens).view(k, tokens).T
 
 
 @op(

@@ -3,9 +3,13 @@
 import torch
 from torch import Tensor
 
-from kernmill.compiler.specs.compat.formats import _dequantize_gguf, gguf_columns
+from kernmill.compiler.specs.compat.formats import (
+    _dequantize_gguf,
+    check_out_dtype,
+    gguf_columns,
+    narrowed,
+)
 from kernmill.compiler.specs.compat.repack import _dequantize_by_index, check_codes
-from kernmill.compiler.specs.gemm import check_out_dtype, narrowed
 from kernmill.compiler.specs.indices import checked
 from kernmill.compiler.specs.spec import Inference, op
 from kernmill.errors import ArgumentError

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kernmill.compiler.specs.fp4 import unswizzled
-from kernmill.compiler.specs.gemm import check_out_dtype, narrowed
+from kernmill.compiler.specs.compat.formats import check_out_dtype, narrowed
+from kernmill.compiler.specs.compat.fp4 import unswizzled
 from kernmill.compiler.specs.indices import checked, expect
 from kernmill.compiler.specs.spec import Inference, op
 from kernmill.errors import ArgumentError, _unknown

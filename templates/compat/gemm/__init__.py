@@ -6,7 +6,7 @@ from typing import Any
 
 from kernmill.targets import Target
 from kernmill.templates import gemm
-from kernmill.templates.formats import gemv, repack
+from kernmill.templates.compat.gemm import gemv, repack
 from kernmill.templates.gemm.problem import Backend, Problem
 from kernmill.templates.gemm.prologue import as_floats
 from kernmill.templates.kernel import Call, Kernel, Launch, bad_index, team_for
@@ -17,7 +17,7 @@ from kernmill.templates.symbolic import ceil_div
 def _by_rows(template: str, args: dict[str, Any], **constants: Any) -> Launch:
     out = args["out"]
     return Launch(
-        f"formats/{template}.cc.j2",
+        f"compat/gemm/{template}.cc.j2",
         units=out.rows,
         args=args,
         writes=("out",),
@@ -41,7 +41,7 @@ def _fp4_linear(backend: Backend, call: Call, target: Target) -> Iterator[Launch
     factors, length = temporary("f32", *stored.shape), stored.size
     args = {"stored": stored, "alpha": call["alpha"], "out": factors}
     units, constants = ceil_div(length, 2048), {"length": length}
-    yield Launch("formats/row_scales.cc.j2", units, args, ("out",), constants, team=256)
+    yield Launch("compat/gemm/row_scales.cc.j2", units, args, ("out",), constants, team=256)
     weight = replace(weight, buffers=tuple((weight.parts | {"row_scales": factors}).values()))
     yield from backend.launches(Problem(x, weight, None, call["out"], None), target)
 

@@ -1,30 +1,12 @@
-"""The Hadamard transform, and small ops that engines call around a model."""
+"""Small ops that engines call around a model."""
 
 import torch
 from torch import Tensor
 
+from kernmill.compiler.specs.collectives import LINK
 from kernmill.compiler.specs.indices import checked
 from kernmill.compiler.specs.spec import Inference, op
 from kernmill.errors import ArgumentError
-
-_LONGEST_TRANSFORM = 32768
-
-
-def _hadamard_rules(call: Inference) -> None:
-    if (n := call.sizes["n"]).bit_count() != 1 or n > _LONGEST_TRANSFORM:
-        raise ArgumentError(
-            f"x: expected a last size that is a power of two up to {_LONGEST_TRANSFORM}, got {n}"
-        )
-
-
-@op(types={"x": "T[..., n]"}, results={"out": "T[..., n]"}, out_may_be="x", rules=_hadamard_rules)
-def hadamard_transform(x: Tensor) -> Tensor:
-    """Multiply each row by Sylvester's Hadamard matrix, scaled to be orthogonal."""
-    y, n = x.float(), x.shape[-1]
-    for _ in range(n.bit_length() - 1):
-        even, odd = y[..., ::2], y[..., 1::2]
-        y = torch.cat((even + odd, even - odd), -1)
-    return (y * n**-0.5).to(x.dtype)
 
 
 @op(
@@ -94,3 +76,9 @@ def _top_k_indices(
         values = values[0 if starts is None else int(starts[seq]) : max(int(ends[seq]) - later, 0)]
         best = values.argsort(descending=True, stable=True)[: indices.shape[1]]
         indices[row, : len(best)] = best.sort().values
+
+
+@op(types={"x": "u8[count]", "link": LINK}, dynamic=("count",), writes=("x", "link"))
+def _broadcast(x: Tensor, link: Tensor) -> None:
+    """Give every rank the first one's x."""
+    torch.distributed.broadcast(x, 0)

@@ -9,7 +9,7 @@ from kernmill.templates.kernel import Call, Kernel, Launch, team_for
 def _gates(call: Call, target: Target) -> Iterator[Launch]:
     tokens, heads = call["a"].shape
     yield Launch(
-        "ssm/gates.cc.j2",
+        "compat/ssm/gates.cc.j2",
         units=tokens,
         args=call.args,
         writes=call.writes,
@@ -22,7 +22,7 @@ def _gates(call: Call, target: Target) -> Iterator[Launch]:
 def _split(call: Call, target: Target) -> Iterator[Launch]:
     (tokens, key_heads, width), (_, heads, value_size) = call["qkvz"].shape, call["z"].shape
     yield Launch(
-        "ssm/split.cc.j2",
+        "compat/ssm/split.cc.j2",
         units=tokens * key_heads,
         args={name: value for name, value in call.args.items() if name != "key_size"},
         writes=call.writes,

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from kernmill.targets import Target
-from kernmill.templates.formats.repack import gguf_constants
+from kernmill.templates.compat.gemm.repack import gguf_constants
 from kernmill.templates.kernel import Call, Kernel, Launch, bad_index
 from kernmill.templates.operands import View
 from kernmill.templates.symbolic import ceil_div
@@ -17,7 +17,7 @@ _SCALE_BLOCK = 128
 def _launch(call: Call, unit_rows: int, team: int, **constants: Any) -> Launch:
     n, k = call["out"].shape[-1], call["x"].shape[-1]
     return Launch(
-        f"formats/{call.op.removeprefix('_')}.cc.j2",
+        f"compat/gemm/{call.op.removeprefix('_')}.cc.j2",
         units=call["out"].rows * ceil_div(n, unit_rows),
         args={name: value for name, value in call.args.items() if isinstance(value, View)},
         writes=("out",),

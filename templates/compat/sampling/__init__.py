@@ -13,7 +13,7 @@ _BINS = 2048
 def _penalize(call: Call, target: Target) -> Iterator[Launch]:
     seqs, vocabulary = call["logits"].shape
     yield Launch(
-        "sampling/penalize.cc.j2",
+        "compat/sampling/penalize.cc.j2",
         units=seqs * ceil_div(vocabulary, _TILE),
         args=call.args,
         writes=("logits",),
@@ -27,7 +27,7 @@ def _top_k_indices(call: Call, target: Target) -> Iterator[Launch]:
     team = 512
     room = 12 * team  # Of a GPU's shortlist.
     yield Launch(
-        "sampling/top_k.cc.j2",
+        "compat/sampling/top_k.cc.j2",
         units=call["logits"].rows,
         args=call.args,
         writes=("indices",),

@@ -36,11 +36,11 @@ def _stable_sort(template: str, call: Call, target: Target) -> Iterator[Launch]:
 
 def _ids_of_blocks(call: Call, target: Target) -> Iterator[Launch]:
     faults = {"BAD_ROW": bad_index(call.op, "sorted_rows", "rows in blocks that have experts")}
-    yield Launch("moe/unalign.cc.j2", 1, call.args, call.writes, faults=faults, team=1024)
+    yield Launch("compat/moe/unalign.cc.j2", 1, call.args, call.writes, faults=faults, team=1024)
 
 
 KERNELS = (
-    Kernel("_align_blocks", "sort", "tuned", partial(_stable_sort, "moe/align.cc.j2")),
-    Kernel("_expert_problems", "sort", "tuned", partial(_stable_sort, "moe/problems.cc.j2")),
+    Kernel("_align_blocks", "sort", "tuned", partial(_stable_sort, "compat/moe/align.cc.j2")),
+    Kernel("_expert_problems", "sort", "tuned", partial(_stable_sort, "compat/moe/problems.cc.j2")),
     Kernel("_ids_of_blocks", "sort", "tuned", _ids_of_blocks),
 )

@@ -62,7 +62,7 @@ def launches(call: Call, target: Target) -> Iterator[Launch]:
         constants |= {"source_depth": theirs.depth, "source_position": position(theirs)}
     experts, panels = call["packed"].shape[:2]
     yield Launch(
-        "formats/repack.cc.j2",
+        "compat/gemm/repack.cc.j2",
         units=experts * panels * ceil_div(entries, chunk),
         args={name: call[name] for name in ("data", "packed", "order", "factors", "ids", "sizes")},
         writes=("packed",),

@@ -1,0 +1,163 @@
+"""Attention on vLLM's layouts, and the lists of keys that its sparse attention takes."""
+
+import itertools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kernmill.compiler.specs import kv_cache
+from kernmill.compiler.specs.attention import attention_rules, paged_attention
+from kernmill.compiler.specs.attention_merge import merge_attention, merge_facts
+from kernmill.compiler.specs.compat.kv_cache import SPLIT_CACHES, split_rules, unsplit
+from kernmill.compiler.specs.spec import Inference, Scalar, op
+from kernmill.errors import ArgumentError
+
+_LISTS = ("block_count", "block_offset", "column_count", "column_index")
+
+
+def _split_rules(call: Inference) -> None:
+    split_rules(call)
+    call.sizes["value_size"] = call.sizes["head_size"]
+    attention_rules(call)
+    if call.args["sparse_stride"] > 1 and min(call.args["sparse_block"] - 1, call.args["rank"]) < 0:
+        raise ArgumentError("expected a sparse block of 1 or more keys, and a rank of 0 or more")
+
+
+@op(
+    types={
+        **{n: paged_attention.types[n] for n in ("q", "block_table", "seq_lens", "alibi_slopes")},
+        **SPLIT_CACHES,
+        **kv_cache.SCALE_TENSORS,
+    },
+    results={"out": paged_attention.results["out"]},
+    dynamic=paged_attention.dynamic,
+    scalars={"scale": paged_attention.scalars["scale"]},
+    pinned=("k_cache", "v_cache"),
+    rules=_split_rules,
+    heavy=True,
+)
+def _split_attention(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    block_table: Tensor,
+    seq_lens: Tensor,
+    piece: int,
+    *,
+    scale: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    k_scales: Tensor | None = None,
+    v_scales: Tensor | None = None,
+    sparse_stride: int = 0,
+    sparse_block: int = 0,
+    sparse_local: int = 0,
+    sparse_step: int = 0,
+    rank: int = 0,
+) -> Tensor:
+    """Decode on the x-split layout.
+
+    If `sparse_stride` is above 1, a head sees only some blocks of `sparse_block` keys: the last
+    `sparse_local`, and one in each stride. Which one moves by `sparse_step` from head to head, or
+    if that is negative, from KV head to KV head. `rank` such sets of heads come before these.
+    """
+    keys, values = unsplit(k_cache, v_cache, q.shape[2], piece)
+    heads, (_, block_size, kv_heads, _) = q.shape[1], values.shape
+    keys, out = keys.flatten(3), torch.empty_like(q)
+    options: dict[str, Any] = {"scale": scale, "k_scales": k_scales, "v_scales": v_scales}
+    for head in range(heads):
+        table = block_table
+        if sparse_stride > 1:
+            number = rank * heads + head
+            number //= heads // kv_heads if sparse_step < 0 else 1
+            block = torch.arange(table.shape[1], device=q.device) * block_size // sparse_block
+            is_local = block > (seq_lens[:, None] - 1) // sparse_block - sparse_local
+            is_strided = (block + number * abs(sparse_step) + 1) % sparse_stride == 0
+            table = table.where(is_local | is_strided, -1)
+        out[:, head] = paged_attention.definition(
+            q, keys, values, table, seq_lens, alibi_slopes=alibi_slopes, **options
+        )[:, head]
+    return out
+
+
+@op(**merge_facts("f32[heads, tokens]"))
+def _merge_heads_first(
+    x: Tensor, x_lse: Tensor, y: Tensor, y_lse: Tensor, *, return_lse: bool = False
+) -> Tensor | tuple[Tensor, Tensor]:
+    """`merge_attention` with transposed LSEs."""
+    out, lse = merge_attention.definition(x, x_lse.T, y, y_lse.T, return_lse=True)
+    return (out, lse.T) if return_lse else out
+
+
+@op(
+    types={
+        "block_count": "i32[seqs, heads, rows]",
+        "block_offset": "i32[seqs, heads, rows, most_blocks]",
+        "column_count": "i32[seqs, heads, rows]",
+        "column_index": "i32[seqs, heads, rows, columns]",
+        "q_lens": "i32[seqs]",
+        "kv_lens": "i32[seqs]",
+        "verticals": "i32[seqs, heads, columns]",
+        "slashes": "i32[seqs, heads, diagonals]",
+        "vertical_counts": "i32[heads]",
+        "slash_counts": "i32[heads]",
+    },
+    dynamic=("seqs", "heads", "rows", "columns", "diagonals", "most_blocks"),
+    scalars={"height": Scalar("i32", positive=True), "width": Scalar("i32", positive=True)},
+    writes=_LISTS,
+)
+def _vertical_slash(
+    block_count: Tensor,
+    block_offset: Tensor,
+    column_count: Tensor,
+    column_index: Tensor,
+    q_lens: Tensor,
+    kv_lens: Tensor,
+    verticals: Tensor,
+    slashes: Tensor,
+    vertical_counts: Tensor | None = None,
+    slash_counts: Tensor | None = None,
+    *,
+    height: int = 64,
+    width: int = 64,
+    causal: bool = True,
+) -> None:
+    """For each `height` queries, list the blocks of `width` keys that cover their diagonals.
+
+    Columns outside those blocks are listed singly. Columns rise, diagonals' distances fall, and a
+    head uses the first so many of each. Rows past a sequence's queries are left as they are.
+    """
+    for seq, head, row in itertools.product(*map(range, block_count.shape)):
+        first, queries, keys = row * height, int(q_lens[seq]), int(kv_lens[seq])
+        if first >= queries:
+            continue
+        columns, diagonals = (
+            values[seq, head, : None if counts is None else counts[head]].tolist()
+            for values, counts in ((verticals, vertical_counts), (slashes, slash_counts))
+        )
+        top = first + height + keys - queries * causal
+        parked = top if causal else keys
+        spans = _spans(diagonals, top, height, None if causal else first)
+        spans = spans or [[parked, parked + width]]
+        blocks = [key for low, high in spans for key in range(low, min(high, keys), width)]
+        reach = spans[-1][1] if causal else max(keys, spans[-1][1])
+        singles = [c for c in columns if c < reach and not any(a <= c < b for a, b in spans)]
+        place = seq, head, row
+        block_count[place], column_count[place] = len(blocks), len(singles)
+        block_offset[place][: len(blocks)] = block_offset.new_tensor(blocks)
+        column_index[place][: len(singles)] = column_index.new_tensor(singles)
+
+
+def _spans(diagonals: list[int], top: int, height: int, nearest: int | None) -> list[list[int]]:
+    """The ranges of keys that the diagonals cross, joined where they touch."""
+    crossing = [distance for distance in diagonals if distance < top] or diagonals[-1:]
+    spans: list[list[int]] = []
+    for distance in crossing:
+        if distance > top or (spans and nearest is not None and distance < nearest):
+            break
+        end = max(top - distance, height)
+        if not spans or end > spans[-1][1] + height:
+            spans.append([end - height, end])
+        elif end > spans[-1][1]:
+            spans[-1][1] += height
+    return spans
