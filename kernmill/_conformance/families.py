@@ -7,8 +7,8 @@ from typing import Any
 
 
 def modules(package: str) -> list[ModuleType]:
-    found = pkgutil.iter_modules(importlib.import_module(package).__path__)
-    return [importlib.import_module(f"{package}.{module.name}") for module in found]
+    found = pkgutil.walk_packages(importlib.import_module(package).__path__, f"{package}.")
+    return [importlib.import_module(module.name) for module in found]
 
 
 def names(package: str) -> dict[str, Any]:

@@ -11,10 +11,11 @@ from kernmill import _emulator as emulator
 from kernmill import formats
 from kernmill._conformance import cases, prepare
 from kernmill._conformance.cases import BF16, E4M3, F16, FP8, INT4, INT8, case
-from kernmill._conformance.cases.attention import ALL_OPTIONS, SCALES, paged_attention
-from kernmill._conformance.cases.attention_layouts import _attention, _split_attention
+from kernmill._conformance.cases.attention import ALL_OPTIONS, SCALES, _attention, paged_attention
 from kernmill._conformance.cases.common import Named
-from kernmill._conformance.cases.gemm import _scaled_linear, linear
+from kernmill._conformance.cases.compat.attention import _split_attention
+from kernmill._conformance.cases.compat.formats import _scaled_linear
+from kernmill._conformance.cases.gemm import linear
 from kernmill._conformance.cases.moe import fused_experts
 from kernmill._conformance.checks.gpu import instructions
 from kernmill._conformance.runner import Mismatch

@@ -1,4 +1,4 @@
-"""Paged attention, and merging its results."""
+"""Attention on pages, token pools and packed keys, and merging its results."""
 
 import itertools
 import math
@@ -12,6 +12,9 @@ from kernmill._conformance.cases.common import BF16, E4M3, F16, F32, Args, Calls
 DECODE = Named("decode", [[1], [700], [17, 0, 130, 64], []])
 MIXED = Named(
     "mixed", [[(70, 70)], [(1, 300), (33, 34), (0, 5), (17, 50), (2, 2), (3, 1)], [(5, 600)]]
+)
+EXTEND = Named(
+    "extend", [[(1, 2), (17, 18), (0, 3), (33, 34), (1, 34), (17, 50), (33, 66)], [(70, 400)]]
 )
 LONG = Named("long", [[(90, 700), (150, 150)]])
 
@@ -72,11 +75,6 @@ def merge_attention(dtype: torch.dtype, heads: int, size: int, **options: Any) -
         yield {"x": x, "x_lse": x_lse, "y": y, "y_lse": y_lse, **options}
 
 
-def _merge_heads_first(dtype: torch.dtype, heads: int, size: int) -> Calls:
-    for args in merge_attention(dtype, heads, size):
-        yield args | {name: args[name].T.contiguous() for name in ("x_lse", "y_lse")}
-
-
 SCALES: Args = {"k_scale": 0.7, "v_scale": 3.0}
 ALL_OPTIONS: Args = {
     "window": 40,
@@ -85,6 +83,44 @@ ALL_OPTIONS: Args = {
     "sinks": ...,
     "return_lse": True,
 }
+
+
+def _pooled(args: Args) -> None:
+    """The table's rows in another order, among spare ones."""
+    table = args["block_table"]
+    args["table_rows"] = torch.randperm(len(table) + 2)[: len(table)]
+    args["block_table"] = table.new_full((len(table) + 2, table.shape[1]), 2**30)
+    args["block_table"][args["table_rows"]] = table
+
+
+def _extending(args: Args) -> None:
+    """A spare row before each sequence's queries, whose keys the table does not list."""
+    counts = args["query_counts"] = args["query_start"].diff()
+    args["query_start"] = args["query_start"][:-1] + torch.arange(1, len(counts) + 1).int()
+    tokens = len(args["q"]) + len(counts)
+    for name, like in (("q", "q"), ("k_new", "k_cache"), ("v_new", "v_cache")):
+        args[name] = randn(args["q"].dtype, tokens, *args[like].shape[-2:])
+    for seq, prefix in enumerate(args["seq_lens"] - counts):
+        args["block_table"][seq, prefix:] = 2**30
+    _pooled(args)
+
+
+def _packed(args: Args) -> None:
+    """Each sequence's keys follow the last one's."""
+    ends = args["seq_lens"].cumsum(0).int()
+    args |= {"first_key": ends - args["seq_lens"], "seq_lens": ends, "block_table": None}
+    for name in ("k_cache", "v_cache"):
+        args[name] = randn(args["q"].dtype, int(ends[-1]), *args[name].shape[1:])
+
+
+def _attention(
+    dtype: torch.dtype, form: str, *shape: Any, latent: int | None = None, **options: Any
+) -> Calls:
+    for args in paged_attention(dtype, *shape, **options):
+        {"pooled": _pooled, "extending": _extending, "packed": _packed, "paged": len}[form](args)
+        yield args | ({"v_cache": None, "v_new": None, "value_size": latent} if latent else {})
+
+
 CASES = [
     case(paged_attention, F32, 9, 3, 64, 16, DECODE, portable=True),
     case(paged_attention, F32, 4, 1, 40, 7, MIXED, **ALL_OPTIONS, portable=True),
@@ -105,5 +141,10 @@ CASES = [
     case(paged_attention, BF16, 2, 1, 320, 16, MIXED, value_size=264, **SCALES),
     case(merge_attention, F16, 3, 8),
     case(merge_attention, F32, 3, 100, return_lse=True, strided=True),
-    case(_merge_heads_first, BF16, 40, 128),
+    case(_attention, BF16, "pooled", 16, 1, 576, 1, DECODE, latent=512),
+    case(_attention, F16, "paged", 40, 1, 576, 16, DECODE, latent=512, return_lse=True),
+    case(_attention, BF16, "extending", 4, 1, 64, 1, EXTEND, softcap=2.0, portable=True),
+    case(_attention, F16, "extending", 3, 1, 576, 1, EXTEND, latent=512, strided=True),
+    case(_attention, BF16, "packed", 4, 2, 72, 1, MIXED, value_size=40, top_left=True),
+    case(_attention, F16, "paged", 4, 2, 64, 16, MIXED, lookahead=20, window=9),
 ]

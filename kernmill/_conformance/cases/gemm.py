@@ -7,7 +7,6 @@ import torch
 
 from kernmill._conformance.cases.common import (
     BF16,
-    E4M3,
     F16,
     F32,
     FP8,
@@ -42,24 +41,6 @@ def linear(
             "weight": matrix,
         }
         yield args | ({"bias": randn(dtype, n)} if bias else {}) | options
-
-
-def _scaled_linear(
-    dtype: torch.dtype, n: int, k: int, encoding: str, zero: bool = False,
-    rows: Sequence[int] = (1, 13, 150, 0),
-) -> Calls:  # fmt: skip
-    matrix = random_weight((n, k), encoding, inputs="asymmetric" if zero else None)
-    groups = -(-k // (matrix.group or k))
-    for count in rows:
-        x = randn(F32, count, k, scale=30).clamp(-128, 127)
-        yield {
-            "x": x.to(E4M3 if matrix.format == "fp8" else torch.int8),
-            "x_scale": (torch.rand(groups, count).T[..., None] + 0.5) / 30,
-            "weight": matrix,
-            "bias": randn(dtype, n),
-            "x_zero": torch.randint(-128, 128, (count, 1), dtype=torch.int32) if zero else None,
-            "out_dtype": {F32: "f32", F16: "f16", BF16: "bf16"}[dtype],
-        }
 
 
 FEW_AND_MANY = (1, 13, 150)
@@ -101,6 +82,4 @@ CASES = [
     case(linear, F32, 20, 512, "q5_k", rows=FEW_AND_MANY),
     case(linear, F32, 20, 101, "sparse_int8", rows=FEW_AND_MANY),
     case(linear, F32, 20, 101, "nvfp4", bias=True, rows=FEW_AND_MANY),
-    case(_scaled_linear, F16, 40, 200, "w8", zero=True),
-    case(_scaled_linear, BF16, 136, 330, "block_fp8"),
 ]

@@ -1,24 +1,21 @@
 """The experts' layer."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from kernmill._conformance.cases.common import (
     BF16,
-    E4M3,
     F16,
     F32,
     FP8,
     INT8,
-    Args,
     Calls,
     case,
     randn,
     weight,
 )
-from kernmill._conformance.measure import IDENTICAL
 
 
 def fused_experts(
@@ -64,45 +61,7 @@ def sum_experts(dtype: torch.dtype, k: int, hidden: int, weighted: bool = False)
         yield {"x": randn(dtype, tokens, k, hidden), "weights": weights}
 
 
-def _ranges(n: int, k: int) -> Iterator[tuple[int, Args]]:
-    """Some rows are no expert's."""
-    for counts in ([2, 0, 1], [140, 30, 0], [0, 0, 0]):
-        starts = torch.tensor([0, *counts]).cumsum(0) + torch.tensor([0, 1, 1, 1]) * any(counts)
-        sizes = torch.tensor([[m, n, k] for m in counts], dtype=torch.int32)
-        yield int(starts[-1]), {"starts": starts[:-1], "sizes": sizes}
-
-
-def _ranged_linear(dtype: torch.dtype, n: int, k: int) -> Calls:
-    for rows, ranges in _ranges(n, k):
-        x, y = randn(dtype, rows, k), randn(dtype, rows, n)
-        yield ranges | {"x": x, "weight": weight(dtype, (3, n, k), None), "y": y}
-
-
-def _widen_ranges(dtype: torch.dtype, k: int) -> Calls:
-    for rows, ranges in _ranges(8, k):
-        yield ranges | {
-            "codes": torch.randint(256, (rows, k // 2), dtype=torch.uint8),
-            "scales": randn(E4M3, 512, -(-k // 64) * 4).view(torch.uint8),
-            "scale_starts": torch.tensor([0, 256, 384]),
-            "x": randn(dtype, rows, k),
-        }
-
-
-def _ids_of_blocks(dtype: torch.dtype) -> Calls:
-    for rows, listed in ((4, [1, 4, 0, 2, 4, 4, 3, 3]), (0, [])):
-        yield {
-            "sorted_rows": torch.tensor(listed, dtype=torch.int32),
-            "block_experts": torch.tensor([5, 1, 2, 0][:rows], dtype=torch.int32),
-            "total": torch.tensor([6 * bool(rows)], dtype=torch.int32),
-            "ids": torch.full((rows,), 9, dtype=torch.int32),
-            "block_size": 2,
-        }
-
-
 CASES = [
-    case(_ranged_linear, BF16, 48, 128, strided=True),
-    case(_widen_ranges, BF16, 80, bound=IDENTICAL),
-    case(_ids_of_blocks, F32),
     case(batched_linear, BF16, 40, 64, strided=True),
     case(grouped_linear, F16, 40, 64, strided=True),
     case(grouped_linear, BF16, 48, 128, INT8, act_quant="int8"),

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 
 from kernmill._conformance.cases.common import BF16, F16, F32, Args, Calls, case, randn
-from kernmill._conformance.measure import IDENTICAL
 
 SLOTS = 9
 
@@ -41,11 +40,6 @@ def causal_conv1d(
         }
 
 
-def _conv_transposed_states(dtype: torch.dtype, dim: int, width: int) -> Calls:
-    for args in causal_conv1d(dtype, dim, width, packed=True):
-        yield args | {"states": args["states"].mT.contiguous()}
-
-
 def selective_scan(
     dtype: torch.dtype, dim: int, groups: int, size: int, packed: bool = False, bare: bool = False
 ) -> Calls:
@@ -64,22 +58,6 @@ def selective_scan(
             **{name: randn(dtype, batch, groups, size, tokens) for name in "BC"},
             **({} if bare else extras),
             **sequences,
-        }
-
-
-def _scan_in_place(dtype: torch.dtype, dim: int, size: int) -> Calls:
-    """With prefix caching."""
-    for args in selective_scan(dtype, dim, 1, size, packed=True):
-        lengths, block = args["query_start"].diff(), 12
-        table, first = torch.randperm(80).view(8, 10)[: len(lengths)].int(), lengths % 2 + 1
-        table[args.pop("slots") < 0] = -1
-        yield args | {
-            "states": randn(dtype, 80, dim, size),
-            "slot_table": table,
-            "initial_column": first - lengths % 2,
-            "first_column": first,
-            "last_column": first + lengths // block,
-            "block_size": block,
         }
 
 
@@ -102,33 +80,13 @@ def gated_delta_rule(
         }
 
 
-def _delta_gates(dtype: torch.dtype, heads: int) -> Calls:
-    for tokens in (5, 0):
-        a, b = randn(dtype, 2, tokens, heads, scale=6)
-        inputs = {"a": a, "b": b, "A_log": randn(F32, heads), "dt_bias": randn(dtype, heads)}
-        g, beta = torch.zeros(2, tokens, heads)
-        yield inputs | {"g": g.clone(), "beta": beta.clone(), "sharpness": 0.5, "threshold": 2.0}
-
-
-def _split_projections(
-    dtype: torch.dtype, key_heads: int, per_key: int, key: int, value: int
-) -> Calls:
-    for tokens in (3, 0):
-        qkvz = randn(dtype, tokens, key_heads, 2 * key + 2 * per_key * value)
-        yield {"qkvz": qkvz, "ba": randn(dtype, tokens, key_heads, 2 * per_key), "key_size": key}
-
-
 CASES = [
     case(causal_conv1d, BF16, 1064, 4, packed=True, activation="silu"),
     case(causal_conv1d, F32, 37, 3, strided=True, portable=True),
     case(causal_conv1d, F16, 20, 2, stateless=True),
-    case(_conv_transposed_states, BF16, 44, 4, strided=True),
     case(selective_scan, F32, 42, 2, 16, packed=True, strided=True, portable=True),
     case(selective_scan, F16, 6, 1, 150, bare=True),
-    case(_scan_in_place, BF16, 20, 5),
     case(gated_delta_rule, F32, 1, 2, 20, 37, packed=True, normalize=True, strided=True),
     case(gated_delta_rule, BF16, 1, 2, 128, 32, packed=True, normalize=True),
     case(gated_delta_rule, F16, 1, 1, 40, 24, stateless=True, scale=0.5, strided=True),
-    case(_delta_gates, F32, 11, strided=True),
-    case(_split_projections, BF16, 3, 2, 16, 12, strided=True, bound=IDENTICAL),
 ]

@@ -1,4 +1,4 @@
-"""Norms, activations and rotary embedding."""
+"""Norms, activations, rotary embedding and the Hadamard transform."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -59,6 +59,11 @@ def rotary_embedding(
         yield args | options
 
 
+def hadamard_transform(dtype: torch.dtype, n: int) -> Calls:
+    for rows in (1, 3, 0):
+        yield {"x": randn(dtype, rows, n)}
+
+
 CASES = [
     case(rms_norm, F32, 576, portable=True),
     case(rms_norm, F16, 3584, rows="residual", unit_offset=True),
@@ -81,4 +86,6 @@ CASES = [
     case(rotary_embedding, BF16, 128, 128, False, k=None),
     case(rotary_embedding, BF16, 40, 20, True, normed=True, strided=True),
     case(rotary_embedding, F16, 128, 96, True, normed=True, stepwise=True),
+    case(hadamard_transform, F32, 8192),
+    case(hadamard_transform, BF16, 4, strided=True),
 ]

@@ -1,14 +1,9 @@
-"""The Hadamard transform, and the ops on logits."""
+"""Gathers, and the ops on logits."""
 
 import torch
 
-from kernmill._conformance.cases.common import BF16, F16, F32, Calls, case, randn
+from kernmill._conformance.cases.common import F16, F32, Calls, case, randn
 from kernmill._conformance.measure import IDENTICAL
-
-
-def hadamard_transform(dtype: torch.dtype, n: int) -> Calls:
-    for rows in (1, 3, 0):
-        yield {"x": randn(dtype, rows, n)}
 
 
 def _select_columns(dtype: torch.dtype, columns: int) -> Calls:
@@ -42,8 +37,6 @@ def _select_rows(dtype: torch.dtype, width: int) -> Calls:
 
 CASES = [
     case(_select_rows, F32, 300, strided=True, bound=IDENTICAL),
-    case(hadamard_transform, F32, 8192),
-    case(hadamard_transform, BF16, 4, strided=True),
     case(_select_columns, F16, 203, strided=True, bound=IDENTICAL),
     case(_penalize, F32, 4203, strided=True),
     case(_top_k_indices, F32, 100, strided=True, portable=True),

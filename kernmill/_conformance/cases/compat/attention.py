@@ -1,17 +1,14 @@
-"""Attention on engines' layouts: x-split pages, token pools, packed keys and MLA."""
+"""Attention on vLLM's layouts, and the lists of keys that its sparse attention takes."""
 
 from typing import Any
 
 import torch
 
-from kernmill._conformance.cases.attention import DECODE, MIXED, paged_attention
-from kernmill._conformance.cases.common import BF16, E4M3, F16, F32, Args, Calls, Named, case, randn
+from kernmill._conformance.cases.attention import DECODE, merge_attention, paged_attention
+from kernmill._conformance.cases.common import BF16, E4M3, F16, F32, Args, Calls, case
 from kernmill._conformance.measure import IDENTICAL
 
 SPARSE: Args = {"sparse_stride": 3, "sparse_block": 32, "sparse_local": 2, "rank": 1}
-EXTEND = Named(
-    "extend", [[(1, 2), (17, 18), (0, 3), (33, 34), (1, 34), (17, 50), (33, 66)], [(70, 400)]]
-)
 
 
 def to_split(k_cache: torch.Tensor, v_cache: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -30,42 +27,6 @@ def _split_attention(
         if cached:
             args |= {"k_scales": torch.rand(kv_heads) + 0.5, "v_scales": torch.tensor([3.0])}
         yield args
-
-
-def _pooled(args: Args) -> None:
-    """The table's rows in another order, among spare ones."""
-    table = args["block_table"]
-    args["table_rows"] = torch.randperm(len(table) + 2)[: len(table)]
-    args["block_table"] = table.new_full((len(table) + 2, table.shape[1]), 2**30)
-    args["block_table"][args["table_rows"]] = table
-
-
-def _extending(args: Args) -> None:
-    """A spare row before each sequence's queries, whose keys the table does not list."""
-    counts = args["query_counts"] = args["query_start"].diff()
-    args["query_start"] = args["query_start"][:-1] + torch.arange(1, len(counts) + 1).int()
-    tokens = len(args["q"]) + len(counts)
-    for name, like in (("q", "q"), ("k_new", "k_cache"), ("v_new", "v_cache")):
-        args[name] = randn(args["q"].dtype, tokens, *args[like].shape[-2:])
-    for seq, prefix in enumerate(args["seq_lens"] - counts):
-        args["block_table"][seq, prefix:] = 2**30
-    _pooled(args)
-
-
-def _packed(args: Args) -> None:
-    """Each sequence's keys follow the last one's."""
-    ends = args["seq_lens"].cumsum(0).int()
-    args |= {"first_key": ends - args["seq_lens"], "seq_lens": ends, "block_table": None}
-    for name in ("k_cache", "v_cache"):
-        args[name] = randn(args["q"].dtype, int(ends[-1]), *args[name].shape[1:])
-
-
-def _attention(
-    dtype: torch.dtype, form: str, *shape: Any, latent: int | None = None, **options: Any
-) -> Calls:
-    for args in paged_attention(dtype, *shape, **options):
-        {"pooled": _pooled, "extending": _extending, "packed": _packed, "paged": len}[form](args)
-        yield args | ({"v_cache": None, "v_new": None, "value_size": latent} if latent else {})
 
 
 def _vertical_slash(_: torch.dtype, causal: bool, counted: bool = False) -> Calls:
@@ -95,6 +56,11 @@ def _vertical_slash(_: torch.dtype, causal: bool, counted: bool = False) -> Call
         yield args | {"height": 4, "width": 4, "causal": causal}
 
 
+def _merge_heads_first(dtype: torch.dtype, heads: int, size: int) -> Calls:
+    for args in merge_attention(dtype, heads, size):
+        yield args | {name: args[name].T.contiguous() for name in ("x_lse", "y_lse")}
+
+
 CASES = [
     case(_split_attention, BF16, 8, 2, 128, 16),
     case(
@@ -102,12 +68,7 @@ CASES = [
     ),
     case(_split_attention, BF16, 18, 2, 80, 32, E4M3, **SPARSE, sparse_step=-2, portable=True),
     case(_split_attention, F32, 2, 2, 36, 16),
-    case(_attention, BF16, "pooled", 16, 1, 576, 1, DECODE, latent=512),
-    case(_attention, F16, "paged", 40, 1, 576, 16, DECODE, latent=512, return_lse=True),
-    case(_attention, BF16, "extending", 4, 1, 64, 1, EXTEND, softcap=2.0, portable=True),
-    case(_attention, F16, "extending", 3, 1, 576, 1, EXTEND, latent=512, strided=True),
-    case(_attention, BF16, "packed", 4, 2, 72, 1, MIXED, value_size=40, top_left=True),
-    case(_attention, F16, "paged", 4, 2, 64, 16, MIXED, lookahead=20, window=9),
     case(_vertical_slash, F32, True, strided=True, bound=IDENTICAL),
     case(_vertical_slash, F32, False, counted=True, bound=IDENTICAL),
+    case(_merge_heads_first, BF16, 40, 128),
 ]

@@ -1,0 +1,1 @@
+"""The cases of the ops that only engines' adapters call."""
