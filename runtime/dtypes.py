@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from kernmill.errors import ArgumentError, _unknown
 from kernmill.runtime.expr import Expr
+from kernmill.runtime.weights.formats import FORMATS, SUPER_GROUP, Element, Format
 
 
 class DType(NamedTuple):
@@ -56,31 +57,9 @@ class TensorType:
         return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
 
 
-class Format(NamedTuple):
-    element: str
-    # What the format fixes. None leaves it to the weight.
-    group: int | None = None
-    scale: str | None = None
-    mins: bool = False
-
-
-FORMATS = {
-    **{name: Format(name) for name in ("int2", "int3", "int4", "int5", "int6", "int8", "fp8")},
-    "nvfp4": Format("fp4", 16, "fp8"),
-    "mxfp4": Format("fp4", 32, "bf16"),
-    "mxfp8": Format("fp8", 32, "bf16"),
-    "q3_k": Format("int3", 16, "i8"),
-    "q4_k": Format("int4", 32, "u8", mins=True),
-    "q5_k": Format("int5", 32, "u8", mins=True),
-    "q6_k": Format("int6", 16, "i8"),
-    "f16": Format("f16"),
-    "bf16": Format("bf16"),
-}
-SUPER_GROUP = 256
 # How `act_quant` scales activations, if not symmetrically and for each token and group.
 INPUTS = ("token", "tensor", "static", "asymmetric", "tensor_asymmetric", "static_asymmetric")
 _FLOAT_INPUTS = ("token", "tensor", "static", "power_of_two")
-_SPARSE_FORMATS = ("int8", "fp8", "f16", "bf16")
 
 
 class Part(NamedTuple):
@@ -95,7 +74,7 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True)
 class WeightType:
-    """A value is (element(code) - zero) * scale * super_scale * row_scale - min * super_min."""
+    """A format of weights/formats.py, a shape, and what the format leaves to the weight."""
 
     format: str
     shape: tuple[int, ...]  # [N, K] or [E, N, K]
@@ -120,7 +99,7 @@ class WeightType:
         for name in ("symmetric", "sparse", "permuted", "reduce_range"):
             if not isinstance(value := getattr(self, name), bool):
                 raise ArgumentError(f"{name}: expected True or False, got {value!r}")
-        self._check_options(fixed := FORMATS[self.format])
+        self._check_options(fixed := self.spec)
         if fixed.group:
             found = {"group": fixed.group, "scale": fixed.scale, "symmetric": not fixed.mins}
             for name, value in found.items():
@@ -132,7 +111,9 @@ class WeightType:
                 listed = " or ".join(map(repr, allowed))
                 raise ArgumentError(f"{name}: expected {listed} for {self.format}, got {value!r}")
 
-        if not self.symmetric and not (self.format.startswith("int") or fixed.mins):
+        is_free = fixed.group is None
+        is_int8 = is_free and fixed.element == Element(8)
+        if not self.symmetric and not ((is_free and self.element.is_integer) or fixed.mins):
             raise ArgumentError(
                 f"symmetric: expected True, since {self.format} has no zero point, got False"
             )
@@ -141,30 +122,29 @@ class WeightType:
             expect("scale", *dict.fromkeys((fixed.scale, "bf16")))
         else:
             expect("scale", *FLOATS)
-        if self.format not in _SPARSE_FORMATS or self.format in FLOATS:
-            expect("sparse", self.format in FLOATS)
+        if not (is_free and self.bits == 8):  # Dense floats of 16 bits are tensors.
+            expect("sparse", self.bits == 16)
         if self.sparse and (self.group or not self.symmetric or self.permuted):
             raise ArgumentError(
                 "sparse: expected one scale a row, and no zero point or permutation"
             )
-        expect("zero_bias", *range(1 + (self.format == "int8" and not self.symmetric)))
-        if self.reduce_range and (self.format != "int8" or self.sparse or not self.symmetric):
+        expect("zero_bias", *range(1 + (is_int8 and not self.symmetric)))
+        if self.reduce_range and (not is_int8 or self.sparse or not self.symmetric):
             raise ArgumentError("reduce_range: expected False, unless for dense, symmetric int8")
-        usable = INPUTS if self.is_integer else _FLOAT_INPUTS if self.bits <= 8 else ()
+        usable = INPUTS if self.element.is_integer else _FLOAT_INPUTS if self.bits <= 8 else ()
         expect("inputs", None, *usable)
 
     @property
-    def element(self) -> str:
-        """What a code is: an unsigned integer such as "int3", or "fp4", "fp8", "f16" or "bf16"."""
-        return FORMATS[self.format].element
+    def spec(self) -> Format:
+        return FORMATS[self.format]
 
     @property
-    def is_integer(self) -> bool:
-        return self.element.startswith("int")
+    def element(self) -> Element:
+        return self.spec.element
 
     @property
     def bits(self) -> int:
-        return int(self.element.lstrip("intbfp"))
+        return self.element.bits
 
     @property
     def low_bits(self) -> int:
@@ -174,7 +154,7 @@ class WeightType:
     @property
     def zero(self) -> int:
         """The zero point, where the groups have none of their own."""
-        return 1 << self.bits - 1 if self.is_integer and not FORMATS[self.format].mins else 0
+        return 1 << self.bits - 1 if self.element.is_integer and not self.spec.mins else 0
 
     @property
     def group_size(self) -> int:
@@ -190,7 +170,7 @@ class WeightType:
         k = self.shape[-1]
         if self.ungrouped_inputs:
             return k
-        return min(SUPER_GROUP, k) if self._has_supers else self.group_size
+        return min(SUPER_GROUP, k) if self.spec.super_scales else self.group_size
 
     @property
     def ungrouped_inputs(self) -> bool:
@@ -205,17 +185,13 @@ class WeightType:
         return "asymmetric" in (self.inputs or "")
 
     @property
-    def _has_supers(self) -> bool:
-        return self.scale in ("i8", "u8")
-
-    @property
     def parts(self) -> dict[str, Part]:
         """The arrays that have a row for each of the weight's, in the order of its buffers."""
 
         def array(name: str, dtype: str, step: int) -> Part:
             return Part(name, dtype, 8 * DTYPES[dtype].size, step)
 
-        k, group, mins = self.shape[-1], self.group_size, FORMATS[self.format].mins
+        k, group, mins = self.shape[-1], self.group_size, self.spec.mins
         zero_bits = 4 if self.bits < 4 and group <= 16 else 8  # Where a byte would be much.
         candidates = (
             (True, Part("codes", "u8", self.low_bits, 2 if self.sparse else 1)),
@@ -224,9 +200,9 @@ class WeightType:
             (self.bits > self.low_bits, Part("high", "u8", self.bits - self.low_bits, 1)),
             (self.sparse, Part("positions", "u8", 4, 4, padding=0b0100)),
             (mins, array("mins", "u8", group)),
-            (self._has_supers, array("super_scales", "f16", SUPER_GROUP)),
+            (self.spec.super_scales, array("super_scales", "f16", SUPER_GROUP)),
             (mins, array("super_mins", "f16", SUPER_GROUP)),
-            (self.format == "nvfp4", array("row_scales", "f32", k)),  # A negative one divides.
+            (self.spec.row_scales, array("row_scales", "f32", k)),  # A negative one divides.
             (self.asymmetric_inputs, array("row_sums", "f32", k)),
         )
         return {part.name: part for present, part in candidates if present}
@@ -255,12 +231,12 @@ class WeightType:
     def options(self) -> dict[str, Any]:
         """The fields after `symmetric`, where they say more than the format does."""
         usual = {field.name: field.default for field in fields(self)[4:]}
-        usual["scale"] = FORMATS[self.format].scale or usual["scale"]
+        usual["scale"] = self.spec.scale or usual["scale"]
         return {name: getattr(self, name) for name in usual if getattr(self, name) != usual[name]}
 
     def __str__(self) -> str:
         words = [f"{self.format}{list(self.shape)}"]
-        if not FORMATS[self.format].group:
+        if not self.spec.group:
             words += [f"group={self.group}"] * bool(self.group) + ["asymmetric"] * (
                 not self.symmetric
             )

@@ -19,8 +19,9 @@ from kernmill.compiler.specs.spec import Scalar
 from kernmill.errors import ArgumentError, SpecError, UnsupportedError, _unknown
 from kernmill.runtime.artifact.manifest import ScalarParameter
 from kernmill.runtime.call.check import SCALAR_LIMITS
-from kernmill.runtime.dtypes import DTYPES, FORMATS, TensorType
+from kernmill.runtime.dtypes import DTYPES, TensorType
 from kernmill.runtime.library import Library
+from kernmill.runtime.weights.formats import FORMATS
 from kernmill.targets import Target
 from kernmill.templates import KERNELS
 from kernmill.templates.symbolic import plain, symbol

@@ -8,7 +8,8 @@ from typing import Any
 
 from kernmill.errors import SpecError, _unknown
 from kernmill.runtime.call.check import MAX_SIZE
-from kernmill.runtime.dtypes import DTYPES, FORMATS, TensorType, WeightType, short_name
+from kernmill.runtime.dtypes import DTYPES, TensorType, WeightType, short_name
+from kernmill.runtime.weights.formats import FORMATS
 
 MAX_AXES = 8
 MAX_ELEMENTS = 2**40  # Of the static sizes. With dynamic ones, torch still counts them in 64 bits.

@@ -4,15 +4,14 @@ from torch import Tensor
 
 from kernmill.compiler.specs.spec import Inference, op
 from kernmill.errors import ArgumentError, UnsupportedError
-from kernmill.runtime.dtypes import FORMATS, WeightType
+from kernmill.runtime.dtypes import WeightType
+from kernmill.runtime.weights.formats import FORMATS
 
 # The weights that each act_quant suits.
 _FORMATS = {
-    "int8": tuple(name for name, f in FORMATS.items() if f.element.startswith(("int", "fp4"))),
-    "fp8": ("fp8", "mxfp8"),
-    "nvfp4": ("nvfp4",),
-    "mxfp4": ("mxfp4",),
-    "mxfp8": ("mxfp8", "mxfp4"),
+    mode: tuple(name for name, suited in FORMATS.items() if mode in suited.act_quants)
+    for each in FORMATS.values()
+    for mode in each.act_quants
 }
 
 

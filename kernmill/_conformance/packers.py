@@ -6,7 +6,9 @@ import gguf
 import numpy as np
 import torch
 
-GGUF_TYPES = ["Q4_0", "Q5_0", "Q8_0", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "MXFP4"]
+from kernmill.runtime.weights.ggml import BLOCKS
+
+GGUF_TYPES = list(BLOCKS)
 _HALVES = {"Q3_K": [108], "Q4_K": [0, 2], "Q5_K": [0, 2], "Q6_K": [208], "MXFP4": []}
 
 

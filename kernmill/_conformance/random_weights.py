@@ -11,7 +11,7 @@ from kernmill.runtime.call import arrays
 from kernmill.runtime.dtypes import DTYPES, Part, WeightType
 from kernmill.runtime.weight import Weight, assemble
 from kernmill.runtime.weights import layouts
-from kernmill.runtime.weights.decoding import ELEMENTS
+from kernmill.runtime.weights.formats import FORMATS
 
 # Each way of decoding: the fields of a `WeightType`, but for its shape.
 ENCODINGS: dict[str, dict[str, Any]] = {
@@ -23,10 +23,9 @@ ENCODINGS: dict[str, dict[str, Any]] = {
     "gptq8": {"format": "int8", "group": 64, "symmetric": False, "scale": "f16", "zero_bias": 1},
     "w8": {"format": "int8", "scale": "f32"},
     "block_fp8": {"format": "fp8", "group": 128, "scale": "f32"},
-    **{name: {"format": name} for name in ("nvfp4", "mxfp4", "mxfp8")},
     "q4_0": {"format": "int4", "group": 32, "scale": "f16"},
     "q8_0": {"format": "int8", "group": 32, "scale": "f16"},
-    **{name: {"format": name} for name in ("q3_k", "q4_k", "q5_k", "q6_k")},
+    **{name: {"format": name} for name, spec in FORMATS.items() if spec.group},
     **{
         f"sparse_{name}": {"format": name, "sparse": True, "scale": "f32"}
         for name in ("f16", "bf16", "int8", "fp8")
@@ -39,12 +38,15 @@ def random_weight(shape: Sequence[int], encoding: str, **changes: Any) -> Weight
     kind = WeightType(shape=tuple(shape), **ENCODINGS[encoding] | changes)
     rng = np.random.default_rng(int(torch.randint(1 << 30, ())))
     experts, (n, k) = int(np.prod(shape[:-2])), shape[-2:]
-    size = k**-0.5 / (2 ** (kind.bits - 2) if kind.is_integer else 2)
+    element, typical = kind.element, 2.0  # Of the size of the elements that are drawn.
+    if element.is_integer or element.table:
+        typical = element.largest / 3 if element.table else 2 ** (kind.bits - 2)
+    size = k**-0.5 / typical
 
     def entries(part: Part) -> Any:
         count = experts, n, kind.entries(part)
-        if part.name == "codes" and kind.element in ("fp8", "f16", "bf16"):
-            floats = rng.normal(0, 2, count).astype(ELEMENTS[kind.element])
+        if part.name == "codes" and element.dtype and not element.table:
+            floats = rng.normal(0, 2, count).astype(element.numpy)
             return floats.view(f"u{floats.itemsize}")
         if part.name in ("codes", "zeros"):
             top = min(256, 2**kind.bits + (part.name == "zeros"))
@@ -55,7 +57,7 @@ def random_weight(shape: Sequence[int], encoding: str, **changes: Any) -> Weight
             return rng.integers(*((-32, 32) if part.dtype == "i8" else (0, 64)), count)
         if part.dtype == "fp8":
             return rng.uniform(0, 448, count).astype(ml_dtypes.float8_e4m3fn)
-        if kind.format.startswith("mx"):
+        if kind.spec.power_of_two:
             return 2.0 ** (rng.integers(-1, 2, count) + round(np.log2(size)))
         scales = rng.uniform(0.5, 1.5, count) * size
         if part.name == "row_scales":
@@ -67,7 +69,7 @@ def random_weight(shape: Sequence[int], encoding: str, **changes: Any) -> Weight
     extras = {
         "permutation": [rng.permutation(k) for _ in range(experts)],
         "input_scale": rng.uniform(4, 5, experts)
-        / {"fp8": 448, "fp4": 2688}.get(kind.element, 127),
+        / {"fp8": 448, "fp4": 2688}.get(element.dtype or "", 127),
         "input_zero": rng.integers(-9, 9, experts),
     }
     return assemble(

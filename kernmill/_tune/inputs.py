@@ -85,7 +85,7 @@ def _indices(call: Call, name: str, shape: list[int], sizes: Mapping[str, int]) 
 def _weight(packed: Packed, device: str) -> Weight:
     """Random bytes are codes in any layout, but for floats' NaN, which the mask rules out."""
     weight, buffers = packed.type, []
-    mask = {"fp8": 0xFE, "f16": 0xBB, "bf16": 0xBB}.get(weight.element, 0xFF)
+    mask = {8: 0xFE, 16: 0xBB}.get(weight.bits, 0xFF) if weight.element.dtype else 0xFF
     scale = 2**-weight.bits / 16
     for part, kind in layouts.buffer_types(weight, packed.layout).items():
         buffer = torch.empty(kind.shape, dtype=torch_dtype(kind.dtype), device=device)  # type: ignore[arg-type]

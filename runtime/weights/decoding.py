@@ -5,15 +5,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from kernmill.runtime.dtypes import FP8_MAX, WeightType
-
-ELEMENTS: dict[str, Any] = {
-    "fp4": ml_dtypes.float4_e2m1fn,
-    "fp8": ml_dtypes.float8_e4m3fn,
-    "f16": np.float16,
-    "bf16": ml_dtypes.bfloat16,
-}
-LARGEST = {"fp4": 6.0, "fp8": FP8_MAX}
+from kernmill.runtime.dtypes import WeightType
 
 
 def values_of(weight: WeightType, rows: dict[str, Any]) -> Any:
@@ -27,12 +19,14 @@ def values_of(weight: WeightType, rows: dict[str, Any]) -> Any:
         """A part's entry for every `step` columns."""
         return rows[name].astype(np.float32)[:, np.arange(0, k, step) // weight.parts[name].step]
 
-    codes, group = rows["codes"], weight.group_size
-    if weight.is_integer:
+    codes, group, element = rows["codes"], weight.group_size, weight.element
+    if element.is_integer:
         zeros = spread("zeros") + weight.zero_bias if "zeros" in weight.parts else weight.zero
         steps = codes.astype(np.float32) - zeros
+    elif element.table:
+        steps = np.array(element.table, np.float32)[codes]
     else:
-        steps = codes.view(ELEMENTS[weight.element]).astype(np.float32)
+        steps = codes.view(element.numpy).astype(np.float32)
     if weight.sparse:
         steps = _scattered(steps, rows["positions"])[:, :k]
     scales = spread("scales", group)

@@ -7,6 +7,7 @@ import numpy as np
 
 from kernmill.runtime.dtypes import WeightType
 from kernmill.runtime.weights.decoding import powers_of_two
+from kernmill.runtime.weights.formats import FORMATS
 
 
 def _fields(data: Any, bits: int, run: int) -> Any:
@@ -73,7 +74,7 @@ class Block(NamedTuple):
         return sum(self.fields)
 
     def type(self, *shape: int) -> WeightType:
-        plain: dict[str, Any] = {"group": 32, "scale": "f16"} if "int" in self.format else {}
+        plain: dict[str, Any] = {} if FORMATS[self.format].group else {"group": 32, "scale": "f16"}
         return WeightType(self.format, shape, **plain)
 
     def arrays(self, rows: Any) -> dict[str, Any]:

@@ -7,12 +7,13 @@ import numpy as np
 
 from kernmill.errors import ArgumentError, _unknown
 from kernmill.runtime.call import arrays
-from kernmill.runtime.dtypes import FLOATS, FP8_MAX, WeightType
+from kernmill.runtime.dtypes import FLOATS, WeightType
 from kernmill.runtime.weight import Weight, assemble
 from kernmill.runtime.weights import layouts
-from kernmill.runtime.weights.decoding import ELEMENTS, LARGEST
+from kernmill.runtime.weights.formats import E4M3, FORMATS, Element
 
-_FORMATS = ("int4", "int8", "fp8", "nvfp4", "mxfp4", "mxfp8")
+# Rounding to nearest does not do for the K-quants, whose makers search for their scales.
+QUANTIZABLE = tuple(n for n, f in FORMATS.items() if f.element.bits <= 8 and not f.super_scales)
 
 
 def quantize(
@@ -25,27 +26,27 @@ def quantize(
 ) -> Weight:
     """Quantize a tensor [N, K] or [E, N, K], on its device.
 
-    In "int4", "int8" and "fp8" (e4m3), each `group` of columns in a row shares a scale; None makes
-    the row one group, and the last group may be partial. With `symmetric=False` a group of integers
-    also has a zero point. "nvfp4" has groups of 16, and "mxfp4" and "mxfp8" have groups of 32.
+    In "int2" to "int6", "int8" and "fp8" (e4m3), each `group` of columns in a row shares a scale;
+    None makes the row one group, and the last group may be partial. With `symmetric=False` a group
+    of integers also has a zero point. Other formats, such as "nvfp4" and "mxfp4", fix their groups.
     `reduce_range` keeps "int8" to 7 bits, which AVX2 multiplies faster by int8 activations.
     """
     family, facts = arrays.describe("weight", weight)
     if facts.dtype not in FLOATS:
         raise ArgumentError(f"weight: expected one of {', '.join(FLOATS)}, got {facts.dtype}")
-    if format not in _FORMATS:
-        raise ArgumentError(_unknown("format", format, _FORMATS))
+    if format not in QUANTIZABLE:
+        raise ArgumentError(_unknown("format", format, QUANTIZABLE))
     kind = WeightType(format, facts.shape, group, symmetric, reduce_range=reduce_range)
     host: Any = [] if facts.device == "meta" else family.to_numpy(weight)
     matrices = host if len(facts.shape) == 3 or facts.device == "meta" else [host]
-    peaks = [_peak(matrix) for matrix in matrices] if format == "nvfp4" else []
+    peaks = [_peak(matrix) for matrix in matrices] if kind.spec.row_scales else []
 
     def source(expert: int, rows: slice) -> dict[str, Any]:
         groups = _grouped(matrices[expert][rows].astype(np.float32), kind)
-        if format == "nvfp4":
-            found = _to_nvfp4(groups, peaks[expert])
+        if kind.spec.row_scales:
+            found = _with_two_scales(groups, kind.element, peaks[expert])
         else:
-            found = (_to_integers if kind.is_integer else _to_floats)(groups, kind)
+            found = (_to_integers if kind.element.is_integer else _to_floats)(groups, kind)
         return found | {"codes": found["codes"].reshape(len(groups), -1)[:, : facts.shape[-1]]}
 
     return assemble(kind, layouts.PLAIN, source, family, facts.device)
@@ -63,15 +64,14 @@ def _grouped(rows: Any, weight: WeightType) -> Any:
     return padded.reshape(len(rows), weight.groups, weight.group_size)
 
 
-def _codes(steps: Any, element: str) -> Any:
+def _codes(steps: Any, element: Element) -> Any:
     """The nearest floats of 4 or 8 bits. Larger numbers saturate."""
-    top = LARGEST[element]
-    return steps.clip(-top, top).astype(ELEMENTS[element]).view(np.uint8)
+    return steps.clip(-element.largest, element.largest).astype(element.numpy).view(np.uint8)
 
 
 def _to_floats(groups: Any, weight: WeightType) -> dict[str, Any]:
-    peaks, top = np.abs(groups).max(-1), LARGEST[weight.element]
-    if weight.format == "fp8":
+    peaks, top = np.abs(groups).max(-1), weight.element.largest
+    if not weight.spec.power_of_two:
         scales = _round_up(peaks / top)
     else:  # The OCP's rule: the peak has the largest exponent that an element can.
         exponents = (peaks.view(np.int32) >> 23) - 127 - int(math.log2(top))
@@ -79,11 +79,12 @@ def _to_floats(groups: Any, weight: WeightType) -> dict[str, Any]:
     return {"codes": _codes(groups / scales[..., None], weight.element), "scales": scales}
 
 
-def _to_nvfp4(groups: Any, peak: Any) -> dict[str, Any]:
-    overall = np.maximum(peak / np.float32(FP8_MAX * LARGEST["fp4"]), np.float32(2**-100))
-    wanted = np.abs(groups).max(-1) / np.float32(LARGEST["fp4"]) / overall
-    scales = wanted.clip(2**-6, FP8_MAX).astype(ELEMENTS["fp8"])
-    codes = _codes(groups * (1 / overall / scales.astype(np.float32))[..., None], "fp4")
+def _with_two_scales(groups: Any, element: Element, peak: Any) -> dict[str, Any]:
+    """NVFP4's rule: a scale for the whole matrix brings the groups' into the range of fp8."""
+    overall = np.maximum(peak / np.float32(E4M3.largest * element.largest), np.float32(2**-100))
+    wanted = np.abs(groups).max(-1) / np.float32(element.largest) / overall
+    scales = wanted.clip(2**-6, E4M3.largest).astype(E4M3.numpy)
+    codes = _codes(groups * (1 / overall / scales.astype(np.float32))[..., None], element)
     return {"codes": codes, "scales": scales, "row_scales": np.full((len(groups), 1), overall)}
 
 

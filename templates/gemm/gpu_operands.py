@@ -23,8 +23,8 @@ def unmet(problem: Problem, target: Target) -> Iterator[str]:
     weight, dtype = problem.weight.type, float_view(problem).dtype
     if weight.groups > 1 and weight.group_size % 16:
         yield f"needs a group size that is a multiple of 16, not {weight.group_size}"
-    if weight.bits == 16 and weight.element != dtype:
-        yield f"needs {weight.element} activations for such a weight, not {dtype}"
+    if weight.bits == 16 and weight.element.dtype != dtype:
+        yield f"needs {weight.element.dtype} activations for such a weight, not {dtype}"
 
 
 def float_view(problem: Problem) -> View:

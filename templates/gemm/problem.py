@@ -114,7 +114,8 @@ class Problem:
         return {
             "n": self.n,
             "k": self.k,
-            "format": weight.element if weight else "",
+            "weight_type": weight,
+            "format": weight and weight.element.dtype,
             "bits": weight.bits if weight else 0,
             "group": weight.group_size if weight else self.k,
             "low_bits": weight.low_bits if weight else 0,

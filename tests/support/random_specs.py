@@ -10,6 +10,7 @@ from kernmill._conformance.random_weights import ENCODINGS
 from kernmill._jit import eager
 from kernmill.compiler.specs import OPS
 from kernmill.runtime.dtypes import FLOATS, TensorType, WeightType
+from kernmill.runtime.weights.formats import FORMATS
 from kernmill.targets import TARGETS
 
 SIZES = (1, 2, 7, 8, 24, 64, 100, 128, 256, 520, 1024, 4096, 14336, 32768)
@@ -63,8 +64,7 @@ def _change_format(rng, op, args):
     weights = {name: WeightType(shape=args[name].shape, **encoding) for name in op.quantizable}
     if "act_quant" not in op.signature.parameters:
         return weights
-    mode = "int8" if re.match("int|q", encoding["format"]) else encoding["format"]
-    return weights | {"act_quant": None if mode in FLOATS else rng.choice([None, mode])}
+    return weights | {"act_quant": rng.choice([None, *FORMATS[encoding["format"]].act_quants])}
 
 
 def _written(value):

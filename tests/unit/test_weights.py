@@ -16,7 +16,7 @@ from kernmill import ops
 
 @pytest.mark.parametrize("symmetric", [True, False])
 @pytest.mark.parametrize("group", [None, 32, 7, 1000])
-@pytest.mark.parametrize(("name", "bits"), [("int4", 4), ("int8", 8)])
+@pytest.mark.parametrize(("name", "bits"), [(f"int{n}", n) for n in (2, 3, 4, 5, 6, 8)])
 def test_no_value_moves_by_more_than_half_a_step(name, bits, group, symmetric):
     dense = torch.randn(2, 19, 101) * torch.logspace(-6, 6, 19)[:, None]
     dense[0, 0], dense[0, 1], dense[0, 2] = 0, dense[0, 1].abs(), -dense[0, 2].abs()
@@ -103,7 +103,7 @@ def test_a_stored_weight_keeps_its_layout_and_values(duplicate, convert, packed)
         ({"weight": torch.ones(4, 4).int()}, "weight: expected one of .*got i32"),
         ({"weight": torch.full((4, 4), torch.nan)}, "weight: expected finite values"),
         ({"weight": torch.full((4, 4), -torch.inf)}, "weight: expected finite values"),
-        ({"format": "int5"}, "unknown format 'int5'"),
+        ({"format": "q4_k"}, "unknown format 'q4_k'"),
         ({"group": -1}, "group: expected a positive integer or None, got -1"),
         ({"symmetric": "no"}, "symmetric: expected True or False, got 'no'"),
         ({"reduce_range": True}, "reduce_range: expected False, unless for dense, symmetric int8"),

@@ -8,12 +8,12 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+import ml_dtypes
 import torch
 from torch import Tensor
 
 from kernmill.runtime.dtypes import WeightType
-
-_ELEMENTS = {"fp4": (4, 1), "fp8": (8, 3)}  # All the bits, and those of the fraction.
+from kernmill.runtime.weights.formats import E4M3, Element
 
 
 @dataclass(frozen=True)
@@ -44,12 +44,12 @@ class Decoded:
                 return stored[rows, entry].float()
             bit = entry * part.bits
             fields = (stored[rows, bit // 8].int() >> (bit % 8).int()) & (1 << part.bits) - 1
-            return _floats(fields, "fp8") if part.dtype == "fp8" else fields
+            return _floats(fields, E4M3) if part.dtype == "fp8" else fields
 
         codes = entries("codes")
         if "high" in parts:
             codes = codes + entries("high") * (1 << weight.low_bits)
-        if weight.is_integer:
+        if weight.element.is_integer:
             steps = codes - (
                 entries("zeros") + weight.zero_bias if "zeros" in parts else weight.zero
             )
@@ -65,9 +65,9 @@ class Decoded:
         return values - entries("mins") * entries("super_mins") if "mins" in parts else values
 
 
-def _floats(codes: Tensor, element: str) -> Tensor:
+def _floats(codes: Tensor, element: Element) -> Tensor:
     """By a table, since arithmetic on the codes would use them more than once."""
-    bits, fraction = _ELEMENTS[element]
+    bits, fraction = element.bits, int(ml_dtypes.finfo(element.numpy).nmant)
     every, bias = torch.arange(1 << bits), (1 << bits - fraction - 2) - 1
     size = every % (1 << bits - 1)
     exponent = (size // (1 << fraction)).clamp(min=1)

@@ -22,8 +22,9 @@ def _stored_type(kind: WeightType, part: str, source: str, height: int) -> Tenso
     """That of one expert's data."""
     (n, k), bits = kind.shape[-2:], kind.field_bits(kind.parts[part])
     rows, entries = -(-n // height), kind.entries(kind.parts[part])
-    own = {"codes": kind.element, "zeros": "i32", "row_sums": "i32"}.get(part)
-    dtype = {"int8": "i8", "fp4": "u8"}.get(own or "", own or kind.parts[part].dtype)
+    codes = kind.element.dtype or f"i{kind.bits}"
+    own = {"codes": "u8" if kind.element.table else codes, "zeros": "i32", "row_sums": "i32"}
+    dtype = own.get(part, kind.parts[part].dtype)
 
     def elements(count: int) -> int:
         return -(-count * bits // (8 * DTYPES[dtype].size))

@@ -59,7 +59,7 @@ class Decoder:
     @property
     def _is_staged(self) -> bool:
         """Whether a K chunk of codes becomes f16 in memory, before a few rows meet it."""
-        return self.weight.element == "fp8" and self.target.isa == "avx2"
+        return self.weight.element.dtype == "fp8" and self.target.isa == "avx2"
 
     @property
     def k_chunk(self) -> int:
@@ -103,8 +103,8 @@ class Decoder:
 
     def constants(self) -> dict[str, Any]:
         weight = self.weight
-        zero = _FP4_ZERO if weight.element == "fp4" else weight.zero
-        largest = 2 * zero if weight.element == "fp4" else (1 << weight.bits) - 1
+        zero = _FP4_ZERO if weight.element.dtype == "fp4" else weight.zero
+        largest = 2 * zero if weight.element.dtype == "fp4" else (1 << weight.bits) - 1
         return {
             "width": self.width,
             "kr": self.kr,
