@@ -1,11 +1,14 @@
 """How the GPU's tuned GEMMs take the weight and the activations."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from kernmill.runtime.weights.mma16 import PER_BLOCK
 from kernmill.runtime.weights.tiling import PANEL
 from kernmill.targets import Target
+from kernmill.templates.gemm import epilogue
+from kernmill.templates.gemm.config import Array, GemmConfig, Hook, MmaOperands
 from kernmill.templates.gemm.problem import Problem
 from kernmill.templates.gemm.prologue import is_quantized
 from kernmill.templates.kernel import Launch, team_for, tensor_core_dtype
@@ -54,16 +57,6 @@ def has_blocks(problem: Problem) -> bool:
     return bool(byte_mode(problem)) and not _is_row_scaled(problem)
 
 
-class Array(NamedTuple):
-    """One of a weight's, as a panel needs it for a block."""
-
-    name: str
-    bytes: int
-    columns: int  # That an entry stands for.
-    in_block: int  # The most entries of a row.
-    is_paired: bool  # An entry has four bits for each of two groups.
-
-
 def per_block(problem: Problem) -> tuple[Array, ...]:
     return tuple(array for array in _arrays(problem) if array.name in PER_BLOCK)
 
@@ -94,33 +87,65 @@ def _has_supers(weight: View | Packed) -> bool:
     return isinstance(weight, Packed) and "super_scales" in weight.parts
 
 
-class Activations(NamedTuple):
-    """x as a GEMM reads it."""
+class Operands(NamedTuple):
+    """What a GPU's kernels for one problem have in common."""
 
-    preparation: tuple[Launch, ...]
-    args: dict[str, Any]
-    constants: dict[str, Any]
+    preparation: tuple[Launch, ...]  # Of x.
+    x: dict[str, View]  # x as the kernels read it, with the scales that their mainloops apply.
+    gemm: GemmConfig
+    mma: MmaOperands
+    decoder: dict[str, Any]  # The variables of dequant/.
+
+    def args(self, problem: Problem, height: Size) -> dict[str, Any]:
+        return self.x | problem.args(height) | self.gemm.hook.args
+
+    def constants(self, **configs: Any) -> dict[str, Any]:
+        return self.decoder | {"gemm": self.gemm, "operands": self.mma} | configs
 
 
-def activations(problem: Problem, target: Target) -> Activations:
+def prepare(problem: Problem, target: Target) -> Operands:
     k_chunk = problem.k_chunk(BLOCK_K, longest=BLOCK_K)
     # Without tensor cores for fp8, both operands' codes go on as 16-bit numbers, which is exact.
     widens = byte_mode(problem) == "fp8" and "fp8_mma" not in target.instructions
-    constants = problem.constants(k_chunk) | {
-        "element": float_view(problem).dtype,
-        "act_quant": None if widens else byte_mode(problem),
-        "is_gathered": bool(problem.act_quant),
-        "per_block": per_block(problem),
-        "per_group": per_group(problem),
+    mma = MmaOperands(
+        half=float_view(problem).dtype,
+        bits=problem.bits * isinstance(problem.weight, Packed),
+        narrow=None if widens else byte_mode(problem),
+        per_block=per_block(problem),
+        per_group=per_group(problem),
+        sparse=is_sparse(problem),
+        block_scaled=has_blocks(problem),
+    )
+    decoder = problem.constants(k_chunk) | {
+        "element": mma.half,
+        "act_quant": mma.narrow,
+        "per_group": mma.per_group,
         "row_scaled": _is_row_scaled(problem),
         "is_fine": k_chunk < 32 or _has_supers(problem.weight),
     }
-    if is_sparse(problem) and byte_mode(problem):
-        constants["zero"] = 0  # The codes are made signed.
-    if not problem.act_quant:
-        return Activations((), {"x": problem.x}, constants)
-    launch, args = gather(problem, when=1, widens=widens)
-    return Activations((launch,), args, constants)
+    preparation: tuple[Launch, ...] = ()
+    x = {"x": problem.x}
+    if problem.act_quant:
+        launch, x = gather(problem, when=1, widens=widens)
+        preparation = (launch,)
+    scales = _late_scales(problem, x.pop("terms", None), target)
+    return Operands(preparation, x, problem.config(bool(preparation), scales), mma, decoder)
+
+
+def _late_scales(problem: Problem, terms: View | None, target: Target) -> Hook:
+    """What the mainloop leaves to the epilogue. `terms` has the scale and the sum of x's rows."""
+    hook, weight, arrays = Hook(), problem.weight, problem.arrays
+    # A sparse weight's codes are made signed, and so are all on AMD's chips.
+    if terms and byte_mode(problem) == "int8" and not is_sparse(problem):
+        assert isinstance(weight, Packed)
+        zero = weight.type.zero_bias if "zeros" in arrays else weight.type.zero
+        zero -= 128 * (target.device == "hip")
+        hook += epilogue.weight_zero_point(arrays.get("zeros"), zero, replace(terms, offset=1))
+    if terms:
+        hook += epilogue.activation_scale(terms)
+    if _is_row_scaled(problem):
+        hook += epilogue.weight_scale(arrays["scales"])
+    return hook
 
 
 def gather(problem: Problem, when: Size, widens: bool = False) -> tuple[Launch, dict[str, Any]]:

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 from kernmill.runtime.dtypes import DTYPES
 from kernmill.targets import Target
+from kernmill.templates.gemm import epilogue
+from kernmill.templates.gemm.config import NO_HOOK, GemmConfig, Hook
 from kernmill.templates.kernel import Launch
 from kernmill.templates.operands import Packed, View
 from kernmill.templates.symbolic import Size, ceil_div, round_up
@@ -47,6 +49,7 @@ class Problem:
     # if x has a byte for a number, that they were quantized with.
     x_scale: View | None = None
     x_zero: View | None = None
+    fused: Hook = NO_HOOK  # What the epilogue does after the bias.
 
     @property
     def n(self) -> int:
@@ -74,10 +77,25 @@ class Problem:
         return "fp8" if self.act_quant == "fp8" else "i8"
 
     @property
-    def is_corrected(self) -> bool:
-        """Whether the accumulators must pass through epilogue/scales.h.j2."""
-        has_row_scales = isinstance(self.weight, Packed) and "row_scales" in self.weight.parts
-        return has_row_scales or self.x_zero is not None
+    def arrays(self) -> dict[str, View]:
+        """The weight's, by name."""
+        if not isinstance(weight := self.weight, Packed):
+            return {"weight": weight}
+        return {
+            name: _as(part.dtype, weight.parts[name]) for name, part in weight.type.parts.items()
+        }
+
+    @property
+    def hook(self) -> Hook:
+        """The epilogue of every backend. One that leaves scales to the end puts those before it."""
+        hook, arrays = Hook(), self.arrays
+        if "row_scales" in arrays:
+            hook += epilogue.global_scale(arrays["row_scales"])
+        if self.x_scale and self.x_zero:
+            hook += epilogue.activation_zero_point(self.x_zero, self.x_scale, arrays["row_sums"])
+        if self.bias:
+            hook += epilogue.bias(self.bias)
+        return hook + self.fused
 
     def __str__(self) -> str:
         """As the problems of tuning files name it."""
@@ -94,16 +112,26 @@ class Problem:
             group = weight.type.group_size
         return math.gcd(round_up(self.k, depth), group, longest)
 
-    def args(self) -> dict[str, Any]:
-        """For a kernel's `Args`, but for the activations."""
-        weight, groups = self.weight, self.groups
-        found: dict[str, Any] = {"weight": weight}
-        if isinstance(weight, Packed):
-            found = {n: _as(part.dtype, weight.parts[n]) for n, part in weight.type.parts.items()}
-        found |= self.quantizer_args() if self.x_zero else {"row_sums": None}
-        if groups:
-            found |= {"order": groups.order, "tiles": groups.tiles}
-        return {**found, "bias": self.bias, "out": self.out, "m": self.out.rows}
+    def config(self, gathered: bool = False, scales: Hook = NO_HOOK) -> GemmConfig:
+        groups = self.groups
+        return GemmConfig(
+            self.n,
+            self.k,
+            packed=isinstance(self.weight, Packed),
+            hook=scales + self.hook,
+            grouped=groups is not None,
+            fanout=groups.fanout if groups else 0,
+            gathered=gathered,
+            scatters=groups is not None and (groups.alone or not groups.first),
+        )
+
+    def args(self, height: Size) -> dict[str, Any]:
+        """For a kernel's `Args`, but for x. Unless they are sorted, a tile has `height` rows."""
+        weight = {name: view for name, view in self.arrays.items() if not name.startswith("row_")}
+        rows: dict[str, Any] = {"m": self.out.rows, "height": height}
+        if self.groups:
+            rows = {"order": self.groups.order, "tiles": self.groups.tiles}
+        return {**weight, **rows, **self.hook.args, "out": self.out}
 
     def quantizer_args(self) -> dict[str, Any]:
         """For the `Args` of a kernel that includes prologue/quantizer.h.j2."""
@@ -127,7 +155,6 @@ class Problem:
             "k_chunk": k_chunk,
             "act_quant": self.act_quant,
             "fanout": self.groups.fanout if self.groups else 0,
-            "scatters": bool(self.groups and (self.groups.alone or not self.groups.first)),
         }
 
 

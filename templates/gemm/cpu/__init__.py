@@ -198,7 +198,7 @@ def _multiply(
     yield Launch(
         "gemm/cpu/gemm.cc.j2",
         units=problem.tiles(block_m if height is None else height) * ceil_div(n, columns),
-        args={"x": x, **problem.args(), "columns": columns, "height": height},
+        args={"x": x, **problem.args(height), "columns": columns},
         writes=("out",),
         constants={
             **constants,
@@ -209,9 +209,8 @@ def _multiply(
             "nr": nr,
             "kc": (tile.kib << 13) // (nr * problem.bits),
             "decoded": decoded,  # A decoded block's K chunks, or for floats, its lines.
-            "is_gathered": matrix_depth > 0,
+            "gemm": problem.config(gathered=matrix_depth > 0),
             "x_stride": x.strides[0] if matrix_depth else 0,
-            "is_corrected": problem.is_corrected,
         },
         work=PANEL * k,
         scratch=4 * nr * block_m + decoded_bytes,

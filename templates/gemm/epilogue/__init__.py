@@ -1,22 +1,54 @@
-"""Launches the reduction of split-K partials."""
+"""The steps of the epilogue, as hooks. hook.h.j2 prints their sum as one functor."""
 
-from kernmill.templates.gemm.problem import Problem
-from kernmill.templates.kernel import Launch
+from dataclasses import replace
+
+from kernmill.templates.gemm.config import Hook, Operand
 from kernmill.templates.operands import View
-from kernmill.templates.symbolic import Size, ceil_div
 
 
-def reduce_split_k(
-    problem: Problem, partials: View, when: Size, splits: int = 0, bias: View | None = None
-) -> Launch:
-    """Finish a split-K GEMM. Without `splits`, their count is found at run time."""
-    return Launch(
-        "gemm/epilogue/split_k_reduce.cc.j2",
-        units=problem.out.rows * ceil_div(problem.n, 8 * 128),
-        args={"partials": partials, "bias": bias, "out": problem.out},
-        writes=("out",),
-        constants={"n": problem.n, "splits": splits},
-        team=128,
-        brief=True,
-        when=when,
+def _by_column(name: str, view: View) -> Operand:
+    """From [N], [experts, N], or a packed weight's [experts, panels, 1, 16]."""
+    if len(view.shape) == 1:
+        view = view.insert_axes(0, [1])
+    elif len(view.shape) == 4:
+        view = replace(
+            view, shape=(view.shape[0], 16 * view.shape[1]), strides=(view.strides[0], 1)
+        )
+    return Operand(name, "column", view)
+
+
+def weight_zero_point(zeros: View | None, offset: int, x_sums: View) -> Hook:
+    """Takes zeros + offset off every code of the weight. It comes first, and is exact."""
+    operands = [Operand("x_sum", "row", x_sums, "sorted", "i32")]
+    operands += [_by_column("weight_zero", zeros)] if zeros else []
+    zero = f"(i32(column.weight_zero) + {offset})" if zeros else offset
+    return Hook((f"acc = dot - {zero} * row.x_sum;",), tuple(operands))
+
+
+def weight_scale(scales: View) -> Hook:
+    return Hook(("acc *= column.weight_scale;",), (_by_column("weight_scale", scales),))
+
+
+def global_scale(scales: View) -> Hook:
+    """NVFP4's second level. A negative one divides."""
+    scale = "column.global_scale"
+    body = f"acc *= {scale} < 0.0f ? -1.0f / {scale} : {scale};"
+    return Hook((body,), (_by_column("global_scale", scales),))
+
+
+def activation_scale(scales: View) -> Hook:
+    operand = Operand("activation_scale", "row", scales, "sorted")
+    return Hook(("acc *= row.activation_scale;",), (operand,))
+
+
+def activation_zero_point(zeros: View, scales: View, weight_sums: View) -> Hook:
+    operands = (
+        Operand("x_zero", "row", zeros.insert_axes(1, [1]), "x"),
+        Operand("x_scale", "row", scales, "x"),
+        _by_column("weight_sum", weight_sums),
     )
+    return Hook(("acc -= column.weight_sum * (row.x_scale * row.x_zero);",), operands)
+
+
+def bias(values: View) -> Hook:
+    return Hook(("acc += column.bias;",), (_by_column("bias", values),))

@@ -1,15 +1,16 @@
 """Launches the GPU's mma.sync kernels."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from kernmill.targets import Target
 from kernmill.templates import tuning
-from kernmill.templates.gemm import epilogue, gpu, gpu_operands
+from kernmill.templates.gemm import gpu, gpu_operands, scheduler
+from kernmill.templates.gemm.config import GemvConfig, MmaConfig, Schedule
 from kernmill.templates.gemm.gpu import Bucket, Card, MRange
-from kernmill.templates.gemm.gpu_operands import BLOCK_K, Activations
+from kernmill.templates.gemm.gpu_operands import BLOCK_K, Operands
 from kernmill.templates.gemm.mma import fp4
 from kernmill.templates.gemm.problem import Backend, Problem
 from kernmill.templates.kernel import SMS, Launch
@@ -23,24 +24,14 @@ _MOST_SPLITS, _SHORTEST_SPLIT = 8, 512  # Of K.
 
 
 class Gemv(NamedTuple):
+    """Tuning files hold the names of these fields."""
+
     panels: int  # Of 16 columns. More of them share each load of x, but leave fewer blocks.
     warps: int
     depth: int
 
 
-class Gemm(NamedTuple):
-    team: int
-    stages: int
-    stored_rows: int  # At a time.
-    padding: int  # The most 16-bit columns by which the rows of a stage are padded.
-    panels: int = 2  # Of 16 columns, for each warp.
-
-    @property
-    def columns(self) -> int:
-        return self.team // 2 * self.panels
-
-
-_GEMM = Gemm(128, 3, 64, 32)
+_GEMM = MmaConfig(warps=4, panels=2, stages=3, stored_rows=64, padding=32)
 
 
 def _blocks_a_processor(bucket: Bucket, sms: int, panels: int) -> int:
@@ -116,36 +107,36 @@ def _gemv_shapes(bucket: Bucket, target: Target) -> Iterator[tuple[Gemv, Card]]:
         yield _gemv_rule(bucket, target, card.sms) if shape == rule else shape, card
 
 
-def gemvs(buckets: Iterable[Bucket], x: Activations, target: Target) -> Iterator[Launch]:
+def gemvs(buckets: Iterable[Bucket], operands: Operands, target: Target) -> Iterator[Launch]:
     for bucket in buckets:
         for shape, cards in gpu.by_choice(_gemv_shapes(bucket, target)).items():
-            yield _gemv(bucket._replace(cards=cards), x, shape, target)
+            yield _gemv(bucket._replace(cards=cards), operands, shape, target)
 
 
-def _gemv(bucket: Bucket, x: Activations, shape: Gemv, target: Target) -> Launch:
+def _gemv(bucket: Bucket, operands: Operands, shape: Gemv, target: Target) -> Launch:
     problem, blocks = bucket.problem, _blocks_a_processor(bucket, bucket.cards[0].sms, shape.panels)
     prefetches = problem.bits < 16 and not problem.groups and blocks * shape.warps <= 16
     prefetches &= "bulk_prefetch" in target.instructions and not fp4.applies(problem, target)
-    constants = {
-        "resident": max(1, min(blocks, _room(bucket, shape, target))),
-        "looks_ahead": prefetches,
-        "is_narrow": _is_narrow(bucket, shape),
-    }
-    return gemv_launch(bucket, x, shape, constants)
+    config = GemvConfig(
+        bucket.range.block_m, shape.panels, shape.depth, _is_narrow(bucket, shape), prefetches
+    )
+    resident = max(1, min(blocks, _room(bucket, shape, target)))
+    return gemv(bucket, operands, config, shape.warps, resident=resident, looks_ahead=prefetches)
 
 
-def gemv_launch(
-    bucket: Bucket, x: Activations, shape: Gemv, constants: Mapping[str, Any], twins: int = 1
+def gemv(
+    bucket: Bucket, operands: Operands, config: GemvConfig, warps: int, twins: int = 1, **entry: int
 ) -> Launch:
-    problem, block_m = bucket.problem, bucket.range.block_m
+    """`entry` has the variables of the kernel's entry point."""
+    problem = bucket.problem
     return Launch(
         "gemm/mma/gemv.cc.j2",
-        units=problem.tiles(block_m) * ceil_div(problem.n, 16 * shape.panels * twins),
-        args=x.args | problem.args(),
+        units=problem.tiles(config.block_m) * ceil_div(problem.n, 16 * config.panels * twins),
+        args=operands.args(problem, config.block_m),
         writes=("out",),
-        constants={**x.constants, **constants, **shape._asdict(), "block_m": block_m},
-        team=32 * shape.warps,
-        scratch=_gemv_smem(bucket, shape),
+        constants=operands.constants(config=config, **entry),
+        team=32 * warps,
+        scratch=_gemv_smem(bucket, Gemv(config.panels, warps, config.depth)),
         when=bucket.when,
         form=f"GEMV for {bucket.sizes}",
     )
@@ -161,32 +152,31 @@ def _splits(problem: Problem, tiles: Size, columns: int, target: Target) -> Size
     return most(1, least(div(2 * SMS, most(tiles, 1)), possible))
 
 
-def gemm(bucket: Bucket, x: Activations, shape: Gemm, target: Target) -> Iterator[Launch]:
-    problem, block_m = bucket.problem, bucket.range.block_m
-    tiles = problem.tiles(block_m) * ceil_div(problem.n, shape.columns)
-    splits = _splits(problem, tiles, shape.columns, target)
+def gemm(bucket: Bucket, operands: Operands, config: MmaConfig, target: Target) -> Iterator[Launch]:
+    problem = bucket.problem
+    tiles = problem.tiles(config.block_m) * ceil_div(problem.n, config.block_n)
+    splits = _splits(problem, tiles, config.block_n, target)
     is_split = at_most(2, splits) * bucket.when
     sizes = problem.out.rows * is_split, splits, round_up(problem.n, 8)
-    partials = None if is_split == 0 else temporary("f32", *sizes)
-    staged = shape.stages * block_m * 2 * (BLOCK_K + shape.padding)
-    constants = x.constants | {"block_m": block_m} | shape._asdict()
-    if (
-        target.device == "cuda" and constants["k_chunk"] < BLOCK_K
-    ):  # Two sets of accumulators would spill.
-        constants["is_fine"] = True
+    partials = None if is_split == 0 else temporary(operands.mma.acc, *sizes)
+    staged = config.stages * config.block_m * 2 * (BLOCK_K + config.padding)
+    schedule = Schedule(raster_group=16, may_split=partials is not None)
+    constants = operands.constants(config=config, schedule=schedule)
+    if target.device == "cuda" and constants["k_chunk"] < BLOCK_K:
+        constants["is_fine"] = True  # Two sets of accumulators would spill.
     yield Launch(
         "gemm/mma/gemm.cc.j2",
         units=tiles * splits,
-        args=x.args | problem.args() | {"partials": partials},
+        args=operands.args(problem, config.block_m) | {"splits": splits, "partials": partials},
         writes=("out", "partials"),
         constants=constants,
-        team=shape.team,
-        scratch=max(staged, 4 * shape.stored_rows * (shape.columns + 4)),
+        team=32 * config.warps,
+        scratch=max(staged, 4 * config.stored_rows * (config.block_n + 4)),
         when=bucket.when,
         form=f"GEMM for {bucket.sizes}",
     )
     if partials:
-        yield epilogue.reduce_split_k(problem, partials, is_split, bias=problem.bias)
+        yield scheduler.reduce_split_k(operands.gemm, partials, problem.out, is_split)
 
 
 def _unmet(problem: Problem, target: Target) -> Iterator[str]:
@@ -196,13 +186,13 @@ def _unmet(problem: Problem, target: Target) -> Iterator[str]:
 
 def _launches(problem: Problem, target: Target) -> Iterator[Launch]:
     in_fp4 = fp4.applies(problem, target)
-    x = fp4.activations(problem) if in_fp4 else gpu_operands.activations(problem, target)
-    yield from x.preparation
+    operands = fp4.prepare(problem) if in_fp4 else gpu_operands.prepare(problem, target)
+    yield from operands.preparation
     few = FEW_ROWS_AN_EXPERT if problem.groups else _FEW_ROWS
-    yield from gemvs(gpu.buckets(problem, few), x, target)
+    yield from gemvs(gpu.buckets(problem, few), operands, target)
     more = _MORE_ROWS_AN_EXPERT if problem.groups else _MORE_ROWS
     for bucket in gpu.buckets(problem, [more]):
-        yield from gemm(bucket, x, _GEMM, target)
+        yield from gemm(bucket, operands, _GEMM, target)
 
 
 BACKEND = Backend(

@@ -1,8 +1,11 @@
 """How the tensor cores take NVFP4 and MXFP4 when the activations are rounded to them too."""
 
+from dataclasses import replace
+
 from kernmill.targets import Target
-from kernmill.templates.gemm import gpu_operands, prologue
-from kernmill.templates.gemm.gpu_operands import BLOCK_K, Activations
+from kernmill.templates.gemm import epilogue, gpu_operands, prologue
+from kernmill.templates.gemm.config import MmaOperands
+from kernmill.templates.gemm.gpu_operands import BLOCK_K, Operands
 from kernmill.templates.gemm.problem import Problem
 from kernmill.templates.operands import temporary
 from kernmill.templates.symbolic import round_up
@@ -14,7 +17,7 @@ def applies(problem: Problem, target: Target) -> bool:
     return problem.act_quant in MODES and "fp4_mma" in target.instructions
 
 
-def activations(problem: Problem) -> Activations:
+def prepare(problem: Problem) -> Operands:
     """The kernels see x as bytes, which their K counts: see mma/fp4.h.j2."""
     rows, length = problem.out.rows, round_up(problem.k, 2 * BLOCK_K) // 2
     made = {
@@ -23,13 +26,13 @@ def activations(problem: Problem) -> Activations:
         "terms": temporary("f32", rows, 2),
     }
     preparation = prologue.arranging(problem, made)
-    constants = problem.constants(BLOCK_K) | {
-        "k": length,
-        "columns": problem.k,
+    gemm = problem.config(gathered=True, scales=epilogue.activation_scale(made["terms"]))
+    mma = MmaOperands("bf16", 4, problem.act_quant, per_group=gpu_operands.per_group(problem))
+    decoder = problem.constants(BLOCK_K) | {
         "block": preparation.constants["block"],
-        "element": "bf16",
-        "is_gathered": True,
-        "per_group": gpu_operands.per_group(problem),
+        "element": mma.half,
+        "per_group": mma.per_group,
         "row_scaled": False,
     }
-    return Activations((preparation,), {"x": made.pop("values"), **made}, constants)
+    x = {"x": made["values"], "block_scales": made["block_scales"]}
+    return Operands((preparation,), x, replace(gemm, k=length), mma, decoder)

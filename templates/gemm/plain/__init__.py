@@ -29,7 +29,7 @@ def _quantize(problem: Problem, k_chunk: int) -> tuple[Launch, dict[str, Any]]:
     # The extra columns keep rows out of each other's cache sets.
     values = temporary(problem.quantized_dtype, rows, round_up(padded, 64) + 64)
     terms = temporary("f32", rows, padded // k_chunk, 2)
-    constants = {"n": 0, "fanout": 0, "scatters": False, "padded": padded}
+    constants = {"n": 0, "fanout": 0, "padded": padded}
     launch = Launch(
         "gemm/plain/prepare.cc.j2",
         units=rows,
@@ -46,7 +46,7 @@ def _quantize(problem: Problem, k_chunk: int) -> tuple[Launch, dict[str, Any]]:
 def _launches(problem: Problem, target: Target) -> Iterator[Launch]:
     weight = problem.weight
     k_chunk = problem.act_group
-    constants = {**problem.constants(k_chunk), "block_m": _BLOCK_M}
+    constants = {**problem.constants(k_chunk), "block_m": _BLOCK_M, "gemm": problem.config()}
     if isinstance(weight, Packed):
         parts = [p for p in weight.type.parts.values() if not p.name.startswith("row_")]
         tilings = [layouts.tiling(weight.type, weight.layout, part.name) for part in parts]
@@ -61,7 +61,7 @@ def _launches(problem: Problem, target: Target) -> Iterator[Launch]:
     yield Launch(
         "gemm/plain/gemm.cc.j2",
         units=problem.tiles(_BLOCK_M) * ceil_div(problem.n, 8),
-        args=activations | problem.args(),
+        args=activations | problem.args(_BLOCK_M),
         writes=("out",),
         constants=constants,
         work=64 * problem.k,

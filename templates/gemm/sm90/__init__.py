@@ -6,12 +6,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from operator import itemgetter
-from typing import Any
 
 from kernmill.targets import Target
-from kernmill.templates.gemm import epilogue, gpu, gpu_operands, mma
+from kernmill.templates.gemm import gpu, gpu_operands, mma, scheduler
+from kernmill.templates.gemm.config import MmaOperands, Schedule, WgmmaConfig
 from kernmill.templates.gemm.gpu import Bucket, MRange
-from kernmill.templates.gemm.gpu_operands import Activations
+from kernmill.templates.gemm.gpu_operands import Operands
 from kernmill.templates.gemm.problem import Backend, Problem
 from kernmill.templates.gemm.sm90 import heuristics
 from kernmill.templates.gemm.sm90.heuristics import Tile
@@ -35,23 +35,23 @@ def _unmet(problem: Problem, target: Target) -> Iterator[str]:
         yield f"needs a dense weight's K to be a multiple of 8, not {problem.k}"
 
 
-def _descriptors(problem: Problem, x: Activations) -> int:
+def _descriptors(mma: MmaOperands) -> int:
     """How many tensors TMA reads."""
-    arrays = len(gpu_operands.per_block(problem) + gpu_operands.per_group(problem))
-    return 1 + max(arrays, 1) + ("act_scales" in x.args)
+    return 1 + max(len(mma.per_block + mma.per_group), 1) + mma.block_scaled
 
 
-def _shared_memory(problem: Problem, tile: Tile, x: Activations, target: Target) -> tuple[int, int]:
+def _shared_memory(operands: Operands, tile: Tile, target: Target) -> tuple[int, int]:
     """The stages that fit, and the bytes of `Shared` with them."""
-    panels, blocks = tile.columns // 16, 2 if gpu_operands.byte_mode(problem) else 1
-    sizes = [blocks * panels * array.bytes for array in gpu_operands.per_block(problem)]
-    sizes = sizes or [128 * tile.columns]
-    sizes += [panels * array.bytes for array in gpu_operands.per_group(problem)]
-    sizes += [128 * tile.rows, (4 * tile.rows + 16) * ("act_scales" in x.args)]
+    mma, hook = operands.mma, operands.gemm.hook
+    panels, blocks = tile.columns // 16, 2 if mma.narrow else 1
+    sizes = [blocks * panels * array.bytes for array in mma.per_block] or [128 * tile.columns]
+    sizes += [panels * array.bytes for array in mma.per_group]
+    sizes += [128 * tile.rows, (4 * tile.rows + 16) * mma.block_scaled]
     stage = round_up(sum(round_up(size, 128) for size in sizes), 1024)
-    results = 2 * tile.rows * tile.columns if tile.splits == 1 else 0
-    terms = (16 * ("terms" in x.args) + 8 * bool(problem.x_zero)) * tile.rows
-    rest = round_up(results + terms + 128 * _descriptors(problem, x) + 256, 1024)
+    rest = 2 * tile.rows * tile.columns if tile.splits == 1 else 0
+    rest += max(4 * len(hook.by("row")), 1) * tile.rows
+    rest += max(4 * len(hook.by("column")), 1) * tile.columns
+    rest = round_up(rest + 128 * _descriptors(mma) + 256, 1024)
     stages = min(_MOST_STAGES, (target.shared_bytes - rest) // stage)
     return stages, stages * stage + rest
 
@@ -69,55 +69,65 @@ def _by_tile(buckets: list[Bucket], target: Target) -> dict[Tile, list[Bucket]]:
     return found
 
 
-def _gemm(buckets: list[Bucket], tile: Tile, x: Activations, target: Target) -> Iterator[Launch]:
+def _gemm(
+    buckets: list[Bucket], tile: Tile, operands: Operands, target: Target
+) -> Iterator[Launch]:
     problem, when = buckets[0].problem, sum(bucket.when for bucket in buckets)
-    stages, smem = _shared_memory(problem, tile, x, target)
+    stages, smem = _shared_memory(operands, tile, target)
+    config = WgmmaConfig(
+        tile.rows,
+        tile.multipliers,
+        tile.bands,
+        stages,
+        descriptors=_descriptors(operands.mma),
+        producer_registers=40 if operands.mma.narrow == "fp8" else 56,
+        gathers_strided_x="gathered" in operands.x,
+    )
+    raster_group = 1 if problem.groups else 2048 // tile.rows
+    schedule = Schedule(raster_group, tile.cluster, persistent=True, may_split=tile.splits > 1)
     clusters = most(1, div(SMS, tile.cluster))
     blocks = least(problem.tiles(tile.rows) * tile.across(problem.n), clusters * tile.cluster)
-    descriptors = temporary("u8", (_descriptors(problem, x) * blocks + 1) * 128 * when)
-    partials = temporary("f32", problem.out.rows * when, tile.splits, round_up(problem.n, 8))
-    args = x.args | problem.args() | {"descriptors": descriptors, "blocks": blocks}
-    constants = {
-        "block_m": tile.rows,
-        "mma_tiles": tile.bands,
+    sizes = problem.out.rows * when, tile.splits, round_up(problem.n, 8)
+    partials = temporary(operands.mma.acc, *sizes) if schedule.may_split else None
+    args = {
+        "descriptors": temporary("u8", (config.descriptors * blocks + 1) * 128 * when),
+        "blocks": blocks,
         "splits": tile.splits,
-        "stages": stages,
-        "descriptors": _descriptors(problem, x),
-        "spare_registers": 40 if gpu_operands.byte_mode(problem) == "fp8" else 56,
-        "resident": 1,
-        "looks_ahead": True,
+        "partials": partials,
     }
-    split = f", split-K by {tile.splits}" * (tile.splits > 1)
-    sizes = "; ".join(bucket.sizes for bucket in buckets)
+    split = f", split-K by {tile.splits}" * schedule.may_split
+    served = "; ".join(bucket.sizes for bucket in buckets)
     yield Launch(
         "gemm/sm90/wgmma.cc.j2",
         units=blocks,
-        args=args | ({"out": None, "partials": partials} if split else {}),
+        args=operands.args(problem, tile.rows) | args,
         writes=("out", "partials", "descriptors"),
-        constants=x.constants | constants,
-        team=128 * (tile.multipliers + 1),
+        constants=operands.constants(
+            config=config, schedule=schedule, resident=1, looks_ahead=True
+        ),
+        team=128 * (config.consumers + 1),
         cluster=tile.cluster,
         scratch=smem,
         when=when,
-        form=f"wgmma, {tile.rows} x {tile.columns}{split}, for {sizes}",
+        form=f"wgmma, {tile.rows} x {tile.columns}{split}, for {served}",
     )
-    if split:
-        yield epilogue.reduce_split_k(problem, partials, when, tile.splits)
+    if partials:
+        yield scheduler.reduce_split_k(operands.gemm, partials, problem.out, when)
 
 
-def _as_matrix(problem: Problem, x: Activations, when: Size) -> Activations:
+def _as_matrix(problem: Problem, operands: Operands, when: Size) -> Operands:
     """x with its rows in the order of the tiles, and evenly spaced as TMA needs."""
-    view, constants = problem.x, x.constants
+    view = problem.x
     pitch, sizes, strides = view.strides[-2], view.shape, view.strides
     pairs = [(strides[i], sizes[i + 1] * strides[i + 1]) for i in range(len(sizes) - 2)]
     even = math.prod(at_most(has, due) * at_most(due, has) for has, due in pairs)
     fits = 0 if problem.groups and problem.groups.fanout else even * at_most(mod(pitch, 8), 0)
-    args: dict[str, Any] = {"x": replace(view, shape=(view.rows, problem.k), strides=(pitch, 1))}
+    x = {"x": replace(view, shape=(view.rows, problem.k), strides=(pitch, 1))}
     if fits == 1:
-        return Activations((), args, constants)
+        return operands._replace(preparation=(), x=x)
     launch, gathered = gpu_operands.gather(problem, when * (1 - fits))
-    args = gathered if fits == 0 else args | {"gathered": gathered["x"]}
-    return Activations((launch,), args, constants)
+    x = gathered if fits == 0 else x | {"gathered": gathered["x"]}
+    return operands._replace(preparation=(launch,), x=x)
 
 
 def _ranges(problem: Problem) -> tuple[Sequence[MRange], Sequence[MRange]]:
@@ -130,16 +140,17 @@ def _ranges(problem: Problem) -> tuple[Sequence[MRange], Sequence[MRange]]:
 
 
 def _launches(problem: Problem, target: Target) -> Iterator[Launch]:
-    x = gpu_operands.activations(problem, target)
-    yield from x.preparation
+    operands = gpu_operands.prepare(problem, target)
+    yield from operands.preparation
     few, more = _ranges(problem)
-    yield from mma.gemvs(gpu.buckets(problem, few), x, target)
+    yield from mma.gemvs(gpu.buckets(problem, few), operands, target)
     buckets = list(gpu.buckets(problem, more))
     if buckets and not problem.act_quant:
-        x = _as_matrix(problem, x, when=Bucket(problem, buckets[0].range._replace(high=None)).when)
-        yield from x.preparation
+        when = Bucket(problem, buckets[0].range._replace(high=None)).when
+        operands = _as_matrix(problem, operands, when)
+        yield from operands.preparation
     for tile, served in _by_tile(buckets, target).items():
-        yield from _gemm(served, tile, x, target)
+        yield from _gemm(served, tile, operands, target)
 
 
 BACKEND = Backend(

@@ -85,6 +85,7 @@ def _candidates(bucket: Bucket, sms: int) -> list[Tile]:
 
     def may_split(tile: Tile) -> bool:
         fits = ceil_div(typical, tile.rows) * tile.across(problem.n) <= sms
+        fits &= tile.splits <= ceil_div(problem.k, BLOCK_K * (2 if byte_mode(problem) else 1))
         return fits and not problem.groups and bucket.range.high is not None
 
     return [tile for tile in tiles if tile.splits == 1 or may_split(tile)]

@@ -1,0 +1,146 @@
+"""The typed configs that the GEMM templates read. Each docstring names the template variable."""
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, Self
+
+from kernmill.templates.operands import View
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A tensor that a hook reads as `by.name`, such as `column.bias`.
+
+    Its shape is [experts, N] by column, [..., 1] by row, and [..., N] by element.
+    """
+
+    name: str
+    by: Literal["row", "column", "element"]
+    view: View = field(compare=False)
+    # Whose rows its leading axes count. These differ only in a grouped GEMM: see `Tile`.
+    rows: Literal["result", "x", "sorted"] = "result"
+    type: Literal["float", "i32"] = "float"  # By row, the type in which the body gets it.
+
+
+@dataclass(frozen=True)
+class Hook:
+    """What the epilogue does to an accumulator, as C++ statements that update `acc`.
+
+    `acc` is an `F`, which is a float on a GPU and a vector of columns on a CPU. It starts as `dot`,
+    the accumulator in its own type.
+    """
+
+    body: tuple[str, ...] = ()
+    operands: tuple[Operand, ...] = ()
+
+    def __add__(self, later: Self) -> "Hook":
+        return Hook(self.body + later.body, self.operands + later.operands)
+
+    def by(self, axis: str) -> tuple[Operand, ...]:
+        return tuple(operand for operand in self.operands if operand.by == axis)
+
+    @property
+    def args(self) -> dict[str, View]:
+        return {operand.name: operand.view for operand in self.operands}
+
+
+NO_HOOK = Hook()
+
+
+@dataclass(frozen=True)
+class GemmConfig:
+    """`gemm`: the problem, as the scheduler and the epilogue of every backend see it."""
+
+    n: int
+    k: int
+    packed: bool  # The weight is quantized.
+    hook: Hook
+    grouped: bool  # Each tile of rows has its own expert.
+    fanout: int  # See `Groups`.
+    gathered: bool  # The kernel's x is a copy, with its rows in the order of the tiles.
+    scatters: bool  # Results go back from the sorted rows to a row for each choice.
+
+
+class Array(NamedTuple):
+    """One of a weight's, as a panel needs it for a block."""
+
+    name: str
+    bytes: int
+    columns: int  # That an entry stands for.
+    in_block: int  # The most entries of a row.
+    is_paired: bool  # An entry has four bits for each of two groups.
+
+
+@dataclass(frozen=True)
+class MmaOperands:
+    """`operands`: how a GPU's matrix instructions take x and the weight."""
+
+    half: str  # The 16-bit type in which floats are multiplied.
+    bits: int  # Of the weight's codes, or 0 for a tensor.
+    narrow: str | None  # `act_quant`, if the codes of both are multiplied as they lie.
+    per_block: tuple[Array, ...] = ()
+    per_group: tuple[Array, ...] = ()
+    sparse: bool = False
+    block_scaled: bool = False  # Bytes whose accumulators are scaled after every 128 columns of K.
+
+    @property
+    def acc(self) -> str:
+        return "i32" if self.narrow == "int8" else "f32"
+
+    @property
+    def decoded(self) -> bool:
+        """Whether the weight becomes 16-bit numbers in registers."""
+        return self.bits > 0 and not self.narrow
+
+    @property
+    def fp4(self) -> bool:
+        return self.narrow in ("nvfp4", "mxfp4")
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """`schedule`: how a GPU's blocks share out the tiles."""
+
+    raster_group: int  # Tiles of rows that run side by side, and so share the weight in L2.
+    cluster: int = 1  # Blocks that take the same rows, and adjacent columns.
+    persistent: bool = False  # A block takes tile after tile.
+    may_split: bool = False  # It splits K whenever `Args.splits` is above 1.
+
+
+@dataclass(frozen=True)
+class GemvConfig:
+    """`config` of mma/gemv.cc.j2."""
+
+    block_m: int
+    panels: int  # Of 16 columns, for each warp.
+    depth: int  # K blocks that a warp has on their way.
+    narrow: bool = False  # The codes are so narrow that instructions, not memory, are the limit.
+    prefetches: bool = False
+
+
+@dataclass(frozen=True)
+class MmaConfig:
+    """`config` of mma/gemm.cc.j2."""
+
+    warps: int
+    panels: int  # Of 16 columns, for each warp.
+    stages: int
+    stored_rows: int  # That pass through shared memory at a time, on their way out.
+    padding: int  # The most 16-bit columns by which the rows of a stage are padded.
+    block_m: int = 64
+
+    @property
+    def block_n(self) -> int:
+        return 16 * self.panels * self.warps
+
+
+@dataclass(frozen=True)
+class WgmmaConfig:
+    """`config` of sm90/wgmma.cc.j2."""
+
+    block_m: int
+    consumers: int  # Warpgroups,
+    mma_tiles: int  # each with so many times 64 columns.
+    stages: int
+    descriptors: int  # The tensors that TMA reads.
+    producer_registers: int
+    gathers_strided_x: bool  # `Args.gathered` has a copy of x whenever TMA cannot take its strides.
