@@ -50,7 +50,7 @@ def _value(call: Call, name: str, sizes: Mapping[str, int], device: str) -> Any:
     if name == "out" or given is None:
         return None
     if name in op.scalars:
-        return _SCALARS.get(name, 1.0)
+        return _SCALARS.get(name, 1)
     if isinstance(given, Packed):
         return _weight(given, device)
     if not isinstance(given, View):

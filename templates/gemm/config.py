@@ -60,6 +60,44 @@ class GemmConfig:
     scatters: bool  # Results go back from the sorted rows to a row for each choice.
 
 
+@dataclass(frozen=True)
+class QuantizerConfig:
+    """`quantizer`: how a row of x becomes int8 or fp8."""
+
+    mode: str
+    group: int  # The columns that share a scale.
+    power_of_two: bool  # Scales that it finds are rounded up to one.
+    given_scales: bool
+    given_zeros: bool
+
+
+@dataclass(frozen=True)
+class GatherConfig:
+    """`config` of prologue/gather.cc.j2."""
+
+    k: int
+    padded: int
+    fanout: int
+    scales: Literal["row", "block"] | None  # Those that it writes. Otherwise it applies them.
+
+
+@dataclass(frozen=True)
+class ArrangeConfig:
+    """`config` of prologue/arrange.cc.j2."""
+
+    k: int
+    permutes: bool
+    rounds: str | None  # To this block format,
+    block: int
+    as_codes: bool  # and stores its codes, not their values.
+    static_scale: bool  # The weight has one for x.
+    copied: tuple[
+        str, ...
+    ]  # "scale" and "zero": what each row gets from its expert, or its blocks.
+    shares: int  # With experts, the units that share out a tile's rows.
+    fanout: int
+
+
 class Array(NamedTuple):
     """One of a weight's, as a panel needs it for a block."""
 

@@ -31,6 +31,14 @@ class MRange(NamedTuple):
         return f"{self.low + 1} to {self.high} rows" if self.high else f"over {self.low} rows"
 
 
+def up_to(rows: int, ranges: Sequence[MRange]) -> tuple[MRange, ...]:
+    return tuple(r._replace(high=min(r.high or rows, rows)) for r in ranges if r.low < rows)
+
+
+def above(rows: int, ranges: Sequence[MRange]) -> tuple[MRange, ...]:
+    return tuple(r._replace(low=max(r.low, rows)) for r in ranges if not r.high or r.high > rows)
+
+
 def block_m(ranges: Sequence[MRange], rows: Size, experts: int) -> Size:
     """For the sort. It is the first range's without rows, too."""
     least = ranges[0].block_m

@@ -8,7 +8,7 @@ from kernmill.runtime.weights.mma16 import PER_BLOCK
 from kernmill.runtime.weights.tiling import PANEL
 from kernmill.targets import Target
 from kernmill.templates.gemm import epilogue
-from kernmill.templates.gemm.config import Array, GemmConfig, Hook, MmaOperands
+from kernmill.templates.gemm.config import Array, GatherConfig, GemmConfig, Hook, MmaOperands
 from kernmill.templates.gemm.problem import Problem
 from kernmill.templates.gemm.prologue import is_quantized
 from kernmill.templates.kernel import Launch, team_for, tensor_core_dtype
@@ -151,9 +151,6 @@ def _late_scales(problem: Problem, terms: View | None, target: Target) -> Hook:
 def gather(problem: Problem, when: Size, widens: bool = False) -> tuple[Launch, dict[str, Any]]:
     """Copy or quantize x to aligned rows, in the order of the tiles. Also gives the operands."""
     rows, padded, groups = problem.out.rows, round_up(problem.k, BLOCK_K), problem.groups
-    known = problem.constants(BLOCK_K)
-    names = "k", "fanout", "act_quant", "act_group", "power_of_two"
-    constants = {name: known[name] for name in names}
     in_bytes = byte_mode(problem) and not widens
     dtype = problem.quantized_dtype if in_bytes else float_view(problem).dtype
     values, scales = temporary(dtype, rows * when, padded), {}
@@ -161,15 +158,19 @@ def gather(problem: Problem, when: Size, widens: bool = False) -> tuple[Launch, 
         scales["act_scales"] = temporary("f32", ceil_div(problem.k, 2 * BLOCK_K), round_up(rows, 4))
     elif byte_mode(problem):
         scales["terms"] = temporary("f32", rows, 2)
+    kind: Any = "block" if has_blocks(problem) else "row" if scales else None
     order = groups.order if groups and groups.fanout else None
     launch = Launch(
         "gemm/prologue/gather.cc.j2",
         units=rows,
         args={"x": problem.x, "order": order, "values": values} | scales | problem.quantizer_args(),
         writes=("values", *scales),
-        constants=constants | {"padded": padded},
+        constants={
+            "config": GatherConfig(problem.k, padded, problem.fanout, kind),
+            "quantizer": problem.quantizer,
+        },
         team=team_for(padded // 4),
-        scratch=padded // 2 if problem.act_quant and known["act_group"] < problem.k else 0,
+        scratch=padded // 2 if problem.act_quant and problem.act_group < problem.k else 0,
         when=when,
     )
     return launch, {"x": values, **scales}

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from kernmill.runtime.dtypes import DTYPES
 from kernmill.targets import Target
 from kernmill.templates.gemm import epilogue
-from kernmill.templates.gemm.config import NO_HOOK, GemmConfig, Hook
+from kernmill.templates.gemm.config import NO_HOOK, GemmConfig, Hook, QuantizerConfig
 from kernmill.templates.kernel import Launch
 from kernmill.templates.operands import Packed, View
 from kernmill.templates.symbolic import Size, ceil_div, round_up
@@ -97,6 +97,18 @@ class Problem:
             hook += epilogue.bias(self.bias)
         return hook + self.fused
 
+    @property
+    def quantizer(self) -> QuantizerConfig | None:
+        if not self.act_quant:
+            return None
+        power_of_two = isinstance(self.weight, Packed) and self.weight.type.inputs == "power_of_two"
+        given = self.x_scale is not None, self.x_zero is not None
+        return QuantizerConfig(self.act_quant, self.act_group, power_of_two, *given)
+
+    @property
+    def fanout(self) -> int:
+        return self.groups.fanout if self.groups else 0
+
     def __str__(self) -> str:
         """As the problems of tuning files name it."""
         mode = f" act_quant={self.act_quant}" if self.act_quant else ""
@@ -120,7 +132,7 @@ class Problem:
             packed=isinstance(self.weight, Packed),
             hook=scales + self.hook,
             grouped=groups is not None,
-            fanout=groups.fanout if groups else 0,
+            fanout=self.fanout,
             gathered=gathered,
             scatters=groups is not None and (groups.alone or not groups.first),
         )
@@ -151,10 +163,10 @@ class Problem:
             "zero_bias": weight.zero_bias if weight else 0,
             "sparse": bool(weight and weight.sparse),
             "act_group": self.act_group,
-            "power_of_two": bool(weight and weight.inputs == "power_of_two"),
+            "quantizer": self.quantizer,
             "k_chunk": k_chunk,
             "act_quant": self.act_quant,
-            "fanout": self.groups.fanout if self.groups else 0,
+            "fanout": self.fanout,
         }
 
 

@@ -6,7 +6,7 @@ from functools import partial
 from typing import NamedTuple
 
 from kernmill.targets import Target
-from kernmill.templates import tuning
+from kernmill.templates import policy, tuning
 from kernmill.templates.gemm import gpu, gpu_operands, scheduler
 from kernmill.templates.gemm.config import GemvConfig, MmaConfig, Schedule
 from kernmill.templates.gemm.gpu import Bucket, Card, MRange
@@ -15,12 +15,9 @@ from kernmill.templates.gemm.mma import fp4
 from kernmill.templates.gemm.problem import Backend, Problem
 from kernmill.templates.kernel import SMS, Launch
 from kernmill.templates.operands import Packed, temporary
-from kernmill.templates.symbolic import Size, at_most, ceil_div, div, least, most, round_up
+from kernmill.templates.symbolic import Size, at_most, ceil_div, round_up
 
-_FEW_ROWS = (MRange(0, 8, 8), MRange(8, 32, 16))
-FEW_ROWS_AN_EXPERT = (MRange(0, 4, 8), MRange(4, 16, 16))
-_MORE_ROWS, _MORE_ROWS_AN_EXPERT = MRange(32, None, 64), MRange(16, None, 64)
-_MOST_SPLITS, _SHORTEST_SPLIT = 8, 512  # Of K.
+_SHORTEST_SPLIT = 512  # Of K.
 
 
 class Gemv(NamedTuple):
@@ -32,6 +29,17 @@ class Gemv(NamedTuple):
 
 
 _GEMM = MmaConfig(warps=4, panels=2, stages=3, stored_rows=64, padding=32)
+
+
+def gemv_ranges(grouped: bool, limit: int) -> tuple[MRange, ...]:
+    low = 4 if grouped else 8  # Some experts get more than the mean.
+    return gpu.up_to(limit, (MRange(0, low, 8), MRange(low, None, 16)))
+
+
+def _ranges(grouped: bool) -> tuple[MRange, ...]:
+    """The GEMV's, and last the GEMM's."""
+    limit = policy.gemv_rows(grouped=grouped)
+    return *gemv_ranges(grouped, limit), MRange(limit, None, _GEMM.block_m)
 
 
 def _blocks_a_processor(bucket: Bucket, sms: int, panels: int) -> int:
@@ -84,7 +92,7 @@ def _gemv_rule(bucket: Bucket, target: Target, sms: int) -> Gemv:
         shapes = (Gemv(panels, *size) for size in sizes + [(2, 2)] * (problem.bits < 8))
         fitting = (each for each in shapes if _room(bucket, each, target) >= per_processor(panels))
         rule = next(fitting, Gemv(panels, 4, 1))
-    return rule._replace(warps=min(rule.warps, ceil_div(problem.k, BLOCK_K * rule.depth)))
+    return rule._replace(warps=policy.gemv_k_splits(rule.warps, problem.k, BLOCK_K * rule.depth))
 
 
 def _gemv_smem(bucket: Bucket, shape: Gemv) -> int:
@@ -144,12 +152,10 @@ def gemv(
 
 def _splits(problem: Problem, tiles: Size, columns: int, target: Target) -> Size:
     """Of K, to give each multiprocessor two blocks. Beside wgmma, this GEMM has only odd cases."""
-    possible = min(_MOST_SPLITS, problem.k // _SHORTEST_SPLIT)
-    if problem.groups or "wgmma" in target.instructions or possible < 2:
+    if "wgmma" in target.instructions or ceil_div(problem.n, columns) > target.processors:
         return 1
-    if ceil_div(problem.n, columns) > target.processors:
-        return 1
-    return most(1, least(div(2 * SMS, most(tiles, 1)), possible))
+    limit = policy.most_k_splits(problem.k, _SHORTEST_SPLIT, grouped=bool(problem.groups))
+    return policy.k_splits(tiles, 2 * SMS, limit)
 
 
 def gemm(bucket: Bucket, operands: Operands, config: MmaConfig, target: Target) -> Iterator[Launch]:
@@ -188,16 +194,10 @@ def _launches(problem: Problem, target: Target) -> Iterator[Launch]:
     in_fp4 = fp4.applies(problem, target)
     operands = fp4.prepare(problem) if in_fp4 else gpu_operands.prepare(problem, target)
     yield from operands.preparation
-    few = FEW_ROWS_AN_EXPERT if problem.groups else _FEW_ROWS
+    *few, more = _ranges(bool(problem.groups))
     yield from gemvs(gpu.buckets(problem, few), operands, target)
-    more = _MORE_ROWS_AN_EXPERT if problem.groups else _MORE_ROWS
     for bucket in gpu.buckets(problem, [more]):
         yield from gemm(bucket, operands, _GEMM, target)
 
 
-BACKEND = Backend(
-    _launches,
-    partial(gpu.block_m, (*FEW_ROWS_AN_EXPERT, _MORE_ROWS_AN_EXPERT)),
-    _unmet,
-    arranges=fp4.applies,
-)
+BACKEND = Backend(_launches, partial(gpu.block_m, _ranges(True)), _unmet, arranges=fp4.applies)

@@ -29,7 +29,7 @@ def prepare(problem: Problem) -> Operands:
     gemm = problem.config(gathered=True, scales=epilogue.activation_scale(made["terms"]))
     mma = MmaOperands("bf16", 4, problem.act_quant, per_group=gpu_operands.per_group(problem))
     decoder = problem.constants(BLOCK_K) | {
-        "block": preparation.constants["block"],
+        "block": preparation.constants["config"].block,
         "element": mma.half,
         "per_group": mma.per_group,
         "row_scaled": False,

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from kernmill.targets import Target
-from kernmill.templates import tuning
+from kernmill.templates import policy, tuning
 from kernmill.templates.gemm import gpu, gpu_operands, mma
 from kernmill.templates.gemm.config import GemvConfig, MmaConfig
 from kernmill.templates.gemm.gpu import Bucket, MRange
@@ -15,9 +15,12 @@ from kernmill.templates.gemm.problem import Backend, Problem
 from kernmill.templates.kernel import Launch
 from kernmill.templates.symbolic import ceil_div
 
-_RANGES = MRange(0, 32, 16), MRange(32, None, 64)
-_RANGES_AN_EXPERT = MRange(0, 16, 16), MRange(16, None, 64)
 _GEMM = MmaConfig(warps=8, panels=2, stages=2, stored_rows=16, padding=8)  # Three fit 64 KiB.
+
+
+def _ranges(grouped: bool) -> tuple[MRange, MRange]:
+    limit = policy.gemv_rows(grouped=grouped)
+    return MRange(0, limit, 16), MRange(limit, None, _GEMM.block_m)
 
 
 def _gemv(bucket: Bucket, operands: Operands, target: Target) -> Launch:
@@ -26,7 +29,8 @@ def _gemv(bucket: Bucket, operands: Operands, target: Target) -> Launch:
     blocks = ceil_div(problem.n, 16 * twins) * min(bucket.experts, 8)
     panels = 2 if problem.bits < 16 and blocks >= 4 * target.processors else 1
     depth = 1 if "wmma_whole_rows" in target.instructions else 2  # There x takes 32 registers.
-    waves = min(8 if blocks < 4 * target.processors else 4, ceil_div(problem.k, depth * BLOCK_K))
+    wanted = 8 if blocks < 4 * target.processors else 4
+    waves = policy.gemv_k_splits(wanted, problem.k, depth * BLOCK_K)
     rule = mma.Gemv(panels, waves * twins, depth)
     others = itertools.product((1, 2), (2 * twins, 4 * twins, 8 * twins), (1, 2))
     key = bucket.tuning_key("GEMV")
@@ -39,7 +43,7 @@ def _launches(problem: Problem, target: Target) -> Iterator[Launch]:
     operands = gpu_operands.prepare(problem, target)
     yield from operands.preparation
     operands = operands._replace(decoder=operands.decoder | {"uses_fragments": True})
-    few, more = _RANGES_AN_EXPERT if problem.groups else _RANGES
+    few, more = _ranges(bool(problem.groups))
     yield from (_gemv(bucket, operands, target) for bucket in gpu.buckets(problem, [few]))
     # Operands that hold whole rows take twice the registers.
     config = replace(_GEMM, panels=1 if "wmma_whole_rows" in target.instructions else 2)
@@ -47,4 +51,4 @@ def _launches(problem: Problem, target: Target) -> Iterator[Launch]:
         yield from mma.gemm(bucket, operands, config, target)
 
 
-BACKEND = Backend(_launches, partial(gpu.block_m, _RANGES_AN_EXPERT), gpu_operands.unmet)
+BACKEND = Backend(_launches, partial(gpu.block_m, _ranges(True)), gpu_operands.unmet)

@@ -29,7 +29,7 @@ def _quantize(problem: Problem, k_chunk: int) -> tuple[Launch, dict[str, Any]]:
     # The extra columns keep rows out of each other's cache sets.
     values = temporary(problem.quantized_dtype, rows, round_up(padded, 64) + 64)
     terms = temporary("f32", rows, padded // k_chunk, 2)
-    constants = {"n": 0, "fanout": 0, "padded": padded}
+    constants = {"padded": padded}
     launch = Launch(
         "gemm/plain/prepare.cc.j2",
         units=rows,

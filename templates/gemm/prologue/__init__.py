@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from kernmill.runtime.dtypes import DTYPES
 from kernmill.targets import Target
+from kernmill.templates.gemm.config import ArrangeConfig
 from kernmill.templates.gemm.problem import Backend, Problem
 from kernmill.templates.kernel import Call, Launch, team_for
 from kernmill.templates.operands import Packed, View, temporary
@@ -78,18 +79,23 @@ def arranging(problem: Problem, written: Mapping[str, View | None]) -> Launch:
     assert isinstance(weight, Packed)
     extras = {n: weight.parts[n] for n in weight.type.extras if mode or n == "permutation"}
     sort = {"order": groups.order, "tiles": groups.tiles} if groups else {}
+    config = ArrangeConfig(
+        problem.k,
+        permutes="permutation" in extras,
+        rounds=mode if mode in _BLOCKS else None,
+        block=_BLOCKS.get(mode or "", 8),
+        as_codes="block_scales" in written,
+        static_scale="input_scale" in extras,
+        copied=tuple(name for name in ("scale", "zero") if written.get(f"x_{name}")),
+        shares=_SHARES if groups else 0,
+        fanout=problem.fanout,
+    )
     return Launch(
         "gemm/prologue/arrange.cc.j2",
         units=problem.tiles(1) * (_SHARES if groups else 1),
         args={"x": problem.x, **extras, **sort, **written},
         writes=tuple(written),
-        constants={
-            "k": problem.k,
-            "rounds": mode if mode in _BLOCKS else None,
-            "block": _BLOCKS.get(mode or "", 8),
-            "fanout": groups.fanout if groups else 0,
-            "shares": _SHARES,
-        },
+        constants={"config": config},
         work=4 * problem.k,
         team=team_for(problem.k),
     )

@@ -4,10 +4,10 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 from operator import itemgetter
 
 from kernmill.targets import Target
+from kernmill.templates import policy
 from kernmill.templates.gemm import gpu, gpu_operands, mma, scheduler
 from kernmill.templates.gemm.config import MmaOperands, Schedule, WgmmaConfig
 from kernmill.templates.gemm.gpu import Bucket, MRange
@@ -19,10 +19,9 @@ from kernmill.templates.kernel import SMS, Launch, hopper
 from kernmill.templates.operands import View, temporary
 from kernmill.templates.symbolic import Size, at_most, div, least, mod, most, round_up
 
-_FEW_ROWS = (MRange(0, 8, 8), MRange(8, 16, 16))
-_ENDS = (16, 64, 128, 192, 256, 384, 512, 768, 1024, 2048)
-_MORE_ROWS = (*itertools.starmap(MRange, itertools.pairwise(_ENDS)), MRange(_ENDS[-1], None))
-_MORE_ROWS_AN_EXPERT = (MRange(16, 48, 64), MRange(48, None, 128))
+_ENDS = (0, 64, 128, 192, 256, 384, 512, 768, 1024, 2048, None)
+_RANGES = tuple(itertools.starmap(MRange, itertools.pairwise(_ENDS)))
+_RANGES_AN_EXPERT = (MRange(0, 48, 64), MRange(48, None, 128))
 _MOST_STAGES = 12
 
 
@@ -121,7 +120,7 @@ def _as_matrix(problem: Problem, operands: Operands, when: Size) -> Operands:
     pitch, sizes, strides = view.strides[-2], view.shape, view.strides
     pairs = [(strides[i], sizes[i + 1] * strides[i + 1]) for i in range(len(sizes) - 2)]
     even = math.prod(at_most(has, due) * at_most(due, has) for has, due in pairs)
-    fits = 0 if problem.groups and problem.groups.fanout else even * at_most(mod(pitch, 8), 0)
+    fits = 0 if problem.fanout else even * at_most(mod(pitch, 8), 0)
     x = {"x": replace(view, shape=(view.rows, problem.k), strides=(pitch, 1))}
     if fits == 1:
         return operands._replace(preparation=(), x=x)
@@ -130,19 +129,21 @@ def _as_matrix(problem: Problem, operands: Operands, when: Size) -> Operands:
     return operands._replace(preparation=(launch,), x=x)
 
 
-def _ranges(problem: Problem) -> tuple[Sequence[MRange], Sequence[MRange]]:
+def _ranges(grouped: bool, sparse: bool = False) -> tuple[Sequence[MRange], Sequence[MRange]]:
     """The GEMV's, and wgmma's."""
-    if problem.groups:
-        return mma.FEW_ROWS_AN_EXPERT, _MORE_ROWS_AN_EXPERT
-    if gpu_operands.is_sparse(problem):  # mma.sp takes x in small pieces, which are slow to load.
-        return _FEW_ROWS[:1], (_MORE_ROWS[0]._replace(low=_FEW_ROWS[1].low), *_MORE_ROWS[1:])
-    return _FEW_ROWS, _MORE_ROWS
+    limit = policy.gemv_rows(grouped=grouped, wgmma=True, sparse=sparse)
+    more = _RANGES_AN_EXPERT if grouped else _RANGES
+    return mma.gemv_ranges(grouped, limit), gpu.above(limit, more)
+
+
+def _block_m(rows: Size, experts: int) -> Size:
+    return gpu.block_m([*itertools.chain(*_ranges(True))], rows, experts)
 
 
 def _launches(problem: Problem, target: Target) -> Iterator[Launch]:
     operands = gpu_operands.prepare(problem, target)
     yield from operands.preparation
-    few, more = _ranges(problem)
+    few, more = _ranges(bool(problem.groups), operands.mma.sparse)
     yield from mma.gemvs(gpu.buckets(problem, few), operands, target)
     buckets = list(gpu.buckets(problem, more))
     if buckets and not problem.act_quant:
@@ -153,6 +154,4 @@ def _launches(problem: Problem, target: Target) -> Iterator[Launch]:
         yield from _gemm(served, tile, operands, target)
 
 
-BACKEND = Backend(
-    _launches, partial(gpu.block_m, mma.FEW_ROWS_AN_EXPERT + _MORE_ROWS_AN_EXPERT), _unmet
-)
+BACKEND = Backend(_launches, _block_m, _unmet)

@@ -6,7 +6,7 @@ from functools import partial
 from typing import NamedTuple
 
 from kernmill.targets import Target
-from kernmill.templates import tuning
+from kernmill.templates import policy, tuning
 from kernmill.templates.gemm.gpu import Bucket, Card, cards
 from kernmill.templates.gemm.gpu_operands import BLOCK_K, byte_mode, has_blocks
 from kernmill.templates.gemm.problem import Problem
@@ -83,10 +83,12 @@ def _candidates(bucket: Bucket, sms: int) -> list[Tile]:
         if rows <= 64 * multipliers or not has_blocks(problem)
     )
 
+    block_k = BLOCK_K * (2 if byte_mode(problem) else 1)
+    limit = policy.most_k_splits(problem.k, block_k, grouped=bool(problem.groups))
+
     def may_split(tile: Tile) -> bool:
         fits = ceil_div(typical, tile.rows) * tile.across(problem.n) <= sms
-        fits &= tile.splits <= ceil_div(problem.k, BLOCK_K * (2 if byte_mode(problem) else 1))
-        return fits and not problem.groups and bucket.range.high is not None
+        return fits and tile.splits <= limit and bucket.range.high is not None
 
     return [tile for tile in tiles if tile.splits == 1 or may_split(tile)]
 
