@@ -2,6 +2,7 @@
 
 import os
 import uuid
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
@@ -15,6 +16,8 @@ from kernmill.distributed import _gpu_memory, _host_memory
 from kernmill.errors import ArgumentError, Error
 from kernmill.runtime.call import status
 from kernmill.templates.comm import MOST_RANKS
+
+_DROPPED: list[ExitStack] = []  # What frees the GPU memory of each link that is gone.
 
 
 class _Unshared(Exception):
@@ -90,13 +93,25 @@ def _on_cpus(group: Any, timeout: float) -> Tensor:
 
 
 def _on_gpus(group: Any, device: str, timeout: float) -> Tensor:
-    """The memory stays until the process ends: a peer or a captured graph may use it any time."""
-    rank, regions = group.rank(), list[int]()
+    """First frees what dropped links had. A finalizer cannot: it may run during a capture."""
+    rank, regions, undo = group.rank(), list[int](), ExitStack()
+
+    def offer() -> tuple[int, bytes]:
+        address, handle = _gpu_memory.allocate(device, _gpu_memory.REGION_BYTES)
+        undo.callback(_gpu_memory.free, device, address)
+        return address, handle
 
     def open_all() -> None:
         for peer, (address, handle) in enumerate(offers):
             regions.append(address if peer == rank else _gpu_memory.open_handle(device, handle))
+            if peer != rank:
+                undo.callback(_gpu_memory.close_handle, device, regions[-1])
 
-    offers = _on_all(group, lambda: _gpu_memory.allocate(device, _gpu_memory.REGION_BYTES))
-    _on_all(group, open_all)
-    return _gpu_memory.link(device, rank, regions, timeout)
+    while _DROPPED:
+        _DROPPED.pop().close()
+    with undo:
+        offers = _on_all(group, offer)
+        _on_all(group, open_all)
+        link = _gpu_memory.link(device, rank, regions, timeout)
+        weakref.finalize(link, _DROPPED.append, undo.pop_all())
+    return link

@@ -42,6 +42,12 @@ def open_handle(device: str, handle: bytes) -> int:
     return address.value or 0
 
 
+def close_handle(device: str, address: int) -> None:
+    with _current(device):
+        cuda.check(cuda.driver().cuCtxSynchronize())
+        cuda.check(cuda.driver().cuIpcCloseMemHandle(c_void_p(address)))
+
+
 def room(device: str, address: int) -> int:
     """The bytes from an address to the end of its allocation."""
     start, size = c_void_p(), c_size_t()

@@ -68,6 +68,26 @@ def test_two_processes_share_memory(gpu):
     ranks.run(_two_processes, 2)
 
 
+def _dropped(rank):
+    x, freed = torch.ones(4, 64, dtype=BF16, device="cuda"), mock.Mock(wraps=_gpu_memory.free)
+    with mock.patch.object(_gpu_memory, "free", freed):
+        kept = Communicator(device="cuda", timeout=0.05)
+        kept = kept if rank else None
+        for _ in range(4):
+            assert Communicator(device="cuda", timeout=20).all_reduce(x.clone()).eq(2).all()
+    assert freed.call_count == (3 if kept else 4)
+    if kept:  # Its peer's memory has been freed.
+        kept.all_reduce(x)
+        with pytest.raises(km.Error, match="did not arrive"):
+            km.check_errors()
+    dist.barrier()
+
+
+def test_the_memory_of_dropped_communicators_is_freed(gpu):
+    build(gpu, 2, BF16)
+    ranks.run(_dropped, 2)
+
+
 @pytest.mark.parametrize(("size", "dtype"), [(2, BF16), (3, F16), (4, F32)])
 def test_ranks_that_run_at_once_on_streams(gpu, size, dtype):
     """Unlike processes, streams do overlap, as cards would."""
