@@ -175,16 +175,28 @@ def test_a_change_of_the_cache_takes_effect(name):
     same(continued(fast), continued(stock))
 
 
-@torch.no_grad()
-def test_a_quantized_head_follows_the_embedding_that_it_is_tied_to():
-    early = tiny.model("qwen2", tie_word_embeddings=True)
-    late = copy.deepcopy(early)
-    accelerate(late, "int4")
-    late(IDS)
-    for model in (early, late):
-        model.model.embed_tokens.weight[50:].neg_()
-    accelerate(early, "int4")
-    same(late(IDS).logits, early(IDS).logits)
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda weight: weight[50:].neg_(),
+        lambda weight: weight.data[50:].neg_(),
+        lambda weight: setattr(weight, "data", weight.flip(0)),
+    ],
+)
+@pytest.mark.parametrize("clone", [None, copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
+def test_a_quantized_head_follows_the_embedding_that_it_is_tied_to(mode, write, clone):
+    with mode():
+        early = tiny.model("qwen2", tie_word_embeddings=True)
+        late = copy.deepcopy(early)
+        accelerate(late, "int4")
+        late = clone(late) if clone else late
+        for _ in range(3):
+            late(IDS)
+            for model in (early, late):
+                write(model.model.embed_tokens.weight)
+        accelerate(early, "int4")
+        same(late(IDS).logits, early(IDS).logits)
 
 
 @torch.no_grad()

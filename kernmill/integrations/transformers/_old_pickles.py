@@ -5,7 +5,7 @@ attributes, and the configs themselves choose kernmill for attention and for exp
 """
 
 from functools import cache
-from typing import Any
+from typing import Any, cast
 from weakref import WeakValueDictionary
 
 import torch
@@ -129,8 +129,8 @@ def _migrate_head(model: Any) -> None:
         if getattr(model.config, "tie_word_embeddings", False):
             source = model.get_input_embeddings().weight
             if _is_rounded_from(weight, source):
-                vars(weight)["_source"] = source, _quantized.stamp(source)
                 weight.__class__ = _quantized.Tied
+                cast(_quantized.Tied, weight).tie(source)
 
 
 def _is_rounded_from(weight: _quantized.Quantized, source: Tensor) -> bool:
