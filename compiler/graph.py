@@ -100,6 +100,7 @@ class Graph:
     checks: list[Check] = field(default_factory=list)
     captured: list[Any] = field(default_factory=list)  # The values of the last parameters.
     contiguous: set[str] = field(default_factory=set)  # Arguments that it is wrong for otherwise.
+    ordered: set[str] = field(default_factory=set)  # Or if their axes are permuted in memory.
     autocast: str | None = None  # One of its torch ops that autocast might change.
     kernel: str | None = None
 

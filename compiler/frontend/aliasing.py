@@ -23,6 +23,7 @@ aten = torch.ops.aten
 _COMPACTS = (aten.contiguous, aten.ravel)
 _RESHAPES = (aten.reshape, aten.reshape_as, aten.flatten)
 _BY_STRIDES = (aten.as_strided, aten.as_strided_, aten.as_strided_copy, aten.as_strided_scatter)
+_KEEP_ORDER = (aten._to_copy, aten.cat, aten.dropout, aten.flip, aten.gelu, aten.sort, aten.where)
 RELABELS = Tensor.squeeze_, Tensor.unsqueeze_, Tensor.t_, Tensor.transpose_
 
 
@@ -81,6 +82,9 @@ def note_strides(
             continue
         source, result = _memory(node.args[0]), _memory(node)
         if source not in names:
+            is_written = not written.isdisjoint((source, result))
+            if op in _BY_STRIDES or (is_written and _has_other_uses(node)):
+                graph.ordered.update(_laid_out_like(node.args[0], names))
             continue
         # A copy might be a view, were the axes in another order. Of the reshapes that are views,
         # `views.restate` finds those that other strides would make copies.
@@ -94,8 +98,32 @@ def note_strides(
             require(name, refuse=False)
 
 
+def _has_other_uses(view: Any) -> bool:
+    """Whether the memory under a view is also reached without it."""
+    node = view
+    while len((node := node.args[0]).users) == 1:
+        if not node.args or _memory(node.args[0]) != _memory(node):
+            return False
+    return True
+
+
+def _laid_out_like(node: Any, names: Mapping[int | None, str]) -> Iterator[str]:
+    """The arguments whose order of axes torch may have given a result."""
+    pending, seen = [node], {node}
+    while pending:
+        node = pending.pop()
+        op = getattr(node.target, "overloadpacket", None)
+        is_view = getattr(node.target, "is_view", False) and op not in _COMPACTS
+        is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
+        if _memory(node) in names:
+            yield names[_memory(node)]
+        elif is_view or is_pointwise or op in _KEEP_ORDER or str(op).endswith(("_like", "_")):
+            pending += set(node.all_input_nodes) - seen
+            seen.update(pending)
+
+
 def _memory(node: Any) -> int | None:
-    value = node.meta.get("val")
+    value = node.meta.get("val") if isinstance(node, Node) else None
     return memory(value) if isinstance(value, Tensor) else None
 
 

@@ -13,7 +13,7 @@ from kernmill._jit import eager
 from kernmill._jit.arguments import split
 from kernmill._jit.compiled import Dynamic, artifact_of
 from kernmill._jit.guard import Guard
-from kernmill._jit.tracer import Traced, Tracer, strided_among, twins_among
+from kernmill._jit.tracer import Traced, Tracer, strided_among
 from kernmill._jit.views import ResultViews
 from kernmill.runtime.call import arrays, memo, status
 from kernmill.runtime.call.unrolled import Unrolled
@@ -83,8 +83,8 @@ class Guarded(Tracer):
         leaves: list[Any] = []
         roots = [self._function]
         structure = split((args, kwargs), leaves, roots)
-        twins = self._compares and twins_among(leaves)
-        key = structure, twins, get_default_dtype(), is_grad_enabled(), _is_any_autocast_enabled()
+        told = (self._compares or self._asks) and self._answers(leaves)
+        key = structure, told, get_default_dtype(), is_grad_enabled(), _is_any_autocast_enabled()
         who = key, *map(id, roots)
         latest = self._latest.get(who)
         if latest and (result := self._try(latest, leaves, roots)) is not _Untraced:
@@ -101,8 +101,8 @@ class Guarded(Tracer):
             return _cache.on_meta(build, partial(self._function, *args, **kwargs))
         traced = traced or self._trace(structure, leaves, roots, devices.target_of(device), device)
         state = [value for value, _ in traced.state.values()]
-        twins = self._compares and twins_among(leaves)  # Only a trace finds out that it compares.
-        key = structure, twins, *key[2:]
+        told = (self._compares or self._asks) and self._answers(leaves)  # Only a trace finds out.
+        key = structure, told, *key[2:]
         variant = self._latest[key, *who[1:]] = self._variant_for(key, traced.guard, roots)
         self._add_entry(variant, self._arguments(structure, leaves), traced, device)
         self._note_trace(latest.guard.change(roots) if latest else None)

@@ -59,6 +59,12 @@ def is_library(module: object) -> bool:
     return str(module).partition(".")[0] in _LIBRARIES
 
 
+def is_followed(scope: dict[str, Any]) -> bool:
+    """Whether code with these globals is the function's own. torch keeps modules' hooks in some."""
+    module = str(scope.get("__name__"))
+    return not is_library(module) or module.startswith("torch.nn.modules.")
+
+
 def is_library_class(kind: type) -> bool:
     """A class that `exec` or `make_dataclass` made only claims to be from the standard library."""
     is_there = hasattr(sys.modules.get(kind.__module__), kind.__qualname__.partition(".")[0])
@@ -105,6 +111,7 @@ class State:
         self._functions: dict[CodeType, list[tuple[Any, Place]]] = {}  # Those yet to be called.
         self._entered: set[CodeType] = set()
         self.names = {"__call__"}  # All that occur in the code that has run.
+        self.shadowed: set[tuple[int, str]] = set()  # Globals that are there only for the trace.
         self.namespaces: dict[int, tuple[Any, str]] = {}
         self._postponed: list[Callable[[], object]] = []
 
@@ -255,7 +262,7 @@ class State:
         return value
 
     def add_global(self, table: dict[str, Any], name: str, label: str) -> None:
-        if (id(table), name) not in self._live:
+        if (key := (id(table), name)) not in self._live and key not in self.shadowed:
             value, place = self.keep(table, name, label), Place(self.guard.name(table), "")
             if value is MISSING:
                 self.guard.fail_if(f"{name!r} in {place.source}", label)
@@ -315,6 +322,11 @@ class State:
         """A generator of random numbers that has moved on."""
         known = self._generators + self._shared_generators * ("random" in self.names)
         return next((label for label, g, was in known if pickle.dumps(g) != was), None)
+
+    def guard_grad(self) -> None:
+        for value, place in self.leaves.values():
+            if isinstance(value, torch.Tensor):
+                self.add(value.requires_grad, place.attribute("requires_grad"))
 
     def finish(self) -> None:
         """Once the tracer is done, which for a while replaces some of the libraries' functions."""

@@ -12,6 +12,7 @@ from kernmill._jit.arguments import LEAF, OBJECT, join, split
 from kernmill._jit.compiled import Compiled
 from kernmill._jit.grad_mode import GradMode
 from kernmill._jit.guard import Guard
+from kernmill._jit.questions import Questions
 from kernmill._jit.state import Place, State
 from kernmill._jit.views import ResultViews
 from kernmill._jit.watch import Watch
@@ -39,6 +40,12 @@ class Tracer(Compiled):
     """Its roots are the function, and then the objects among its arguments."""
 
     _compares = False  # Whether the function may ask if two of its arguments are one tensor.
+    _asks = False  # Or for their types, or whether they require grad.
+
+    def _answers(self, leaves: list[Any]) -> object:
+        """What the function would be told about its arguments."""
+        kinds = self._asks and tuple((type(x), getattr(x, "requires_grad", None)) for x in leaves)
+        return self._compares and twins_among(leaves), kinds
 
     def _arguments(self, structure: Any, values: Sequence[Any]) -> dict[str, Any]:
         return dict(zip(self._names(structure), values, strict=False))
@@ -52,17 +59,29 @@ class Tracer(Compiled):
         families = set(map(arrays.family_of, leaves)) - {None}
         on = "cpu" if families and arrays.torch_family() not in families else device
         while True:
-            watch, grad = Watch(roots), GradMode(is_grad_enabled())
+            watch, grad, asked = Watch(roots), GradMode(is_grad_enabled()), Questions(leaves)
             twins = self._compares and twins_among(leaves)
             try:
-                body = partial(self._watched, watch, grad, structure, twins)
+                body = partial(self._watched, watch, grad, asked, structure, twins)
                 graph = self._graph_of(body, types, target, on, strided)
+                if asked.about_grad:
+                    watch.state.guard_grad()
                 guard, state = _finish(watch.state)
             finally:
                 assigned, drawn, names = watch.assigned, watch.state.drawn_from(), watch.state.names
                 watch.forget()
             if drawn:
                 raise UnsupportedError(f"{self._name} cannot draw random numbers, as from {drawn}")
+            if watch.fetched:
+                raise UnsupportedError(
+                    f"{self._name} calls {watch.fetched}, which only its trace would do: call that"
+                    " outside, and pass the value in"
+                )
+            if asked.about_result and grad.is_used and _any_requires_grad(leaves, state):
+                raise UnsupportedError(
+                    f"{self._name} asks whether a result requires grad, which a trace cannot know:"
+                    " call it under torch.no_grad()"
+                )
             if assigned:
                 raise UnsupportedError(f"{self._name} changes {assigned}, {_NO_ASSIGNMENT}")
             if (changed := guard.change(roots)) and unsettled:
@@ -72,6 +91,7 @@ class Tracer(Compiled):
                 )
             self._refuse_unseen(graph, names, arguments, on)
             self._compares |= watch.compares
+            self._asks |= watch.asks_types or asked.about_grad
             matter = graph.contiguous & strided_among(arguments)
             if matter & strided:
                 raise ArgumentError(
@@ -101,7 +121,13 @@ class Tracer(Compiled):
                 )
 
     def _watched(
-        self, watch: Watch, grad: GradMode, structure: Any, twins: Any, *stand_ins: Any
+        self,
+        watch: Watch,
+        grad: GradMode,
+        asked: Questions,
+        structure: Any,
+        twins: Any,
+        *stand_ins: Any,
     ) -> Any:
         leaves = [stand_ins[n] for n in twins or range(len(stand_ins))]
         named = list(self._parts(structure))
@@ -112,7 +138,7 @@ class Tracer(Compiled):
                 " dict of them, since `dynamic` names it"
             )
         is_bound = self.forward is not self._function or hasattr(self._function, "__self__")
-        with grad, watch.watching():
+        with grad, asked.about(stand_ins), watch.watching():
             function, *objects = watch.add_roots(["self" if is_bound else self._name, *labels])
             for kind in {part[0] for _, part in named if part not in (LEAF, OBJECT)} - {None}:
                 watch.add_class(kind)
@@ -129,6 +155,11 @@ def twins_among(leaves: list[Any]) -> tuple[int, ...] | Literal[False]:
     """If a tensor is given twice, where each leaf first occurs."""
     ids = [-n if isinstance(leaf, float) else id(leaf) for n, leaf in enumerate(leaves)]
     return len(set(ids)) < len(ids) and tuple(map(ids.index, ids))
+
+
+def _any_requires_grad(leaves: list[Any], state: dict[int, tuple[Any, Place]]) -> bool:
+    values = *leaves, *(value for value, _ in state.values())
+    return any(isinstance(value, Tensor) and value.requires_grad for value in values)
 
 
 def _finish(state: State) -> tuple[Guard, dict[int, tuple[Any, Place]]]:

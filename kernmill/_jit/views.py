@@ -11,6 +11,7 @@ from typing import Any
 
 from kernmill.compiler.frontend.views import restate
 from kernmill.compiler.graph import Graph
+from kernmill.errors import ArgumentError
 from kernmill.runtime.artifact.manifest import TensorParameter
 from kernmill.runtime.call import arrays
 from kernmill.runtime.call.memo import Caller
@@ -27,6 +28,7 @@ class ResultViews:
         self._name, self._parameters, self._returns = graph.name, graph.parameters, graph.returns
         names = [p.name if isinstance(p, TensorParameter) else None for p in graph.parameters]
         self._positions = {name: position for position, name in enumerate(names) if name}
+        self._ordered = graph.ordered & self._positions.keys()
         counts = Counter(view.storage for view in set(graph.returned))
         self._views: dict[int, View] = {}
         for number, view in enumerate(graph.returned):
@@ -40,6 +42,12 @@ class ResultViews:
             graph.returns = ("list", *range(len(graph.returned)))
 
     def check(self, program: Program, values: Sequence[Any]) -> Caller:
+        for name in sorted(self._ordered):
+            if _is_permuted(arrays.describe(name, values[self._positions[name]])[1]):
+                raise ArgumentError(
+                    f"{self._name}: {name}: expected a contiguous tensor, since what the function"
+                    " does depends on the order of its axes in memory"
+                )
         call = program.check(self._name, values)
         if not self._views:
             return call
@@ -62,6 +70,11 @@ class ResultViews:
             return _arrange(self._returns, results)
 
         return call_and_view
+
+
+def _is_permuted(facts: arrays.Facts) -> bool:
+    strides = [s for n, s in zip(facts.shape, facts.strides, strict=True) if n > 1 and s]
+    return strides != sorted(strides, reverse=True)
 
 
 def _taker(

@@ -19,8 +19,10 @@ from typing import Any
 
 import torch
 
+from kernmill._jit import outside
 from kernmill._jit.guard import differs
-from kernmill._jit.state import ATOMS, MISSING, Place, State, is_library
+from kernmill._jit.questions import SHADOWS
+from kernmill._jit.state import ATOMS, MISSING, Place, State, is_followed
 
 _HOOKS = "__getattribute__", "__setattr__", "__delattr__"
 _MODULE_TABLES = "_parameters", "_buffers", "_modules"
@@ -37,6 +39,8 @@ class Watch:
         self.state = State(len(roots), lambda found: self._hook(type(found)))
         self.assigned: str | None = None  # Something that the function has assigned.
         self.compares = False  # Whether its code has an `is` between two variables.
+        self.asks_types = False  # Whether its code has `isinstance`, `type` or `is_tensor`.
+        self.fetched: str | None = None  # A function by which it has read a clock or a file.
         self._thread: int | None = None  # None while the hooks themselves run.
         self._is_over = False
         self._undo, self._classes = ExitStack(), set[type]()
@@ -52,6 +56,7 @@ class Watch:
                 if gc.isenabled():  # The callbacks of a collection would pass for the function's.
                     gc.disable()
                     self._undo.callback(gc.enable)
+                self._undo.callback(sys.setprofile, sys.getprofile())
                 self._thread = threading.get_ident()
                 sys.settrace(self._on_call)
                 yield
@@ -96,8 +101,10 @@ class Watch:
             self._codes[key] = code
             with self._paused():
                 self.state.enter(code)
-                if _is_followed(scope):
+                if is_followed(scope):
                     self._follow(code, scope)
+                elif code is torch.is_tensor.__code__:
+                    self._shadow(scope, "isinstance")
 
     def _follow(self, code: CodeType, scope: dict[str, Any]) -> None:
         for previous, instruction in pairwise(dis.get_instructions(code)):
@@ -105,12 +112,25 @@ class Watch:
             if instruction.opname == "IS_OP":
                 self.compares |= previous.opname != "LOAD_CONST"
             elif instruction.opname in _GLOBAL_OPS:
-                if name in scope or instruction.opname != "LOAD_GLOBAL":  # Else it is a builtin.
+                if name in scope or instruction.opname != "LOAD_GLOBAL":
                     self.state.add_global(scope, name, name)
+                elif name in SHADOWS:
+                    self._shadow(scope, name)
             elif instruction.opname == "IMPORT_NAME" and name in sys.modules:
                 self.state.add_namespace(sys.modules[name], name)
         strings = [constant for constant in code.co_consts if type(constant) is str]
         self.state.add_names({code.co_name, *code.co_names, *strings} - {*_HOOKS, "__dict__"})
+        if not outside.NAMES.isdisjoint(code.co_names):  # A profile function slows the trace.
+            sys.setprofile(self._on_event)
+
+    def _shadow(self, scope: dict[str, Any], builtin: str) -> None:
+        self.asks_types, scope[builtin] = True, SHADOWS[builtin]
+        self.state.shadowed.add((id(scope), builtin))
+        self._undo.callback(scope.pop, builtin, None)
+
+    def _on_event(self, frame: FrameType, event: str, callee: object) -> None:
+        if self._thread is not None:
+            self.fetched = self.fetched or outside.reader(frame, event, callee)
 
     def _hook(self, kind: type[Any]) -> None:
         if kind in self._classes or self._is_over:
@@ -200,16 +220,10 @@ class Watch:
                 yield f"{self.state.objects[owner].label}.{name}"
 
 
-def _is_followed(scope: dict[str, Any]) -> bool:
-    """torch keeps the hooks for all modules in globals."""
-    module = str(scope.get("__name__"))
-    return not is_library(module) or module.startswith("torch.nn.modules.")
-
-
 def _asker_is_followed(frame: Any) -> bool:
     while frame.f_globals.get("__name__") in ("os", "collections.abc", "_collections_abc"):
         frame = frame.f_back
-    return _is_followed(frame.f_globals)
+    return is_followed(frame.f_globals)
 
 
 def _inherited(kind: type, name: str) -> Any:

@@ -40,7 +40,7 @@ _UNCOUNTED = re.compile(
 _EXTREMES = torch.tensor([torch.nan, torch.inf, -torch.inf, 0.0, -0.0, 1.0, -1.0, 100, -100, 1e-4])
 # Whether infinity gives NaN in these depends on the order of operations, which torch leaves open.
 _FINITE_ONLY = re.compile(
-    r"(var|std)_mean|native_group_norm|.*conv_transpose.*|.*(bi|tri|interpolate\.)linear|.*bicubic"
+    r"(var|std)_mean.*|native_group_norm|.*conv_transpose.*|.*(bi|tri|interpolate\.)linear|.*bicubic"
     r"|.*multi.*_margin_loss|.*scaled_dot_product_attention|.*grid_sample.*"
 )
 _UNINITIALIZED = re.compile(r"(new_)?empty.*|resize.*")

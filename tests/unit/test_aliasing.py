@@ -65,9 +65,25 @@ def test_views_follow_dynamic_sizes_and_serve_numpy():
         assert (x[-1] == 7).all() and (x[:-1] != 7).all()
 
 
+def write_through_a_reshape(x):
+    y = (x * 2).relu()
+    y.reshape(-1).add_(1)
+    return y
+
+
+def test_a_result_may_be_reshaped_and_written_unless_its_layout_could_show():
+    compiled = km.jit(write_through_a_reshape)
+    assert_close(observed(compiled, "sliced"), observed(write_through_a_reshape, "sliced"))
+    x = LAYOUTS["transposed"](torch.arange(32.0))
+    assert_close(km.jit(lambda x: (x * 2).reshape(-1).add_(1))(x), (x * 2).reshape(-1) + 1)
+    assert_close(backend(write_through_a_reshape)(x), write_through_a_reshape(x))
+
+
 @pytest.mark.parametrize(
     ("function", "layout"),
     [
+        (write_through_a_reshape, "transposed"),
+        (lambda x: (x + 1).as_strided((2, 2), (6, 1)) + 1, "transposed"),
         (lambda x: x.reshape(-1).add_(1), "sliced"),
         (lambda x: x[1:].contiguous().add_(1), "sliced"),
         (lambda x: x.T.contiguous().add_(1), "transposed"),

@@ -3,14 +3,17 @@
 import contextlib
 import contextvars
 import dataclasses
+import datetime
 import functools
 import gc
 import os
 import random
 import sys
 import threading
+import time
 import types
 import weakref
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -240,6 +243,60 @@ def test_the_grad_mode_and_the_identity_of_arguments_are_followed():
     assert torch.equal(compiled(X, X), X) and torch.equal(compiled(X, X + 0), X * 2)
     with torch.enable_grad():
         assert torch.equal(compiled(X, X + 0), X)
+
+
+@pytest.mark.parametrize(
+    "ask",
+    [
+        lambda value: isinstance(value, nn.Parameter),
+        lambda value: isinstance(value / 2, float),
+        lambda value: torch.is_tensor(value),
+        lambda value: type(value) is torch.Tensor and isinstance(type(value + 1), type),
+        lambda value: getattr(value, "requires_grad", None) if torch.is_tensor(value) else None,
+    ],
+)
+def test_questions_about_an_argument_are_answered_for_the_real_one(ask):
+    compiled = km.jit(lambda x, value: x * (2 if ask(value) else 3))
+    for value in (
+        torch.ones(()),
+        nn.Parameter(torch.ones(())),
+        1.0,
+        torch.ones(()).requires_grad_(),
+    ):
+        assert torch.equal(compiled(X, value), X * (2 if ask(value) else 3))
+    assert not {"isinstance", "type"} & (globals().keys() | vars(torch).keys())
+
+
+def test_whether_state_requires_grad_is_followed():
+    weight = nn.Parameter(X.clone())
+    compiled = km.jit(lambda x: x * (1 + weight.requires_grad))
+    assert torch.equal(compiled(X), X * 2)
+    weight.requires_grad = False
+    assert torch.equal(compiled(X), X)
+    with pytest.raises(km.UnsupportedError, match="a tensor's grad"):
+        km.jit(lambda x: x if weight.grad is None else x - weight.grad)(X)
+    of_result = km.jit(lambda x: x * (1 + (x + 1).requires_grad))
+    assert torch.equal(of_result(nn.Parameter(X)), X)
+    with torch.enable_grad(), pytest.raises(km.UnsupportedError, match="a result requires grad"):
+        of_result(nn.Parameter(X))
+
+
+@pytest.mark.parametrize(
+    "fetch",
+    [
+        lambda: time.time(),
+        lambda: datetime.datetime.now().second,
+        lambda: len(Path(__file__).read_text()),
+        lambda: open(__file__).close() or 1,
+        lambda: os.path.exists(__file__),
+    ],
+)
+def test_clocks_and_files_are_refused_only_if_they_are_read(fetch):
+    compiled = km.jit(lambda x, fetches: x * (fetch() if fetches else 2))
+    assert torch.equal(compiled(X, False), X * 2)
+    with pytest.raises(km.UnsupportedError, match="only its trace would do"):
+        compiled(X, True)
+    assert sys.getprofile() is None
 
 
 def test_what_is_set_on_a_tensor_is_followed_or_refused():
