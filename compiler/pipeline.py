@@ -4,14 +4,14 @@ import hashlib
 import json
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from kernmill.compiler.backend import entry, signature
+from kernmill.compiler.backend import entry, signature, spill
 from kernmill.compiler.backend.link import link, object_path
 from kernmill.compiler.backend.lower import Lowered, lower
-from kernmill.compiler.backend.spirv import entry as portable_entry
+from kernmill.compiler.backend.spirv import entry as spirv_entry
 from kernmill.compiler.frontend.function import Function
 from kernmill.compiler.frontend.read import read
 from kernmill.compiler.frontend.trace import trace
@@ -68,18 +68,22 @@ def _build(selections: Sequence[Selection], target: Target, emit: Emit) -> Artif
     for selection in selections:
         module.add(selection)
     emit("module.mlir", text := module.text())
-    sources = {name: site.source for name, site in module.sites.items()}
+    sources = {name: site.source for name, site in (module.sites | module.direct).items()}
     for name, source in sources.items():
         emit(f"kernels/{name}.{'cu' if target.device == 'cuda' else 'cc'}", source)
     has_regions = bool(module.regions)
     vmfb, signatures, members = link(text, sources, module.signatures, target, emit, has_regions)
+    for name, described in signatures.items():
+        if described.plan and module.direct:
+            plan = spill.made_direct(described.plan, module.direct.values(), target)
+            signatures[name] = replace(described, plan=plan)
     faults = fault_messages(module.sites.values()) | module.faults
     program = hashlib.sha256("".join(sorted(s.meaning for s in selections)).encode()).hexdigest()
-    described = Manifest(
+    whole = Manifest(
         target.name, target.device, target.features, tools, faults, signatures, program
     )
-    emit("manifest.json", json.dumps(json.loads(manifest.dumps(described)), indent=1))
-    return Artifact.assemble(vmfb, described, members)
+    emit("manifest.json", json.dumps(json.loads(manifest.dumps(whole)), indent=1))
+    return Artifact.assemble(vmfb, whole, members)
 
 
 @dataclass
@@ -89,14 +93,15 @@ class _Module:
     target: Target
     emit: Emit
     sites: dict[str, Site] = field(default_factory=dict)
+    direct: dict[str, Site] = field(default_factory=dict)  # Those that only launch plans run.
     regions: dict[str, Lowered] = field(default_factory=dict)
     signatures: dict[str, Signature] = field(default_factory=dict)
     faults: dict[str, str] = field(default_factory=dict)  # Those of generated code.
     functions: list[dict[str, object]] = field(default_factory=list)
 
     def add(self, selection: Selection) -> None:
-        is_portable = self.target.device in portable.DEVICES
-        written, described = (self._generated if is_portable else self._with_kernels)(selection)
+        is_spirv = self.target.device in portable.DEVICES
+        written, described = (self._generated if is_spirv else self._with_kernels)(selection)
         self.signatures[selection.graph.name] = described
         last = signature.thread_inputs(self.target)
         inputs = [*described.moving, *signature.fixed_inputs(selection.graph), *last, SMS]
@@ -108,10 +113,11 @@ class _Module:
     def _with_kernels(self, selection: Selection) -> tuple[entry.EntryPoint, Signature]:
         graph = selection.graph
         placement = place(graph)
-        steps = list(entry.instantiate(graph, placement, self.target))
-        for step in steps:
-            if not isinstance(step, Region):
-                self.sites |= {site.name: site for site in step[1]}
+        launched = list(entry.instantiate(graph, placement, self.target))
+        steps = list(entry.as_dispatched(launched, self.target))
+        self.sites |= {site.name: site for site in entry.sites_of(steps)}
+        if self.target.device != "cpu":
+            self.direct |= {s.name: s for s in entry.sites_of(launched) if s.name not in self.sites}
 
         last = *signature.thread_inputs(self.target), SMS
         inputs = [*signature.moving_inputs(graph, placement), *signature.fixed_inputs(graph), *last]
@@ -119,7 +125,7 @@ class _Module:
         return written, signature.describe(graph, placement, steps, written, selection.choices)
 
     def _generated(self, selection: Selection) -> tuple[entry.EntryPoint, Signature]:
-        written, described, faults = portable_entry.write_entry(selection, self._define)
+        written, described, faults = spirv_entry.write_entry(selection, self._define)
         self.faults |= {str(fault_code(message)): message for message in faults}
         return written, described
 

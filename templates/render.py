@@ -14,9 +14,9 @@ from kernmill.errors import CompileError
 from kernmill.targets import Target
 from kernmill.templates.kernel import Launch
 from kernmill.templates.operands import Real, Storage, View, Wide, temporary
-from kernmill.templates.symbolic import Size, ceil_div, div, least, most, plain, round_up, symbol
+from kernmill.templates.symbolic import Size, ceil_div, least, most, plain, round_up, symbol
 
-MAX_WORDS = 64  # IREE's limit on a dispatch's 32-bit constants.
+MAX_WORDS = 960  # A GPU kernel's 4 KiB of parameters, less the 256 bytes that HIP may add.
 PLUGIN_TEMPLATES: dict[str, str] = {}  # Their text, by "module:file".
 _NAME = "KERNEL_NAME"
 
@@ -65,7 +65,6 @@ class Site:
 
     launch: Launch
     device: str
-    compact: bool = False  # Strides have 48 bits, and two share a word for their high parts.
     name: str = ""
     source: str = ""
     workers: Size = 1  # CPU threads that get work.
@@ -73,7 +72,6 @@ class Site:
     written: set[Storage] = field(default_factory=set)
     words: list[Word] = field(default_factory=list)
     _passed: dict[Size, str] = field(default_factory=dict)
-    _half_used: int | None = None
 
     def narrow(self, name: str, value: Size, moves: bool = False) -> str:
         """A C++ expression for a value that fits 32 bits."""
@@ -93,19 +91,6 @@ class Site:
         )
         return f"join({name}_low, {name}_high)"
 
-    def stride(self, name: str, value: Size) -> str:
-        if not self.compact or isinstance(plain(value), int):
-            return self.wide(name, value)
-        self.words.append(Word(f"{name}_low", value))
-        high, at = div(value, 1 << 32), self._half_used
-        if at is None:
-            self._half_used = len(self.words)
-            self.words.append(Word(f"{name}_high", high))
-            return f"join({name}_low, {name}_high & 0xffff)"
-        shared, self._half_used = self.words[at], None
-        self.words[at] = shared._replace(value=shared.value + 0x10000 * high)
-        return f"join({name}_low, {shared.name} >> 16)"
-
     def tensor(self, name: str, view: View, written: bool) -> Field:
         storage = view.storage
         if storage.name is None:
@@ -120,18 +105,21 @@ class Site:
         if view.offset != 0:
             pointer += f" + {self.wide(f'{name}_offset', view.offset)}"
         sizes = (self.narrow(f"{name}_size{i}", n) for i, n in enumerate(view.shape))
-        strides = (self.stride(f"{name}_stride{i}", s) for i, s in enumerate(view.strides))
+        strides = (self.wide(f"{name}_stride{i}", s) for i, s in enumerate(view.strides))
         value = f"{{{pointer}, {{{', '.join(sizes)}}}, {{{', '.join(strides)}}}}}"
         return Field(name, f"Tensor<{element}, {len(view.shape)}>", value)
 
     def member(self, name: str, value: Any) -> Field:
         if isinstance(value, View):
             return self.tensor(name, value, name in self.launch.writes)
+        if isinstance(value, Word):
+            self.words.append(value._replace(name=name))
+            return Field(name, "u32", name)
         if isinstance(value, Real):
             bits = self.narrow(f"{name}_bits", value.bits, moves=True)
             return Field(name, "float", f"as_float({bits})")
         if isinstance(value, Wide):
-            return Field(name, "i64", self.stride(name, value.value))
+            return Field(name, "i64", self.wide(name, value.value))
         return Field(name, "i64", self.narrow(name, value))
 
     def counts(self) -> list[Size]:
@@ -148,8 +136,9 @@ def fault_messages(sites: Iterable[Site]) -> dict[str, str]:
     return {str(fault_code(text)): text for site in sites for text in site.launch.faults.values()}
 
 
-def render(launch: Launch, target: Target, compact: bool = False) -> Site:
-    site, units = Site(launch, target.device, compact), plain(launch.units * launch.when)
+def render(launch: Launch, target: Target, spill: View | None = None) -> Site:
+    """With `spill`, the kernel reads its last words from that temporary, and not as parameters."""
+    site, units = Site(launch, target.device), plain(launch.units * launch.when)
     site.words.append(Word("units", units))
     args = {name: value for name, value in launch.args.items() if value is not None}
     scratch = round_up(launch.scratch, 64)
@@ -160,13 +149,15 @@ def render(launch: Launch, target: Target, compact: bool = False) -> Site:
     fields = [site.member(name, value) for name, value in args.items()]
     if target.device == "cpu" and scratch:
         fields.append(site.tensor("scratch", temporary("u8", site.workers * scratch), True))
-    if (needed := len(site.words) + 2 * len(site.temporaries)) > MAX_WORDS:  # IREE adds offsets.
-        if not compact:
-            return render(launch, target, compact=True)
+    if (needed := 2 + 2 * len(site.temporaries) + len(site.words)) > MAX_WORDS:
         raise CompileError(
             f"{launch.template} would need {needed} words of sizes, strides and addresses,"
-            f" and a launch has room for {MAX_WORDS}: pass tensors with fewer axes"
+            f" and a launch has room for {MAX_WORDS}: pass fewer tensors, or ones with fewer axes"
         )
+    spilled = []
+    if spill:
+        site.temporaries[spill.storage] = "spilled_words"
+        site.words, spilled = site.words[: -spill.size], site.words[-spill.size :]
     views = {name: value for name, value in args.items() if isinstance(value, View)}
     variables = {
         **launch.constants,
@@ -176,6 +167,7 @@ def render(launch: Launch, target: Target, compact: bool = False) -> Site:
         "fields": tuple(fields),
         "temporaries": tuple(site.temporaries.values()),
         "words": tuple(word.name for word in site.words),
+        "spilled": tuple(word.name for word in spilled),
         "moving": tuple(word.name for word in site.words if word.moves),
         "faults": tuple((name, fault_code(text)) for name, text in launch.faults.items()),
         "grain": launch.grain,

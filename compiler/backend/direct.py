@@ -25,7 +25,7 @@ def link(selection: Selection, target: Target) -> Artifact:
     placement = place(graph)
     steps = list(entry.instantiate(graph, placement, target))
     assert not any(isinstance(step, Region) for step in steps)
-    sites = [site for step in steps if not isinstance(step, Region) for site in step[1]]
+    sites = entry.sites_of(steps)
 
     offsets: dict[Storage, Size] = {}
     scratch_bytes = 0

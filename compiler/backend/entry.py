@@ -4,10 +4,11 @@ Every microkernel dispatch is tied to the status block. That orders them, and ke
 although IREE cannot see the memory that they take by address.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from kernmill.compiler.backend import spill
 from kernmill.compiler.backend.mlir import Body, Value
 from kernmill.compiler.graph import Graph, Region
 from kernmill.compiler.passes.place import Placement
@@ -45,6 +46,19 @@ def instantiate(graph: Graph, placement: Placement, target: Target) -> Iterator[
         yield step, [render(launch, target) for launch in launches]
 
 
+def sites_of(steps: Iterable[Step]) -> list[Site]:
+    return [site for step in steps if not isinstance(step, Region) for site in step[1]]
+
+
+def as_dispatched(steps: Iterable[Step], target: Target) -> Iterator[Step]:
+    """The steps as IREE runs them."""
+    for step in steps:
+        if isinstance(step, Region):
+            yield step
+        else:
+            yield step[0], [each for site in step[1] for each in spill.dispatches(site, target)]
+
+
 def write_entry(
     steps: list[Step],
     placement: Placement,
@@ -53,8 +67,7 @@ def write_entry(
     target: Target,
 ) -> EntryPoint:
     writer = _Writer(Body(inputs), target)
-    sites = [site for step in steps if not isinstance(step, Region) for site in step[1]]
-    last_write = {storage: number for number, site in enumerate(sites) for storage in site.written}
+    last_write = {storage: n for n, site in enumerate(sites_of(steps)) for storage in site.written}
     done = 0
     for step in steps:
         if isinstance(step, Region):

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import sympy
 
-from kernmill.compiler.backend.entry import EntryPoint, Step
+from kernmill.compiler.backend.entry import EntryPoint, Step, sites_of
 from kernmill.compiler.graph import Graph, Region
 from kernmill.compiler.passes.place import Placement
 from kernmill.runtime.artifact.manifest import (
@@ -73,9 +73,8 @@ def describe(
 
 def _command_list_bytes(steps: list[Step]) -> int:
     """Room for each `Dispatch` of templates/cpu.cc.j2, and the null that ends them."""
-    calls = [step for step in steps if not isinstance(step, Region)]
-    sites = [site for _, sites in calls for site in sites]
-    if len(calls) < len(steps) or not sites or sites[0].device != "cpu":
+    sites = sites_of(steps)
+    if any(isinstance(step, Region) for step in steps) or not sites or sites[0].device != "cpu":
         return 0
     return sum(8 + 8 * len(s.temporaries) + 4 * len(s.words) + 4 for s in sites) + 8
 
@@ -95,9 +94,8 @@ def _offset_checks(sizes: list[str]) -> Iterator[Check]:
 
 def _count_checks(steps: list[Step], sizes: list[str]) -> Iterator[Check]:
     """A launch takes its counts in 32 bits, which a product of sizes could overflow."""
-    sites = (site for step in steps if not isinstance(step, Region) for site in step[1])
     largest = dict.fromkeys(sizes, MAX_SIZE)
-    counts = dict.fromkeys(count for site in sites for count in site.counts())
+    counts = dict.fromkeys(count for site in sites_of(steps) for count in site.counts())
     for count in (substitute(count, SMS, _MAX_SMS) for count in counts):
         if all(str(name) in largest for name in sympy.sympify(count).free_symbols):
             expr, message = to_expr(count), "expected at most {} rows for a kernel, got {}"
