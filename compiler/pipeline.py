@@ -24,6 +24,8 @@ from kernmill.runtime.artifact.archive import Artifact
 from kernmill.runtime.artifact.manifest import SMS, Manifest, Signature
 from kernmill.runtime.executors.vm import function_name
 from kernmill.targets import Target, portable, toolchain
+from kernmill.templates import listing
+from kernmill.templates.kernel import Call
 from kernmill.templates.render import Site, environment, fault_code, fault_messages
 
 Emit = Callable[[str, str], None]  # Takes a file name and a stage's text.
@@ -31,11 +33,13 @@ Emit = Callable[[str, str], None]  # Takes a file name and a stage's text.
 _CODEGEN_FAILURE = re.compile(r"torch-mlir cannot lower|\.mlir:.* error: |Stack dump")
 
 
-def _discard(name: str, text: str) -> None:
-    pass
+def discard(name: str, text: str) -> None:
+    """Stands for an `Emit` where nobody will read."""
 
 
-def front_end(function: Function, target: Target, emit: Emit = _discard) -> Selection:
+def front_end(
+    function: Function, target: Target, emit: Emit = discard, *, for_library: bool = False
+) -> Selection:
     traced = trace(function, target)
     emit(f"{function.name}/1-export.py", traced.program.graph_module.print_readable(False))
     graph = read(function, traced)
@@ -48,10 +52,10 @@ def front_end(function: Function, target: Target, emit: Emit = _discard) -> Sele
     emit(f"{function.name}/2-graph.txt", str(graph))
     selection = select(graph, target)
     emit(f"{function.name}/3-selection.txt", "".join(f"{c}\n" for c in selection.choices))
-    return selection
+    return replace(selection, meaning=graph.meaning()) if for_library else selection
 
 
-def back_end(selections: Sequence[Selection], target: Target, emit: Emit = _discard) -> Artifact:
+def back_end(selections: Sequence[Selection], target: Target, emit: Emit = discard) -> Artifact:
     try:
         return _build(selections, target, emit)
     except CompileError as why:
@@ -68,17 +72,22 @@ def _build(selections: Sequence[Selection], target: Target, emit: Emit) -> Artif
     for selection in selections:
         module.add(selection)
     emit("module.mlir", text := module.text())
-    sources = {name: site.source for name, site in (module.sites | module.direct).items()}
-    for name, source in sources.items():
-        emit(f"kernels/{name}.{'cu' if target.device == 'cuda' else 'cc'}", source)
+    kernels, calls = module.sites | module.direct, module.calls
+    for name, site in kernels.items() if emit is not discard else ():
+        for file, source in listing.files(site, calls[name], target):
+            emit(f"kernels/{file}", source)
+    sources = {name: site.source for name, site in kernels.items()}
     has_regions = bool(module.regions)
     vmfb, signatures, members = link(text, sources, module.signatures, target, emit, has_regions)
+    for name, site in kernels.items():
+        members[f"kernmill/{name}.cc"] = (listing.head(site, calls[name]) + site.source).encode()
     for name, described in signatures.items():
         if described.plan and module.direct:
             plan = spill.made_direct(described.plan, module.direct.values(), target)
             signatures[name] = replace(described, plan=plan)
     faults = fault_messages(module.sites.values()) | module.faults
-    program = hashlib.sha256("".join(sorted(s.meaning for s in selections)).encode()).hexdigest()
+    meanings = "".join(sorted(selection.meaning for selection in selections))
+    program = meanings and hashlib.sha256(meanings.encode()).hexdigest()
     whole = Manifest(
         target.name, target.device, target.features, tools, faults, signatures, program
     )
@@ -94,6 +103,7 @@ class _Module:
     emit: Emit
     sites: dict[str, Site] = field(default_factory=dict)
     direct: dict[str, Site] = field(default_factory=dict)  # Those that only launch plans run.
+    calls: dict[str, list[Call]] = field(default_factory=dict)  # Those that each kernel serves.
     regions: dict[str, Lowered] = field(default_factory=dict)
     signatures: dict[str, Signature] = field(default_factory=dict)
     faults: dict[str, str] = field(default_factory=dict)  # Those of generated code.
@@ -118,6 +128,9 @@ class _Module:
         self.sites |= {site.name: site for site in entry.sites_of(steps)}
         if self.target.device != "cpu":
             self.direct |= {s.name: s for s in entry.sites_of(launched) if s.name not in self.sites}
+        for call, sites in (step for step in (*launched, *steps) if not isinstance(step, Region)):
+            for site in sites:
+                self.calls.setdefault(site.name, []).append(call)
 
         last = *signature.thread_inputs(self.target), SMS
         inputs = [*signature.moving_inputs(graph, placement), *signature.fixed_inputs(graph), *last]

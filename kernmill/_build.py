@@ -61,11 +61,14 @@ def _artifacts(
     from kernmill.compiler.frontend.spec_file import Spec
 
     def build(source: Spec, target: Target) -> Artifact:
-        save, graphs = partial(_save_stage, Path(emit, target.name) if emit else None), []
+        save: pipeline.Emit = pipeline.discard
+        if emit:
+            save = partial(_save_stage, Path(emit, target.name))
+        graphs = []
         with _cache.tuned(target):
             for function in source.functions(target):
                 with source.located(function.name):
-                    graphs.append(pipeline.front_end(function, target, save))
+                    graphs.append(pipeline.front_end(function, target, save, for_library=True))
             return pipeline.back_end(graphs, target, save)
 
     source = Spec(spec)
@@ -105,10 +108,9 @@ def compile_model(source: str, targets: str, out: Path, **options: Any) -> int:
     return count
 
 
-def _save_stage(folder: Path | None, name: str, text: str) -> None:
-    if folder:
-        Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
-        Path(folder, name).write_text(text, encoding="utf-8")
+def _save_stage(folder: Path, name: str, text: str) -> None:
+    Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
+    Path(folder, name).write_text(text, encoding="utf-8")
 
 
 def _warn_of_strays(folder: Path, built: dict[Path, Artifact]) -> None:

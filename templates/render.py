@@ -3,7 +3,7 @@
 import hashlib
 import re
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
@@ -67,6 +67,7 @@ class Site:
     device: str
     name: str = ""
     source: str = ""
+    variables: dict[str, Any] = field(default_factory=dict)  # Those that it was rendered from.
     workers: Size = 1  # CPU threads that get work.
     temporaries: dict[Storage, str] = field(default_factory=dict)
     written: set[Storage] = field(default_factory=set)
@@ -159,7 +160,7 @@ def render(launch: Launch, target: Target, spill: View | None = None) -> Site:
         site.temporaries[spill.storage] = "spilled_words"
         site.words, spilled = site.words[: -spill.size], site.words[-spill.size :]
     views = {name: value for name, value in args.items() if isinstance(value, View)}
-    variables = {
+    site.variables = {
         **launch.constants,
         "body": launch.template,
         "has": tuple(args),
@@ -176,20 +177,27 @@ def render(launch: Launch, target: Target, spill: View | None = None) -> Site:
         "brief": launch.brief,
         "scratch": scratch,
     }
-    site.name, site.source = _source(target, tuple(variables.items()))
+    site.name, site.source = _source(target, tuple(site.variables.items()))
     return site
+
+
+def text_of(
+    jinja: jinja2.Environment, variables: Mapping[str, Any], target: Target, name: str
+) -> str:
+    template = jinja.get_template("cpu.cc.j2" if target.device == "cpu" else "cuda.cc.j2")
+    try:
+        return template.render(
+            variables, dtypes=dict(variables["dtypes"]), target=target, name=name
+        )
+    except jinja2.TemplateError as why:
+        raise CompileError(f"{variables['body']}: {type(why).__name__}: {why}") from why
 
 
 @lru_cache(maxsize=256)
 def _source(target: Target, items: tuple[tuple[str, Any], ...]) -> tuple[str, str]:
     """The name holds a digest of the text, so equal kernels share one name and one object."""
     variables = dict(items)
-    variables["dtypes"] = dict(variables["dtypes"])
-    template = environment().get_template("cpu.cc.j2" if target.device == "cpu" else "cuda.cc.j2")
-    try:
-        text = template.render(variables, target=target, name=_NAME)
-    except jinja2.TemplateError as why:
-        raise CompileError(f"{variables['body']}: {type(why).__name__}: {why}") from why
+    text = text_of(environment(), variables, target, _NAME)
     stem = re.sub(r"\W", "_", variables["body"].removesuffix(".cc.j2"), flags=re.ASCII)
     name = f"{stem}_{hashlib.sha256(text.encode()).hexdigest()[:10]}"
     return name, text.replace(_NAME, name)

@@ -1,7 +1,6 @@
 """Stage 7: compiles the microkernels, then has IREE generate the rest, plan memory and link."""
 
 import dataclasses
-import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
@@ -9,27 +8,13 @@ from kernmill.errors import CompileError
 from kernmill.runtime.artifact.manifest import Plan, Signature
 from kernmill.runtime.workers import thread_map
 from kernmill.targets import Target, host, toolchain
+from kernmill.targets.toolchain import cpu
 
 _SOURCE, _TRANSLATED, _OUTPUT = "module.mlir", "translated.mlir", "module.vmfb"
 _FOLDER = "$OBJECTS"  # Stands in the stored module for the folder of the objects.
 _OBJECTS = {"cpu": "o", "cuda": "cubin", "hip": "hsaco"}
 # For the devices that have launch plans: IREE's name for its code, and the suffix of its files.
 _GENERATED = {"cuda": ("cuda_nvptx_fb", "ptx"), "hip": ("rocm_hsaco_fb", "hsaco")}
-_DISPATCH = re.compile(rb"llvm\.func @\S+\(%arg0: .*\) -> i32 .*\{\n")
-# By machine: LLVM's dialect for the default floating-point mode. RISC-V has no other.
-_KEEP_SUBNORMALS: dict[tuple[str, ...], str] = {
-    ("x86_64",): """
-        %one = llvm.mlir.constant(1 : i32) : i32
-        %mode = llvm.mlir.constant(0x1f80 : i32) : i32
-        %slot = llvm.alloca %one x i32 : (i32) -> !llvm.ptr
-        llvm.store %mode, %slot : i32, !llvm.ptr
-        llvm.call_intrinsic "llvm.x86.sse.ldmxcsr"(%slot) : (!llvm.ptr) -> ()
-    """,
-    ("aarch64",): """
-        %mode = llvm.mlir.constant(0 : i64) : i64
-        llvm.call_intrinsic "llvm.aarch64.set.fpcr"(%mode) : (i64) -> ()
-    """,
-}
 
 
 def object_file(kernel: str, target: Target) -> str:
@@ -50,20 +35,21 @@ def link(
 ) -> tuple[bytes, dict[str, Signature], dict[str, bytes]]:
     """Returns the .vmfb, the signatures with their launch plans, and the members to add to it.
 
-    The members hold IREE's input, from which a later release can rebuild for a newer IREE, and
-    the kernels' source.
+    The members hold IREE's input, from which a later release can rebuild for a newer IREE.
     """
     compile_kernel = partial(toolchain.compile_kernel, target=target)
     objects = thread_map(compile_kernel, kernels.values(), host.usable_cores())
     files = dict(zip((object_file(name, target) for name in kernels), objects, strict=True))
-    texts = {_SOURCE: module, **{f"{name}.cc": source for name, source in kernels.items()}}
     members = {f"kernmill/{name}": data for name, data in files.items()}
-    members |= {f"kernmill/{name}": text.encode() for name, text in texts.items()}
+    members[f"kernmill/{_SOURCE}"] = module.encode()
     files[_SOURCE] = module.replace(_FOLDER, ".").encode()
     # Launches alone are written as IREE's early passes would leave them.
     start: Sequence[str] = (_SOURCE,) if has_regions else (_SOURCE, "--compile-from=flow")
-    if has_regions and target.features[:1] in _KEEP_SUBNORMALS:
-        files, start = _keeping_subnormals(files, target)
+    if has_regions and target.device == "cpu":
+        stage = "--compile-to=executable-targets"
+        text = toolchain.iree_compile(target, files, *start, stage, "-o", _TRANSLATED)[_TRANSLATED]
+        files[_TRANSLATED] = cpu.keeping_subnormals(text, target)
+        start = _TRANSLATED, "--compile-from=executable-targets"
     if target.device not in _GENERATED:
         vmfb = toolchain.iree_compile(target, files, *start, "-o", _OUTPUT)[_OUTPUT]
         return vmfb, dict(signatures), members
@@ -74,17 +60,6 @@ def link(
             emit(f"kernels/{file}", image.decode())
     planned = {n: dataclasses.replace(s, plan=plans[n]) for n, s in signatures.items()}
     return vmfb, planned, members
-
-
-def _keeping_subnormals(
-    files: dict[str, bytes], target: Target
-) -> tuple[dict[str, bytes], tuple[str, ...]]:
-    """IREE's runtime has the CPU flush them to zero. Here each dispatch first turns that off."""
-    stage = "--compile-to=executable-targets"
-    text = toolchain.iree_compile(target, files, _SOURCE, stage, "-o", _TRANSLATED)[_TRANSLATED]
-    prologue = _KEEP_SUBNORMALS[target.features[:1]].encode()
-    text = _DISPATCH.sub(lambda opening: opening[0] + prologue, text)
-    return files | {_TRANSLATED: text}, (_TRANSLATED, "--compile-from=executable-targets")
 
 
 def _link_with_plans(

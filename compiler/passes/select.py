@@ -26,7 +26,7 @@ _HEAVY |= {"scaled_dot_product_attention"}
 class Selection:
     graph: Graph  # Its regions hold primitives, and the calls that generated code serves.
     choices: tuple[Choice, ...]
-    meaning: str  # Of the graph as it was given.
+    meaning: str = ""  # In a library: that of the graph as it was given, by which targets compare.
 
 
 def select(graph: Graph, target: Target) -> Selection:
@@ -35,7 +35,7 @@ def select(graph: Graph, target: Target) -> Selection:
     for step in graph.steps:
         if target.device in portable.DEVICES:
             steps.append(step)
-            choices.append(_portable_choice(step, graph, target))
+            choices.append(_spirv_choice(step, graph, target))
         elif isinstance(step, Region):
             steps.append(step)
             choices.append(_region_choice(step))
@@ -49,7 +49,7 @@ def select(graph: Graph, target: Target) -> Selection:
         reason = "would add in no fixed order, so one thread takes each column's updates in turn"
         call, passed_over = "torch's scatter with a reduction", (("atomics", reason),)
         choices.append(Choice(call, "aten", "portable", passed_over=passed_over, slow=True))
-    return Selection(decomposed, tuple(dict.fromkeys(filter(None, choices))), graph.meaning())
+    return Selection(decomposed, tuple(dict.fromkeys(filter(None, choices))))
 
 
 def _is_serial_scatter(step: Call | Region) -> bool:
@@ -86,7 +86,7 @@ def _too_large(kernel: Kernel, call: Call, target: Target) -> Iterator[str]:
             yield f"needs {-(-needed // 1024)} KiB of shared memory, and {target.name} has {has}"
 
 
-def _portable_choice(step: Call | Region, graph: Graph, target: Target) -> Choice | None:
+def _spirv_choice(step: Call | Region, graph: Graph, target: Target) -> Choice | None:
     """On Vulkan and Metal all code is generated. As elsewhere, copies are not listed."""
     if isinstance(step, Region):
         choice = _region_choice(step)

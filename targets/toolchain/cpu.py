@@ -1,8 +1,10 @@
 """CPUs: zig's clang for microkernels, and IREE's LLVM back end for the rest."""
 
+import re
 import tempfile
 from pathlib import Path
 
+from kernmill.errors import CompileError
 from kernmill.targets import Target
 from kernmill.targets.toolchain import programs
 
@@ -20,9 +22,25 @@ _MACHINE_FLAGS: dict[str, tuple[str, ...]] = {
     "aarch64": (
         *("-mno-outline-atomics", "-mtune=neoverse-n1"),
         "-ffixed-x18",  # macOS and Windows overwrite it at any time.
-        *("-mllvm", "-enable-misched=false"),  # It moves loads up until full tiles of sums spill.
+        *("-mllvm", "-enable-misched=false"),  # It moves loads up until accumulators spill.
     ),
     "riscv64": ("-mabi=lp64d", "-mno-relax"),
+}
+_DISPATCH = re.compile(rb"llvm\.func @\S+\(%arg0: .*\) -> i32 .*\{\n")
+# By machine: LLVM's dialect for the default floating-point mode.
+_KEEP_SUBNORMALS = {
+    "x86_64": """
+        %one = llvm.mlir.constant(1 : i32) : i32
+        %mode = llvm.mlir.constant(0x1f80 : i32) : i32
+        %slot = llvm.alloca %one x i32 : (i32) -> !llvm.ptr
+        llvm.store %mode, %slot : i32, !llvm.ptr
+        llvm.call_intrinsic "llvm.x86.sse.ldmxcsr"(%slot) : (!llvm.ptr) -> ()
+    """,
+    "aarch64": """
+        %mode = llvm.mlir.constant(0 : i64) : i64
+        llvm.call_intrinsic "llvm.aarch64.set.fpcr"(%mode) : (i64) -> ()
+    """,
+    "riscv64": "",  # It has no other.
 }
 
 
@@ -46,6 +64,21 @@ def iree_flags(target: Target) -> list[str]:
         *(f"--iree-llvmcpu-target-{option}" for option in _processor(target)),
         "--iree-llvmcpu-debug-symbols=false",
     ]
+
+
+def keeping_subnormals(module: bytes, target: Target) -> bytes:
+    """IREE's runtime has the CPU flush them to zero. Here each dispatch first turns that off.
+
+    `module` is IREE's text once its executables are in LLVM's dialect.
+    """
+    prologue = _KEEP_SUBNORMALS[target.features[0]].encode()
+    module, changed = _DISPATCH.subn(lambda opening: opening[0] + prologue, module)
+    if changed != (exported := module.count(b"hal.executable.export ")):
+        raise CompileError(
+            f"found {changed} of the {exported} functions that IREE dispatches, so the others would"
+            " flush subnormal numbers: install the iree-base-compiler that kernmill asks for"
+        )
+    return module
 
 
 def _processor(target: Target) -> list[str]:

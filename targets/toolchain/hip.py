@@ -13,7 +13,7 @@ _CLANG_FLAGS = (
     *("-x", "hip", "-std=c++17", "-O3", "-g0", "-w", "-fno-exceptions", "-fno-rtti", "-nostdinc"),
     *("--offload-device-only", "-nogpulib", "-nogpuinc", "-fuse-cuid=none"),
     *("-mcode-object-version=5", "-fno-strict-aliasing"),
-    *("-mllvm", "-amdgpu-mfma-vgpr-form"),  # Sums stay where other instructions can reach them.
+    *("-mllvm", "-amdgpu-mfma-vgpr-form"),  # Accumulators stay in ordinary registers.
 )
 
 

@@ -38,7 +38,7 @@ def cleared(launches: _Launches) -> _Launches:
 
 def launch(template: str, call: Call, tokens: Size, **fields: Any) -> Launch:
     args: dict[str, Any] = {n: v for n, v in call.args.items() if isinstance(v, View | Real)}
-    if call["query_start"]:  # One row needs no stride, and a launch has room for few.
+    if call["query_start"]:  # One row needs no stride.
         args |= {n: args[n].drop_axes(0, 1).insert_axes(0, [1]) for n in _BATCHED if n in args}
     return Launch(
         template,

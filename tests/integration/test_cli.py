@@ -59,7 +59,7 @@ def test_compile_emit_and_inspect(kernmill, tmp_path):
             "block/3-selection.txt": "linear(f32[tokens, 8], f32[8, 8])",
             "regions/*.torch.mlir": "torch.aten.add",
             "regions/*.linalg.mlir": "linalg.generic",
-            f"kernels/*.{suffix}": f"for {target}",
+            f"kernels/*.{suffix}": "// Op: linear(x=f32[tokens, 8], weight=f32[8, 8], ",
             "module.mlir": "flow.dispatch",
             "manifest.json": '"format": 1',
         }

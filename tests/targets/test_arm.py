@@ -23,6 +23,7 @@ from kernmill._conformance.runners.qemu.guest import Guest, linked
 from kernmill._conformance.slice import SLICE
 from kernmill.runtime.artifact.archive import Artifact
 from kernmill.targets import TARGETS
+from kernmill.targets.toolchain import cpu
 from kernmill.templates.render import environment
 
 pytestmark = pytest.mark.targets
@@ -144,3 +145,33 @@ def test_collectives_can_wait_for_a_peer(name):
         assert guest.call(wait, 0, 1, now) and guest.call(wait, 10**9, 1, now)
         assert before + 5_000_000 < ctypes.c_int64.from_address(now).value < time.monotonic_ns()
         assert not guest.call(wait, 10**9, guest._file, now)
+
+
+FLUSHING = """
+extern "C" __attribute__((visibility("default")))
+void flush() { asm volatile("msr fpcr, %0" : : "r"(1ul << 24)); }
+"""
+
+
+@pytest.mark.parametrize("resets", [True, False])
+def test_generated_code_keeps_subnormals_that_iree_would_flush(resets, tmp_path, monkeypatch):
+    """The guest starts in the mode that IREE's runtime sets. Without the reset, they are lost."""
+    target, x = TARGETS["arm-neon"], torch.linspace(1, 2, 40)
+
+    def flushing(guest):
+        guest.call(elf.load(linked(FLUSHING, target, "-shared"), guest)["flush"], 0, 0, 0)
+        return guest
+
+    monkeypatch.setattr(Guest, "__enter__", flushing)
+    if not resets:
+        monkeypatch.setitem(cpu._KEEP_SUBNORMALS, "aarch64", "")
+    spec = {"kernels": {"f": {"op": lambda x: x * 1e-20 * 1e-20, "x": "f32[40]"}}}
+    artifact = Artifact.read(*km.compile(spec, targets=target.name, out=tmp_path))
+    result = qemu.runner(target).run(artifact, "f", [x])
+    assert torch.equal(result, x * 1e-20 * 1e-20 * resets) and result.any() == resets
+
+
+def test_a_dispatch_that_cannot_be_found_is_an_error():
+    module = b"hal.executable.export public @f\nllvm.func @f(%state: !llvm.ptr) -> i32 {\n"
+    with pytest.raises(km.CompileError, match="found 0 of the 1 functions"):
+        cpu.keeping_subnormals(module, TARGETS["arm-neon"])
