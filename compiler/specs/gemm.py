@@ -2,9 +2,11 @@
 
 from torch import Tensor
 
+from kernmill.compiler.specs.act_quant import rounded
 from kernmill.compiler.specs.spec import Inference, op
 from kernmill.errors import ArgumentError, UnsupportedError
 from kernmill.runtime.dtypes import WeightType
+from kernmill.runtime.weight import Weight
 from kernmill.runtime.weights.formats import FORMATS
 
 # The weights that each act_quant suits.
@@ -13,6 +15,10 @@ _FORMATS = {
     for each in FORMATS.values()
     for mode in each.act_quants
 }
+
+
+def dense(weight: Tensor | Weight) -> Tensor:
+    return weight.dequantize() if isinstance(weight, Weight) else weight
 
 
 def check_act_quant(call: Inference, *weights: str) -> None:
@@ -46,5 +52,5 @@ def linear(
     `act_quant` first rounds x to "int8" or "fp8", with a scale for each token and weight group
     unless the `Weight` brings its checkpoint's scheme, or to "nvfp4", "mxfp4" or "mxfp8".
     """
-    product = x.float() @ weight.float().T
+    product = rounded(x, weight, act_quant) @ dense(weight).float().T
     return (product if bias is None else product + bias).to(x.dtype)

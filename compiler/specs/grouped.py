@@ -1,8 +1,10 @@
 """Products with a stack of weights."""
 
+import torch
 from torch import Tensor
 
-from kernmill.compiler.specs.gemm import check_act_quant
+from kernmill.compiler.specs.act_quant import rounded
+from kernmill.compiler.specs.gemm import check_act_quant, dense
 from kernmill.compiler.specs.indices import checked
 from kernmill.compiler.specs.moe import by_experts, check_expert_count
 from kernmill.compiler.specs.spec import Inference, op
@@ -21,7 +23,8 @@ def batched_linear(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, *, act_quant: str | None = None
 ) -> Tensor:
     """`linear` of x[b], weight[b] and bias[b], for each b."""
-    product = x.float() @ weight.float().mT
+    left = rounded(x, weight, act_quant, torch.arange(x.shape[0])[:, None])
+    product = left @ dense(weight).float().mT
     return (product if bias is None else product + bias[:, None]).to(x.dtype)
 
 
@@ -53,5 +56,6 @@ def grouped_linear(
     act_quant: str | None = None,
 ) -> Tensor:
     """`linear` of each token with each of the experts that `ids` names. An id of -1 gives zeros."""
-    ids = checked(ids, len(weight), "ids", "the id of an expert")
-    return by_experts(x[:, None], weight, ids, bias).where(ids[..., None] >= 0, 0).to(x.dtype)
+    ids = checked(ids, weight.shape[0], "ids", "the id of an expert")
+    product = by_experts(x[:, None], weight, ids, bias, act_quant)
+    return product.where(ids[..., None] >= 0, 0).to(x.dtype)

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from kernmill.compiler.specs.gemm import check_act_quant
+from kernmill.compiler.specs.act_quant import rounded
+from kernmill.compiler.specs.gemm import check_act_quant, dense
 from kernmill.compiler.specs.indices import checked
 from kernmill.compiler.specs.rows import gated_activation
 from kernmill.compiler.specs.spec import Inference, op
@@ -17,9 +18,13 @@ def check_expert_count(call: Inference, name: str) -> None:
         raise ArgumentError(f"{name}: expected at most {MAX_EXPERTS} experts, got {experts}")
 
 
-def by_experts(x: Tensor, weight: Tensor, ids: Tensor, bias: Tensor | None) -> Tensor:
+def by_experts(
+    x: Tensor, weight: Tensor, ids: Tensor, bias: Tensor | None, mode: str | None
+) -> Tensor:
     """Each of x's rows, [tokens, choices, k], through the linear layer of its expert."""
-    product = torch.einsum("tck,tcnk->tcn", x.float(), weight[ids].float())
+    product = torch.einsum(
+        "tck,tcnk->tcn", rounded(x, weight, mode, ids), dense(weight)[ids].float()
+    )
     return product if bias is None else product + bias[ids]
 
 
@@ -69,14 +74,16 @@ def fused_experts(
     `expert_map` turns an id into an index of w13 and w2. An id or index of -1 adds nothing.
     `activation` and `gate`, which may give w13's rows another order, are `gated_activation`'s.
     """
-    experts = len(w13 if expert_map is None else expert_map)
+    experts = (w13 if expert_map is None else expert_map).shape[0]
     ids = checked(topk_ids, experts, "topk_ids", "the id of an expert")
     if expert_map is not None:
-        ids = checked(
-            expert_map[ids].where(ids >= 0, -1), len(w13), "expert_map", "an index of w13"
-        )
-    first = by_experts(x[:, None], w13, ids, w13_bias)
-    second = by_experts(gated_activation.definition(first, activation, gate=gate), w2, ids, w2_bias)
+        mapped = expert_map[ids].where(ids >= 0, -1)
+        ids = checked(mapped, w13.shape[0], "expert_map", "an index of w13")
+    first = by_experts(x[:, None], w13, ids, w13_bias, act_quant)
+    hidden = gated_activation.definition(first, activation, gate=gate)
+    if act_quant:  # A scale for the whole tensor covers only the rows that have an expert.
+        hidden = hidden.where(ids[..., None] >= 0, 0)
+    second = by_experts(hidden, w2, ids, w2_bias, act_quant)
     return (second * topk_weights[..., None]).where(ids[..., None] >= 0, 0).sum(1).to(x.dtype)
 
 

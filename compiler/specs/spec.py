@@ -71,7 +71,7 @@ class Op:
     scalars: Mapping[str, Scalar] = field(default_factory=dict)
     writes: tuple[str, ...] = ()
     pinned: tuple[str, ...] = ()  # Caches and weights, which are never copied.
-    quantizable: tuple[str, ...] = ()  # May be a `Weight`. The definition sees it dequantized.
+    quantizable: tuple[str, ...] = ()  # May be a `Weight`, for the definition too.
     appended: tuple[str, ...] = ()  # Options that follow the weights' buffers in `torch.ops`.
     result_flags: Mapping[str, str] = field(default_factory=dict)  # Result -> the option for it.
     out_may_be: str | None = None

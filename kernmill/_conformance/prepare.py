@@ -1,9 +1,11 @@
-"""Turns a case into trials: makes its arguments, compiles, and asks the reference."""
+"""Turns a case into trials: makes its arguments, compiles, and finds the answers."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from kernmill import ops  # noqa: F401  (registers what traces are made of)
 from kernmill._conformance import measure, reference
@@ -13,9 +15,11 @@ from kernmill._jit import eager
 from kernmill.compiler.frontend.opaque import torch_dtype
 from kernmill.compiler.specs import OPS
 from kernmill.runtime.artifact.archive import Artifact
-from kernmill.runtime.dtypes import TensorType, short_name
+from kernmill.runtime.dtypes import FLOATS, TensorType, short_name
 from kernmill.runtime.weight import Weight
 from kernmill.targets import Target
+
+_WIDER = {torch.Tensor.float: torch.Tensor.double, torch.zeros: partial(torch.zeros, dtype=float)}
 
 
 def in_order(op: str, args: Args) -> Args:
@@ -35,12 +39,38 @@ def artifact_for(op: str, args: Args, target: Target, kernel: str | None = None)
 
 
 def answers(case: Case, args: Args) -> Args:
-    """What a call must return, and leave in the arguments that it writes."""
-    exact = {name: measure.exact(value) for name, value in args.items()}
-    returned = getattr(reference, case.op)(**exact)
+    """What a call must return, and leave in the arguments that it writes.
+
+    The op's definition says so, unless a reference has been written apart from it. Those leave
+    activations as they are, so they do not serve with `act_quant`.
+    """
+    if hasattr(reference, case.op) and not args.get("act_quant"):
+        given = {name: measure.exact(value) for name, value in args.items()}
+        returned = getattr(reference, case.op)(**given)
+    elif case.bound in (measure.IDENTICAL, measure.NEIGHBOURS):  # Its roundings are the result.
+        given = {n: v.clone() if isinstance(v, torch.Tensor) else v for n, v in args.items()}
+        returned = OPS[case.op].definition(**given)
+    else:
+        given = {name: _widened(name, value) for name, value in args.items()}
+        with _Float64():
+            returned = OPS[case.op].definition(**given)
     listed = returned if isinstance(returned, tuple) else [returned] * (returned is not None)
-    written = {name: exact[name] for name in OPS[case.op].writes if args.get(name) is not None}
-    return dict(zip(result_types(case.op, args), listed, strict=True)) | written
+    written = {name: given[name] for name in OPS[case.op].writes if args.get(name) is not None}
+    found = dict(zip(result_types(case.op, args), listed, strict=True)) | written
+    return {name: measure.exact(value) for name, value in found.items()}
+
+
+def _widened(name: str, value: Any) -> Any:
+    if not isinstance(value, torch.Tensor):
+        return "f32" if name == "out_dtype" else value
+    return value.double() if short_name(value.dtype) in FLOATS else value.clone()
+
+
+class _Float64(TorchFunctionMode):
+    """What a definition computes in f32 is computed in float64."""
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _WIDER.get(function, function)(*args, **(kwargs or {}))
 
 
 def awkward_outputs(case: Case, args: Args) -> Args:

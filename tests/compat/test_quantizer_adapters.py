@@ -7,9 +7,9 @@ from torch.nn import functional
 
 import kernmill as km
 from kernmill import ops
-from kernmill._conformance import reference
 from kernmill._conformance.cases import BF16, E4M3, F16, randn
 from kernmill.compat import sglang, vllm
+from kernmill.compiler.specs import OPS
 
 I8, U8, I32 = torch.int8, torch.uint8, torch.int32
 SCALE = torch.tensor([0.0123])
@@ -316,12 +316,11 @@ def test_gated_and_experts_fp4(call, name):
         factors = torch.tensor([97.1, 1.1, 33.7])
         starts = torch.tensor([[0, 130, 130, 137], [0, 256, 256, 384]], dtype=I32).unbind()
     results = fp4_outputs(140, y.shape[1], 384)
-    expected = [reference.exact(t.view(U8)) for t in results]
-    exact = map(reference.exact, (factors, *starts))
-    reference._quantize_swizzled(reference.exact(y), expected[0], expected[1].reshape(-1), *exact)
+    expected = [t.view(U8).clone() for t in results]
+    OPS["_quantize_swizzled"].definition(y, expected[0], expected[1].view(-1), factors, *starts)
     call(getattr(vllm, name), *results, x, factors, *starts)
     for actual, wanted in zip(results, expected, strict=True):
-        assert (actual.view(U8).numpy() != wanted).mean() < 0.002
+        assert (actual.view(U8) != wanted).double().mean() < 0.002
     room = results[1][:256] if starts else results[1][:255]
     with pytest.raises(km.ArgumentError, match=r"scales has room for|expected at least 2048 bytes"):
         call(getattr(vllm, name), results[0], room, x, factors, *starts)

@@ -28,6 +28,8 @@ def _runs():
             names += ["host:generated"] * op.generated
         if str(case) in formats:  # The decoders' own tests cover the emulator and the tiers.
             names = ["host", "cuda", "definition"]
+        if not hasattr(reference, case.op):  # The definition gives the answers itself.
+            names.remove("definition")
         for name in names:
             marks = [pytest.mark.gpu] * (name == "cuda")
             marks += [pytest.mark.targets] * (name == "host" and str(case) in formats)

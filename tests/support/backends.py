@@ -88,9 +88,8 @@ def precompiled(op, args):
 
 def definition(op, args):
     """The spec's own PyTorch, which the compiler may use in place of a kernel."""
-    dense = {n: v.dequantize() if isinstance(v, km.Weight) else v for n, v in args.items()}
-    outputs = {name: dense.pop(name) for name in OPS[op].outputs if name in dense}
-    results = OPS[op].definition(**dense)
+    outputs = {name: args[name] for name in OPS[op].outputs if name in args}
+    results = OPS[op].definition(**{n: v for n, v in args.items() if n not in outputs})
     if not outputs:
         return results
     results = results if isinstance(results, tuple) else [results]

@@ -21,17 +21,18 @@ class Decoded:
     type: WeightType
     parts: Mapping[str, Tensor]  # In the plain layout, with i8 for u8.
 
-    def __len__(self) -> int:
-        return self.type.shape[0]
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.type.shape
 
     def __getitem__(self, experts: Tensor) -> Tensor:
-        n = self.type.shape[-2]
+        n = self.shape[-2]
         return self._values(experts[..., None, None] * n + torch.arange(n)[:, None])
 
     def float(self) -> Tensor:
-        if len(self.type.shape) == 3:
-            return self[torch.arange(len(self))]
-        return self._values(torch.arange(len(self))[:, None])
+        if len(self.shape) == 3:
+            return self[torch.arange(self.shape[0])]
+        return self._values(torch.arange(self.shape[0])[:, None])
 
     def _values(self, rows: Tensor) -> Tensor:
         weight, parts = self.type, self.type.parts

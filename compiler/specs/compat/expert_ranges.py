@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from kernmill.compiler.specs.compat.fp4 import fp4_values, unswizzled
+from kernmill.compiler.specs.gemm import dense
 from kernmill.compiler.specs.moe import check_expert_count
 from kernmill.compiler.specs.spec import Inference, op
 from kernmill.errors import ArgumentError
@@ -15,7 +16,7 @@ _RANGES = {"starts": "index[experts]", "sizes": "i32[experts, 3]"}
 
 
 def _ranges(starts: Tensor, counts: Tensor) -> Iterator[slice]:
-    return map(slice, starts.tolist(), (starts + counts).tolist())
+    return map(slice, starts.tolist(), (starts + counts.clamp(min=0)).tolist())
 
 
 def _ranged_rules(call: Inference) -> None:
@@ -54,7 +55,7 @@ def _ranged_linear(
     counts = sizes[:, :2].sum(1) - y.shape[1]
     for expert, rows in enumerate(_ranges(starts, counts)):
         scaled = x[rows].float() * (1 if x_scale is None else x_scale[rows])
-        y[rows] = scaled @ weight[expert].float().T
+        y[rows] = scaled @ dense(weight)[expert].float().T
 
 
 def _fp4_rules(call: Inference) -> None:
@@ -82,4 +83,4 @@ def _widen_ranges(
     tiles = scales[: len(scales) // 128 * 128].reshape(-1, 128 * scales.shape[1])
     plain = unswizzled(tiles.view(torch.float8_e4m3fn).float())[:, torch.arange(x.shape[1]) // 16]
     for first, rows in zip(scale_starts.tolist(), _ranges(starts, sizes[:, 0]), strict=True):
-        x[rows] = fp4_values(codes[rows]) * plain[first : first + rows.stop - rows.start]
+        x[rows] = fp4_values(codes[rows]) * plain[first:][: len(x[rows])]

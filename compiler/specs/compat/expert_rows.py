@@ -118,9 +118,9 @@ def _expert_problems(
     offsets[0], offsets[1:] = 0, counts.cumsum(0)
     sources[: len(order)], positions[:] = order // ids.shape[1], len(order)
     positions[order] = torch.arange(len(order), dtype=torch.int32)
-    m = int(scale_offsets is None and len(flat) <= 64)  # Few rows swap places with n.
+    swaps = scale_offsets is None and len(flat) <= 64  # Few rows swap places with n.
     for sizes, n, k in ((first_sizes, 2 * inner, hidden), (second_sizes, hidden, inner)):
-        sizes[:, m], sizes[:, 1 - m], sizes[:, 2] = counts, n, k
+        sizes[:] = torch.tensor([(n, m, k) if swaps else (m, n, k) for m in counts.tolist()])
     if scale_offsets is not None:
         scale_offsets[0], scale_offsets[1:] = 0, ((counts + 127) // 128 * 128).cumsum(0)
 

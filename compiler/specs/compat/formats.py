@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from kernmill.compiler.specs.compat.fp4 import fp4_values, unswizzled
-from kernmill.compiler.specs.gemm import _FORMATS
+from kernmill.compiler.specs.gemm import _FORMATS, dense
 from kernmill.compiler.specs.spec import Inference, op
 from kernmill.errors import ArgumentError, UnsupportedError, _unknown
 from kernmill.runtime.dtypes import DTYPES, FLOATS, WeightType
@@ -62,7 +62,7 @@ def _scaled_linear(
     """`linear` of activations that are quantized already. Unsigned ones are offset by 128."""
     steps = x.float() - 128 * (x.dtype == torch.uint8) - (0 if x_zero is None else x_zero)
     group = 1 << (-(-x.shape[1] // x_scale.shape[1]) - 1).bit_length()  # A power of two.
-    product = (steps * x_scale[:, torch.arange(x.shape[1]) // group, 0]) @ weight.float().T
+    product = (steps * x_scale[:, torch.arange(x.shape[1]) // group, 0]) @ dense(weight).float().T
     return narrowed(product if bias is None else product + bias, out_dtype)
 
 
@@ -94,7 +94,7 @@ def _fp4_linear(
     """alpha * x @ weight.T, for NVFP4 activations with swizzled scales, in tiles of 128 rows."""
     steps, scales = fp4_values(x), unswizzled(x_scale.view(torch.float8_e4m3fn).float())
     scales = scales[: len(x), torch.arange(steps.shape[1]) // 16]
-    return narrowed(alpha * (steps * scales) @ weight.float().T, out_dtype)
+    return narrowed(alpha * (steps * scales) @ dense(weight).float().T, out_dtype)
 
 
 @op(
@@ -120,7 +120,7 @@ def _row_scaled_linear(
     out_dtype: str = "bf16",
 ) -> Tensor:
     """`linear` of floats that have a scale for each row."""
-    product = (x.float() * x_scale) @ weight.float().T
+    product = (x.float() * x_scale) @ dense(weight).float().T
     return narrowed(product if bias is None else product + bias, out_dtype)
 
 

@@ -92,7 +92,8 @@ def _write_scaled_latent(latent: Tensor, rotary: Tensor, cache: Tensor, slots: T
     """DeepSeek's entries: the latent in fp8, an f32 scale for each 128, and `rotary` as it is."""
     runs = latent.float().unflatten(1, (-1, _SCALED_TOGETHER))
     scales = (runs.abs().amax(2, keepdim=True) / FP8_MAX).clamp(min=torch.finfo(runs.dtype).tiny)
-    parts = stored(runs, torch.float8_e4m3fn, scales), scales, rotary.clone()
+    rotary = rotary.clone(memory_format=torch.contiguous_format)
+    parts = stored(runs, torch.float8_e4m3fn, scales), scales, rotary
     entries = torch.cat([part.flatten(1).view(torch.uint8) for part in parts], 1)
     put(cache, slots.clamp(min=-1), entries)
 

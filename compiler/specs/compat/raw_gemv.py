@@ -88,7 +88,7 @@ def _gguf_gemv(x: Tensor, data: Tensor, ids: Tensor | None, *, type: str) -> Ten
     if ids is None:
         ids = torch.zeros(len(x), 1)
     ids = checked(ids, len(data), "ids", "the id of an expert")
-    rows = _dequantize_gguf.definition(data.flatten(0, 1), type=type, out_dtype="f32")
+    rows = _dequantize_gguf.definition(data.flatten(0, 1), type=type, out_dtype="f32").float()
     product = torch.einsum("tk,tcnk->tcn", x.float(), rows.unflatten(0, data.shape[:2])[ids])
     return product.where(ids[..., None] >= 0, 0).to(x.dtype)
 
@@ -127,5 +127,6 @@ def _int4_gemv(
     """`linear` for nibbles that lie along N: `_repack`'s "awq" or "wna16"."""
     g_idx = torch.arange(k := x.shape[1]) // (k // len(scales))
     options = {"source": source, "bits": 4, "out_dtype": "f32"}
-    product = x.float() @ _dequantize_by_index.definition(codes, zeros, scales, g_idx, **options).T
+    weight = _dequantize_by_index.definition(codes, zeros, scales, g_idx, **options)
+    product = x.float() @ weight.float().T
     return (product if bias is None else product + bias).to(x.dtype)

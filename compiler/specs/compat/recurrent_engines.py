@@ -81,7 +81,8 @@ def _scan_in_place(
     """`selective_scan` into delta, and with the gate into z. A slot of -1 leaves both as they are.
 
     With `slot_table`, a sequence starts from the slot in its initial column and ends in that of its
-    last. After each earlier block, it leaves a state in the columns from its first on.
+    last. After each earlier block, it leaves a state in the columns from its first on. A column of
+    -1 has slot -1.
     """
     spans = [(row, 0, u.shape[2]) for row in range(len(u))]
     if query_start is not None:
@@ -92,8 +93,9 @@ def _scan_in_place(
         if slot_table is not None:
             assert initial_column is not None and first_column is not None
             assert last_column is not None and block_size
-            starts, table = [*range(first, end, block_size)], slot_table[s].tolist()
-            targets = [*table[first_column[s] :][: len(starts) - 1], table[last_column[s]]]
+            starts, table = [*range(first, end, block_size)], [*slot_table[s].tolist(), -1]
+            targets = [table[first_column[s] + block] for block in range(len(starts) - 1)]
+            targets.append(table[last_column[s]])
             source = table[initial_column[s]]
         if first == end or targets[-1] < 0:
             continue

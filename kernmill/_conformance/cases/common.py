@@ -94,8 +94,9 @@ def case(
     bound: Bound | None = None,
     **options: Any,
 ) -> Case:
-    if bound is None:
-        factor = 2 if make.__name__ == "fused_experts" else 1
-        rounded = {"fp8": FP8_ACTIVATIONS * factor, "int8": INT8_ACTIVATIONS}
-        bound = rounded.get(options.get("act_quant", ""), TOLERANCE[args[0]] * factor)
-    return Case(make, args, options, strided, portable, bound)
+    usual = TOLERANCE[args[0]]
+    if make.__name__ == "fused_experts":
+        # A GPU keeps the first product in 16 bits, which gives some numbers the next code.
+        rounded = {"fp8": FP8_ACTIVATIONS, "int8": INT8_ACTIVATIONS}
+        usual = rounded.get(options.get("act_quant", ""), 2 * usual)
+    return Case(make, args, options, strided, portable, usual if bound is None else bound)

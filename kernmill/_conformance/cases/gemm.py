@@ -21,26 +21,14 @@ from kernmill._conformance.cases.common import (
 from kernmill._conformance.random_weights import random_weight
 
 
-def _block_floats(dtype: torch.dtype, *shape: int) -> torch.Tensor:
-    """Numbers that fp4 holds exactly, with another power of two for every 32 of them."""
-    x = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])[torch.randint(8, shape)]
-    x[..., ::16] = 6
-    scales = 2.0 ** torch.randint(-3, 1, shape)[..., torch.arange(shape[-1]) // 32]
-    return (x * scales * torch.randn(shape).sign()).to(dtype)
-
-
 def linear(
     dtype: torch.dtype, n: int, k: int, kind: Any = None, bias: bool = False,
     rows: Sequence[int | Shape] = (1, 3, 8, 13, 70, 0), **options: Any,
 ) -> Calls:  # fmt: skip
     matrix = random_weight((n, k), kind) if isinstance(kind, str) else weight(dtype, (n, k), kind)
-    make = _block_floats if options.get("act_quant") in ("nvfp4", "mxfp4", "mxfp8") else randn
     for count in rows:
-        args = {
-            "x": make(dtype, *(count if isinstance(count, tuple) else [count]), k),
-            "weight": matrix,
-        }
-        yield args | ({"bias": randn(dtype, n)} if bias else {}) | options
+        x = randn(dtype, *(count if isinstance(count, tuple) else [count]), k)
+        yield {"x": x, "weight": matrix} | ({"bias": randn(dtype, n)} if bias else {}) | options
 
 
 FEW_AND_MANY = (1, 13, 150)

@@ -1,4 +1,4 @@
-"""The ops in float64 NumPy, written apart from their specs, one row at a time."""
+"""The ops in float64 NumPy, written apart from their specs. Those of adapters have none."""
 
 from kernmill._conformance import families
 

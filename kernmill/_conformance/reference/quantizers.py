@@ -30,7 +30,7 @@ def _to_codes(x: Array, fp8: bool) -> Array:
 
 def _numbers(
     x: Array, activation: str | None = None, norm_weight: Array = None,
-    residual: Array = None, eps: float = 1e-6, stepwise: bool = False,
+    residual: Array = None, eps: float = 1e-6,
 ) -> Array:  # fmt: skip
     if activation:
         return rows.gated_activation(x, activation)
@@ -88,54 +88,3 @@ def quantize_rows(
     if format == "nvfp4":
         return _to_nvfp4(y, global_scale)
     return _by_groups(y, group, _with_zero_point if zero_point else quantize)
-
-
-def _quantize_static(x: Array, out: Array, scale: Array, zero: Array = None, **source: Any) -> None:
-    y = _numbers(x, **source)
-    y = y / np.kron(scale, np.ones(np.array(y.shape) // scale.shape))
-    out[:] = _to_codes(y if zero is None else np.rint(y) + zero, out.dtype == float)
-
-
-def _quantize_dynamic(
-    x: Array, out: Array, scales: Array, group: int | None = None, top: float = 448,
-    min_scale: float = 0, limit: float = np.inf, power_of_two: bool = False,
-    counts: Array = None, **source: Any,
-) -> None:  # fmt: skip
-    def quantize(part: Array) -> tuple[Array, ...]:
-        scale = np.maximum(np.minimum(_peak(part), limit) / top, min_scale)
-        scale = _up_to_a_power(scale, power_of_two)
-        return _to_codes(_over(part, scale), out.dtype == float), scale
-
-    codes, found = _by_groups(_numbers(x, **source), group, quantize)
-    if scales.dtype != float:
-        exponents = np.zeros((*found.shape[:-1], 4 * scales.shape[-2]), np.uint8)
-        exponents[..., : found.shape[-1]] = np.log2(found) + 127
-        found = exponents.view("<i4")
-    for own in [...] if counts is None else [(e, slice(max(n, 0))) for e, n in enumerate(counts)]:
-        out[own], scales[own] = codes[own], found[own][..., None]
-
-
-def _quantize_tensor(x: Array, out: Array, scale: Array) -> None:
-    if x.size:
-        scale[:] = np.abs(x).max() / (448 if out.dtype == float else 127)
-        out[:] = _to_codes(x / (scale[0] or 1), out.dtype == float)
-
-
-def _quantize_swizzled(
-    x: Array, out: Array, scales: Array, global_scale: Array, starts: Array = None,
-    scale_starts: Array = None, **source: Any,
-) -> None:  # fmt: skip
-    if not len(x):
-        return
-    y = _numbers(x, **source)
-    across = -(-y.shape[1] // 64)
-    scales = scales[: len(scales) - len(scales) % (512 * across)]  # Whole tiles.
-    tiles = scales.reshape(-1, across, 32, 4, 4)
-    matrix = tiles.transpose(0, 3, 2, 1, 4).reshape(-1, 4 * tiles.shape[1]).copy()
-    if starts is None:
-        matrix[: -(-len(x) // 128) * 128], starts, scale_starts = 0, [0, len(x)], [0]
-    for factor, start, end, at in zip(global_scale, starts, starts[1:], scale_starts, strict=False):
-        out[start:end], found = _to_nvfp4(y[start:end], factor)
-        own = matrix[at : at + end - start]
-        own[:], own[:, : found.shape[1]] = 0, found.astype(ml_dtypes.float8_e4m3fn).view(np.uint8)
-    tiles[:] = matrix.reshape(-1, 4, 32, tiles.shape[1], 4).transpose(0, 3, 2, 1, 4)

@@ -8,10 +8,6 @@ import numpy as np
 from kernmill._conformance.reference.common import Array
 
 
-def _softplus(x: Array) -> Array:
-    return np.logaddexp(0, x)
-
-
 def _gate(z: Array) -> Array:
     return z / (1 + np.exp(-z))
 
@@ -56,57 +52,24 @@ def causal_conv1d(
     return out
 
 
-def _conv_transposed_states(states: Array, **rest: Any) -> Array:
-    return causal_conv1d(states=states.swapaxes(1, 2), **rest)
-
-
-def _scan_step(
-    h: Array, row: int, t: int, u: Array, delta: Array, A: Array, B: Array, C: Array,
-    D: Array = None, delta_bias: Array = None, softplus: bool = False,
-) -> tuple[Array, ...]:  # fmt: skip
-    d = delta[row, :, t] + (0 if delta_bias is None else delta_bias)
-    d, x = (_softplus(d) if softplus else d)[:, None], u[row, :, t]
-    b, c = (np.repeat(m[row, :, :, t], len(A) // m.shape[1], 0) for m in (B, C))
-    h = np.exp(d * A) * h + d * b * x[:, None]
-    return h, (h * c).sum(1) + (0 if D is None else D * x)
-
-
 def selective_scan(
     u: Array, delta: Array, A: Array, B: Array, C: Array, states: Array = None,
-    z: Array = None, query_start: Array = None, slots: Array = None,
-    has_state: Array = None, **options: Any,
+    z: Array = None, D: Array = None, delta_bias: Array = None, softplus: bool = False,
+    **sequences: Any,
 ) -> Array:  # fmt: skip
     out = np.zeros_like(u)
 
     def step(h: Array, row: int, t: int) -> Array:
-        h, y = _scan_step(h, row, t, u, delta, A, B, C, **options)
+        d = delta[row, :, t] + (0 if delta_bias is None else delta_bias)
+        d, x = (np.logaddexp(0, d) if softplus else d)[:, None], u[row, :, t]
+        b, c = (np.repeat(m[row, :, :, t], len(A) // m.shape[1], 0) for m in (B, C))
+        h = np.exp(d * A) * h + d * b * x[:, None]
+        y = (h * c).sum(1) + (0 if D is None else D * x)
         out[row, :, t] = y if z is None else y * _gate(z[row, :, t])
         return h
 
-    _recur(step, u.shape[::2], A.shape, states, query_start, slots, has_state)
+    _recur(step, u.shape[::2], A.shape, states, **sequences)
     return out
-
-
-def _scan_in_place(
-    u: Array, delta: Array, A: Array, B: Array, C: Array, states: Array, z: Array,
-    query_start: Array, has_state: Array, slot_table: Array, initial_column: Array,
-    first_column: Array, last_column: Array, block_size: int, **options: Any,
-) -> None:  # fmt: skip
-    for s, (row, tokens) in enumerate(_spans(len(u), u.shape[2], query_start)):
-        if last_column[s] == -1 or (final := slot_table[s, last_column[s]]) < 0:
-            continue
-        resumes = has_state[s] and initial_column[s] != -1
-        initial = slot_table[s, initial_column[s]] if resumes else -1
-        h = states[initial] if initial >= 0 else np.zeros_like(A)
-        for done, t in enumerate(tokens, 1):
-            h, delta[row, :, t] = _scan_step(h, row, t, u, delta, A, B, C, **options)
-            z[row, :, t] = delta[row, :, t] * _gate(z[row, :, t])
-            if done == len(tokens):
-                states[final] = h
-            elif done % block_size == 0:
-                column = first_column[s] + done // block_size - 1
-                if column != -1 and slot_table[s, column] != -1:
-                    states[slot_table[s, column]] = h
 
 
 def gated_delta_rule(
@@ -127,20 +90,3 @@ def gated_delta_rule(
 
     _recur(step, v.shape[:2], shape, states, **sequences)
     return out
-
-
-def _delta_gates(
-    a: Array, b: Array, A_log: Array, dt_bias: Array, g: Array, beta: Array, sharpness: float,
-    threshold: float,
-) -> None:  # fmt: skip
-    x = a + dt_bias
-    g[:] = np.where(sharpness * x > threshold, x, _softplus(sharpness * x) / sharpness)
-    g *= -np.exp(A_log)
-    beta[:] = 1 / (1 + np.exp(-b))
-
-
-def _split_projections(qkvz: Array, ba: Array, key_size: int) -> tuple[Array, ...]:
-    tokens, _, width = qkvz.shape
-    parts = np.split(qkvz, [key_size, 2 * key_size, width // 2 + key_size], 2) + np.split(ba, 2, 2)
-    q, k, v, z, b, a = (np.hstack([*part.swapaxes(0, 1)]) for part in parts)
-    return np.hstack([q, k, v]), z.reshape(tokens, b.shape[1], z.shape[1] // b.shape[1]), b, a

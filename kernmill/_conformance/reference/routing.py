@@ -1,7 +1,6 @@
-"""Routers, and the sorts that engines see."""
+"""Routers."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 
@@ -34,38 +33,3 @@ def select_experts(
 
 def topk_softmax(logits: Array, k: int, renormalize: bool = True) -> tuple[Array, ...]:
     return select_experts(logits, k, renormalize=renormalize)
-
-
-def _route(logits: Array, weights: Array, ids: Array, places: Array, **options: Any) -> None:
-    weights[:], ids[:] = select_experts(logits, ids.shape[1], **options)
-    for token, rank in np.ndindex(ids.shape):
-        places[token, rank] = rank * len(ids) + token
-
-
-def _align_blocks(
-    ids: Array, experts: int, block_size: int, sorted_rows: Array, block_experts: Array,
-    total: Array, expert_map: Array,
-) -> None:  # fmt: skip
-    local = [expert_map[e] if 0 <= e < experts else -1 for e in ids.flat]
-    listed, owners = list[int](), list[int]()
-    for expert in range(experts):
-        listed += [row for row, e in enumerate(local) if e == expert]
-        listed += [ids.size] * (-len(listed) % block_size)
-        owners += [expert] * (len(listed) // block_size - len(owners))
-    sorted_rows[:] = listed + [ids.size] * (len(sorted_rows) - len(listed))
-    block_experts[:] = owners + [0] * (len(block_experts) - len(owners))
-    total[0] = len(listed)
-
-
-def _expert_problems(
-    ids: Array, offsets: Array, first_sizes: Array, second_sizes: Array, sources: Array,
-    positions: Array, inner: int, hidden: int,
-) -> None:  # fmt: skip
-    offsets[0], positions[:] = 0, (ids >= 0).sum()
-    for e in range(len(first_sizes)):
-        rows = np.flatnonzero(ids == e)
-        offsets[e + 1] = offsets[e] + len(rows)
-        sources[offsets[e] : offsets[e + 1]] = rows // ids.shape[1]
-        positions[rows] = range(offsets[e], offsets[e + 1])
-        for sizes, n, k in ((first_sizes, 2 * inner, hidden), (second_sizes, hidden, inner)):
-            sizes[e] = (n, len(rows), k) if ids.size <= 64 else (len(rows), n, k)

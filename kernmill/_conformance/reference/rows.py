@@ -1,4 +1,4 @@
-"""Norms, activations and rotary embedding. Nothing is rounded, `stepwise` or not."""
+"""Ops that treat each row by itself. Nothing is rounded, `stepwise` or not."""
 
 import math
 
@@ -77,3 +77,15 @@ def rotary_embedding(
                 heads[:] = rms_norm(heads, weight, eps)
             turned = (heads[:, first] + 1j * heads[:, second]) * (cos + 1j * sin)
             heads[:, first], heads[:, second] = turned.real, turned.imag
+
+
+def _sylvester(n: int) -> Array:
+    return np.kron([[1, 1], [1, -1]], _sylvester(n // 2)) if n > 1 else np.ones((1, 1))
+
+
+def hadamard_transform(x: Array) -> Array:
+    """A large matrix is the Kronecker product of two small ones."""
+    n = x.shape[-1]
+    low = min(n, 128)
+    blocks = x.reshape(*x.shape[:-1], n // low, low)
+    return (_sylvester(n // low) @ blocks @ _sylvester(low)).reshape(x.shape) / np.sqrt(n)

@@ -24,7 +24,7 @@ ODD_FLOATS = (0.0, -1.0, 1e-50, 1e-38, 3e38, 1e39, math.nan, math.inf)
 ODD_VALUES = (None, True, 1, 2.5, "", "silu", [], [1], {}, 1j, b"x", ..., np.ones(2), torch.ones(2))
 DTYPES = (torch.float64, torch.float16, torch.int64, torch.int32, torch.uint8, torch.bool)
 # Integers that are not indices.
-_NUMBERS = ("qweight", "qzeros", "zero", "x_zero", "codes", "zeros", "sums")
+_NUMBERS = ("qweight", "qzeros", "zero", "x_zero", "codes", "zeros", "sums", "data")
 _ROW_SIZES = ("rows", "tokens", "batch", "seqs", "copies", "width", "key_bytes")
 
 
@@ -141,7 +141,7 @@ class Draw:
 # Ops with sizes or offsets that follow from the count of rows. They may refuse another.
 _SIZED_BY_ROWS = (
     *("_align_blocks", "_expert_problems", "_fp4_linear", "_ids_of_blocks"),
-    *("_ranged_linear", "_scan_in_place", "_top_k_indices", "_widen_ranges"),
+    *("_ranged_linear", "_scan_in_place", "_select_rows", "_top_k_indices", "_widen_ranges"),
 )
 _RIGID = ("_quantize_static", "_quantize_swizzled")
 

@@ -8,6 +8,7 @@ from draws import odd_value, poison, wild_indices
 
 from kernmill._conformance import measure, prepare
 from kernmill._conformance.runner import Mismatch
+from kernmill.errors import ArgumentError
 
 _NEAR = 2**14
 # These indices say where to write, so equal ones race.
@@ -19,7 +20,7 @@ _UNJUDGED = {
     "_quantize_swizzled": ("starts",),
     "_widen_ranges": ("starts",),
 }
-_CODES = {"int8": (127, torch.round), "fp8": (448, lambda x: x.to(torch.float8_e4m3fn).float())}
+_OUT_OF_RANGE = IndexError, ValueError, RuntimeError, ArgumentError
 _ATTENTION = ("paged_attention", "_attention")
 
 
@@ -40,15 +41,7 @@ def check(draw, found):
     if "query_start" in draw.args and {"out", "states"} <= set(found) and not found["out"].numel():
         unchanged = found["states"], draw.args["states"]  # Likewise.
         return torch.testing.assert_close(*unchanged, rtol=0, atol=0, equal_nan=True)
-    try:
-        _check(draw, found)
-    except (Mismatch, ExceptionGroup):
-        if draw.sound.get("act_quant") not in _CODES or "x" not in draw.sound:
-            raise
-        # The reference leaves x unrounded. In a single row, that may by chance exceed the bound.
-        for args in draw.args, draw.sound:
-            args["x"] = _as_rounded(args)
-        _check(draw, found)
+    _check(draw, found)
 
 
 @np.errstate(all="ignore")
@@ -59,13 +52,6 @@ def _check(draw, found):
         _check_poisoned(draw, found)
     else:
         _check_wild(draw, found)
-
-
-def _as_rounded(args):
-    top, to_code = _CODES[args["act_quant"]]
-    groups = args["x"].float().split(args.get("weight", args.get("w13"))._type.act_group, -1)
-    scales = [group.abs().amax(-1, keepdim=True).clamp(min=1e-30) / top for group in groups]
-    return torch.cat([to_code(g / s) * s for g, s in zip(groups, scales, strict=True)], -1)
 
 
 def _repeats(indices):
@@ -114,6 +100,9 @@ def _check_poisoned(draw, found):
     for clean in is_clean[..., None], is_clean.all(-1, keepdims=True):
         for own in (own for own in rows.values() if own.shape[:-1] == clean.shape[:-1]):
             own &= clean
+    if draw.args.get("sparse_stride"):  # A hidden value has a share of 0, and 0 * NaN is NaN.
+        dense = [_answers(draw, args | {"sparse_stride": 0}) for args in (draw.sound, draw.args)]
+        rows["out"] &= (dense[0]["out"] == dense[1]["out"]).all(-1, keepdims=True)
     # Without keys, attention's reference never looks at these.
     if draw.spoiled in ("sinks", "v_scales") and "out" in rows:
         rows["out"] &= expected["out"].any(-1, keepdims=True)
@@ -133,7 +122,7 @@ def _check_wild(draw, found):
             return _compare(draw, found, _answers(draw, draw.args | {draw.spoiled: reading}))
         except Mismatch as why:
             failures.append(why)
-        except (IndexError, ValueError) as why:  # The reference meets it, but a kernel need not.
+        except _OUT_OF_RANGE as why:  # The reference meets it, but a kernel need not.
             failures.append(why)
             if len(readings) == 1:
                 readings += sound, sound.where(is_same, -1)
