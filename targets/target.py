@@ -22,3 +22,7 @@ class Target:
     shared_bytes: int = 0  # GPUs: the most shared memory that one block can have.
     warp: int = 32  # GPUs: the lanes that run in step.
     instructions: tuple[str, ...] = ()  # The optional ones that it has, as its `isa` names them.
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.device == "cpu"

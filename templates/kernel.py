@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from kernmill.runtime.artifact import manifest
 from kernmill.targets import Target
-from kernmill.templates.operands import Packed, View
+from kernmill.templates.operands import Packed, Real, View
 from kernmill.templates.symbolic import Size, symbol
 
 SMS = symbol(manifest.SMS)  # Those that a call has, which may be a part of the GPU.
@@ -28,6 +28,10 @@ class Call:
     def tensors(self) -> dict[str, View]:
         """The arguments that are plain tensors, by name."""
         return {name: value for name, value in self.args.items() if isinstance(value, View)}
+
+    def operands(self) -> dict[str, View | Real]:
+        """The same, and the floats."""
+        return {name: value for name, value in self.args.items() if isinstance(value, View | Real)}
 
     def views(self) -> Iterator[View]:
         for value in self.args.values():

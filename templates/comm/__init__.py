@@ -6,7 +6,6 @@ from typing import NamedTuple
 from kernmill.runtime.dtypes import DTYPES
 from kernmill.targets import Target
 from kernmill.templates.kernel import SMS, Call, Kernel, Launch
-from kernmill.templates.operands import View
 from kernmill.templates.symbolic import ceil_div, least, most
 
 MOST_RANKS = 16
@@ -19,7 +18,7 @@ _FAULTS = {
 
 
 class Geometry(NamedTuple):
-    """All of a GPU's channels must run at once, since each waits for its twins on other GPUs."""
+    """All of a GPU's channels must run at once, since each waits for the same one on other GPUs."""
 
     channels: int
     slot_bytes: int
@@ -45,15 +44,13 @@ def _launches(call: Call, target: Target) -> Iterator[Launch]:
     channels = most(1, least(wanted, geometry.channels))
     if target.device != "cpu":  # With an SM each, they all run at once.
         channels = least(channels, SMS)
-    tensors = {name: value for name, value in call.args.items() if isinstance(value, View)}
     yield Launch(
         f"comm/{call.op.lstrip('_')}.cc.j2",
         units=channels,
-        args={**tensors, "channels": channels},
+        args={**call.tensors(), "channels": channels},
         writes=call.writes,
         constants={
-            **geometry._asdict(),
-            "region_bytes": geometry.region_bytes,
+            "geometry": geometry,
             "most_ranks": MOST_RANKS,
             "ranks": call["link"].shape[0] - 1,
             "kind": _OPS.index(call.op) << 8 | list(DTYPES).index(x.dtype),

@@ -1,6 +1,7 @@
 """The quantizers: the fused row kernel with a sink that stores codes."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from kernmill.runtime.dtypes import FP8_MAX
@@ -8,7 +9,7 @@ from kernmill.targets import Target
 from kernmill.templates.kernel import Call, Kernel, Launch
 from kernmill.templates.operands import Real, View
 from kernmill.templates.rows import fused
-from kernmill.templates.rows.fused import Stages
+from kernmill.templates.rows.config import Quantizer, Stages
 from kernmill.templates.symbolic import ceil_div, most
 
 _WITHIN_A_WARP = (16, 32, 64, 128, 256)  # Groups that a segment can hold several of.
@@ -23,26 +24,22 @@ def _group(call: Call) -> int:
     return min(call["group"] or _width(call), _width(call))
 
 
-def _source(call: Call, sink: str, codes: str) -> tuple[Stages, dict[str, Any]]:
+def _source(call: Call, quantizer: Quantizer) -> tuple[Stages, dict[str, Any]]:
     """What comes before the quantizer, and the arguments of that."""
     stepwise, weight = bool(call["stepwise"]), call["norm_weight"]
     gate, norm = "first" if call["activation"] else None, "rms" if weight else None
-    round_sum = stepwise and sink == "static"  # As in vLLM, whose dynamic ones do not round it.
-    stages = Stages(call["activation"], gate, norm, False, stepwise, round_sum, sink, codes)
+    round_sum = stepwise and quantizer.scales == "static"  # vLLM's dynamic ones do not round it.
+    stages = Stages(call["activation"], gate, norm, stepwise=stepwise, round_sum=round_sum)
     args = {name: call[name] for name in ("x", "residual", "eps", "counts", "out")}
     return stages, args | {"weight": weight}
 
 
 def static(call: Call, target: Target, scale: View, **more: View | None) -> Launch:
-    stages, args = _source(call, "static", call["out"].dtype)
+    quantizer = Quantizer("static", call["out"].dtype, _width(call) // scale.shape[1])
+    stages, args = _source(call, quantizer)
     scale_rows = most(ceil_div(call["x"].rows, most(scale.shape[0], 1)), 1)
-    return fused.launch(
-        stages,
-        args | more | {"scale": scale, "scale_rows": scale_rows},
-        target,
-        group=_width(call) // scale.shape[1],
-        truncate=False,
-    )
+    args |= more | {"scale": scale, "scale_rows": scale_rows}
+    return fused.launch(stages, args, target, quantizer)
 
 
 def dynamic(
@@ -52,22 +49,19 @@ def dynamic(
     more: Mapping[str, Any],
     faults: Mapping[str, str] | None = None,
 ) -> Launch:
-    stages, args = _source(call, "dynamic", codes)
-    group = 16 if codes == "e2m1" else _group(call)
-    shared = group in _WITHIN_A_WARP
-    return fused.launch(
-        stages,
-        {**args, **more},
-        target,
-        segment=None if shared else group,
-        least_threads=group // 8 if shared else 1,
-        faults=faults,
-        group=group,
-        marks_nan=call.op == "quantize_rows" and codes != "fp8",  # Those codes cannot hold it.
-        swizzled=call.op == "_quantize_swizzled",
+    quantizer = Quantizer(
+        "dynamic",
+        codes,
+        group := 16 if codes == "e2m1" else _group(call),
         truncate=bool(call["truncate"]),
         power_of_two=bool(call["power_of_two"]),
+        marks_nan=call.op == "quantize_rows" and codes != "fp8",
+        swizzled=call.op == "_quantize_swizzled",
     )
+    stages, args = _source(call, quantizer)
+    segment, least_threads = (None, group // 8) if group in _WITHIN_A_WARP else (group, 1)
+    launch = fused.launch(stages, {**args, **more}, target, quantizer, segment, least_threads)
+    return replace(launch, faults=faults or {})
 
 
 def full_range(codes: str) -> dict[str, Real]:

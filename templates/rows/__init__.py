@@ -6,14 +6,10 @@ from kernmill.targets import Target
 from kernmill.templates.kernel import Call, Kernel, Launch, bad_index
 from kernmill.templates.operands import Real, View
 from kernmill.templates.rows import fused
-from kernmill.templates.rows.fused import Stages
+from kernmill.templates.rows.config import Stages
 from kernmill.templates.symbolic import ceil_div, round_up
 
 _ALPHA, _LIMIT = Real.of(1.702), Real.of(7)
-
-
-def _activation(call: Call, target: Target) -> Iterator[Launch]:
-    yield fused.launch(Stages(call["activation"]), fused.tensors(call))
 
 
 def gated_activation(
@@ -31,13 +27,13 @@ def gated_activation(
     return fused.launch(Stages(activation, gate), args)
 
 
-def _gated_activation(call: Call, target: Target) -> Iterator[Launch]:
-    stages = Stages(call["activation"], call["gate"], stepwise=call["stepwise"])
-    yield fused.launch(stages, fused.tensors(call))
+def _activation(call: Call, target: Target) -> Iterator[Launch]:
+    stages = Stages(call["activation"], call["gate"], stepwise=bool(call["stepwise"]))
+    yield fused.launch(stages, call.operands())
 
 
 def _silu_and_mul(call: Call, target: Target) -> Iterator[Launch]:
-    yield fused.launch(Stages("silu", "first"), fused.tensors(call))
+    yield fused.launch(Stages("silu", "first"), call.operands())
 
 
 def _rotary_embedding(call: Call, target: Target) -> Iterator[Launch]:
@@ -52,7 +48,7 @@ def _rotary_embedding(call: Call, target: Target) -> Iterator[Launch]:
     yield Launch(
         "rows/rotary_embedding.cc.j2",
         units=tokens,
-        args=fused.tensors(call),
+        args=call.operands(),
         writes=("q", "k"),
         constants=sizes | options | {"threads_per_row": threads_per_row, "resident": resident},
         faults={"BAD_POSITION": bad_index(call.op, "positions", "-1 or a row of cos_sin_cache")},
@@ -64,7 +60,7 @@ def _rotary_embedding(call: Call, target: Target) -> Iterator[Launch]:
 
 KERNELS = (
     Kernel("activation", "rows", "tuned", _activation),
-    Kernel("gated_activation", "rows", "tuned", _gated_activation),
+    Kernel("gated_activation", "rows", "tuned", _activation),
     Kernel("silu_and_mul", "rows", "tuned", _silu_and_mul),
     Kernel("rotary_embedding", "rows", "tuned", _rotary_embedding),
 )

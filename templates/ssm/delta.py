@@ -1,7 +1,7 @@
 """Launches the delta rule."""
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from kernmill.targets import Target
@@ -15,22 +15,36 @@ _CHUNK, _WARPS, _STAGES = 16, 2, 4  # Of delta_mma.cc.j2.
 _FEW_TOKENS = 4  # A sequence, on average. For no more than these, chunks are mostly padding.
 
 
+@dataclass(frozen=True)
+class DeltaConfig:
+    """`delta`: the heads, and a unit's share of a state."""
+
+    heads: int
+    per_key: int  # Heads that share a key head.
+    key_size: int
+    value_size: int
+    columns: int
+    normalize: bool
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """`pipeline`: the records that the chunked form copies to shared memory. See chunks.h.j2."""
+
+    stages: int
+    keys_bytes: int
+    terms_bytes: int
+
+
 def _launch(template: str, call: Call, columns: int, scratch: int, **constants: Any) -> Launch:
     (batch, tokens, heads, value_size), (_, _, key_heads, key) = call["v"].shape, call["k"].shape
+    config = DeltaConfig(heads, heads // key_heads, key, value_size, columns, call["normalize"])
     return sequences.launch(
         template,
         call,
         tokens,
         units=sequences.count(call, batch, tokens) * heads * ceil_div(value_size, columns),
-        constants={
-            "heads": heads,
-            "per_key": heads // key_heads,
-            "key_size": key,
-            "value_size": value_size,
-            "columns": columns,
-            "normalize": call["normalize"],
-            **constants,
-        },
+        constants={"delta": config, **constants},
         work=2 * key * columns,
         team=128,
         scratch=scratch,
@@ -65,9 +79,8 @@ def _in_chunks(call: Call, target: Target) -> Iterator[Launch]:
     columns = 16 * _WARPS
     stage = keys + terms + 2 * _CHUNK * (columns + 8)
     stages = min(_STAGES, target.shared_bytes // stage)  # At least three, for the longest keys.
-    launch = _launch("ssm/delta_mma.cc.j2", call, columns, stages * stage, stages=stages)
-    shared = {"uses_fragments": True, "keys_bytes": keys, "terms_bytes": terms}
-    launch = replace(launch, constants={**launch.constants, **shared})
+    constants = {"pipeline": Pipeline(stages, keys, terms), "uses_fragments": True}
+    launch = _launch("ssm/delta_mma.cc.j2", call, columns, stages * stage, **constants)
     args = {**launch.args, **records}
     yield replace(
         launch,

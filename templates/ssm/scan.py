@@ -1,6 +1,7 @@
 """Launches Mamba's scan."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from kernmill.targets import Target
@@ -11,21 +12,26 @@ from kernmill.templates.symbolic import ceil_div, round_up
 _TEAM = 128
 
 
+@dataclass(frozen=True)
+class ScanConfig:
+    """`scan`: the channels, and a unit's share of them."""
+
+    state_size: int
+    groups: int
+    per_group: int
+    channels: int
+    softplus: bool
+
+
 def _launch(call: Call, target: Target, channels: int, scratch: int, **constants: Any) -> Launch:
     (batch, dim, tokens), (_, groups, state_size, _) = call["u"].shape, call["B"].shape
+    config = ScanConfig(state_size, groups, dim // groups, channels, call["softplus"])
     return sequences.launch(
-        f"ssm/scan_{'cpu' if target.device == 'cpu' else 'gpu'}.cc.j2",
+        f"ssm/scan_{'cpu' if target.is_cpu else 'gpu'}.cc.j2",
         call,
         tokens,
         units=sequences.count(call, batch, tokens) * groups * ceil_div(dim // groups, channels),
-        constants={
-            "state_size": state_size,
-            "groups": groups,
-            "per_group": dim // groups,
-            "channels": channels,
-            "softplus": call["softplus"],
-            **constants,
-        },
+        constants={"scan": config, **constants},
         work=16 * channels * state_size,
         team=_TEAM,
         scratch=scratch,

@@ -6,7 +6,6 @@ from typing import Any
 
 from kernmill.targets import Target
 from kernmill.templates.kernel import Call, Launch, bad_index
-from kernmill.templates.operands import Real, View
 from kernmill.templates.symbolic import Size, least
 
 _Launches = Callable[[Call, Target], Iterable[Launch]]
@@ -37,7 +36,7 @@ def cleared(launches: _Launches) -> _Launches:
 
 
 def launch(template: str, call: Call, tokens: Size, **fields: Any) -> Launch:
-    args: dict[str, Any] = {n: v for n, v in call.args.items() if isinstance(v, View | Real)}
+    args: dict[str, Any] = call.operands()
     if call["query_start"]:  # One row needs no stride.
         args |= {n: args[n].drop_axes(0, 1).insert_axes(0, [1]) for n in _BATCHED if n in args}
     return Launch(
