@@ -25,7 +25,7 @@ void cp_async_commit();
 void cp_async_wait(u32 pending);
 
 // FNUZ is e4m3 with a bias of 8, whose only NaN takes the place of -0.
-enum Element { F16, BF16, FP8, FNUZ, U8, I8, FP4, E8M0 };
+enum Element { F16, BF16, FP8, FNUZ, U8, I8, FP4, E8M0, F32 };
 float widen(Element element, u32 bits);
 u16 narrow(Element element, float x);  // To nearest even. FP8 and FNUZ saturate.
 

@@ -33,7 +33,7 @@ struct Operands : Product {
 using Matrix = double[16][128];
 
 const Operands& of(void* const* lanes, int lane) { return *(const Operands*)lanes[lane]; }
-int bits_of(Element element) { return element <= BF16 ? 16 : element == FP4 ? 4 : 8; }
+int bits_of(Element element) { return element <= BF16 ? 16 : element == FP4 ? 4 : element == F32 ? 32 : 8; }
 int columns_of(const Product& product) { return product.family == MMA_SYNC ? 8 : 16; }
 
 void gather(Matrix& matrix, void* const* lanes, bool of_b, int depth) {

@@ -15,6 +15,7 @@ float widen(Element element, u32 bits) {
   switch (element) {
     case F16: return (bits & 0x7c00) == 0x7c00 ? __builtin_bit_cast(_Float16, u16(bits)) : small_float(bits, 5, 10, 15);
     case BF16: return __builtin_bit_cast(float, bits << 16);
+    case F32: return __builtin_bit_cast(float, bits);
     case FP8: return (bits & 127) == 127 ? nan : small_float(bits, 4, 3, 7);
     case FNUZ: return u8(bits) == 128 ? nan : small_float(bits, 4, 3, 8);
     case FP4: return small_float(bits, 2, 1, 1);

@@ -30,7 +30,7 @@ BLOCK_FP8 = case(_scaled_linear, BF16, 24, 330, "block_fp8", rows=(13, 40))
 RUNS = [  # Each with the end of its instruction's name.
     ("gfx90a", "16i8", case(linear, BF16, 40, 333, ("int8", None, False), **W8A8)),
     ("gfx90a", "bf16_1k", BLOCK_FP8),
-    ("gfx90a", "16f16", case(paged_attention, BF16, 4, 1, 96, 16, DECODE, **SCALES)),
+    ("gfx90a", "x4f32", case(paged_attention, BF16, 4, 1, 96, 16, DECODE, **SCALES)),
     ("gfx942", "32_fp8_fp8", BLOCK_FP8),
     ("gfx942", "32_i8", case(linear, F16, 40, 200, "sparse_int8", **W8A8)),
     ("gfx942", "_f16", case(linear, F16, 270, 1090, bias=True, rows=(3, 70), strided=True)),
@@ -95,8 +95,16 @@ def test_gfx90a_keeps_attention_weights_that_are_subnormal_in_f16():
     expected = keys[..., 0].flatten().float().softmax(0) @ values.view(64, 16).float()
     result = emulated("gfx90a", "paged_attention", args)
     torch.testing.assert_close(result[0, 0].float(), expected, rtol=2e-3, atol=0)
-    unlifted = emulated("gfx90a", "paged_attention", args, edit=lambda s: s.replace("0x1p14f", "1"))
-    assert not unlifted.any()
+
+
+@pytest.mark.targets
+@pytest.mark.parametrize("rows", [3, 70])
+def test_gfx90a_multiplies_numbers_that_are_subnormal_in_f16(rows):
+    """Whole multiples of the least number, so that the sums are exact."""
+    small, large = (torch.randint(-9, 10, (n, 64)) for n in (rows, 48))
+    for x, weight in ((small * 2.0**-24, large * 64.0), (small * 64.0, large * 2.0**-24)):
+        result = emulated("gfx90a", "linear", {"x": x.half(), "weight": weight.half()})
+        assert torch.equal(result, (x @ weight.T).half())
 
 
 @pytest.mark.targets

@@ -45,6 +45,7 @@ INSTRUCTIONS = {
     ("cuda-sm89", "NV_MMA_SYNC_F32_16x8x32_F8E4M3FN"): nvidia("mma_bytes"),
     ("hip-gfx90a", "MFMA_F32_16x16x16_F16"): amd("mfma_f32_16x16x16f16"),
     ("hip-gfx90a", "MFMA_F32_16x16x16_BF16"): amd("mfma_f32_16x16x16bf16_1k"),
+    ("hip-gfx90a", "MFMA_F32_16x16x4_F32"): amd("mfma_f32_16x16x4f32"),
     ("hip-gfx90a", "MFMA_I32_16x16x16_I8"): amd("mfma_i32_16x16x16i8"),
     ("hip-gfx942", "MFMA_I32_16x16x32_I8"): amd("mfma_i32_16x16x32_i8"),
     ("hip-gfx942", "MFMA_F32_16x16x32_F8E4M3FNUZ"): amd("mfma_f32_16x16x32_fp8_fp8"),

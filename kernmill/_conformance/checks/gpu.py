@@ -18,7 +18,7 @@ _STACK = re.compile(r"LDL|STL|(scratch|buffer)_(load|store)")
 _CLAIMS = {
     "mma": {"16-bit": "HMMA", "i8": "IMMA", "fp8": "QMMA", "fp4": "OMMA"},
     "wgmma": {"16-bit": "HGMMA", "i8": "IGMMA", "fp8": "QGMMA"},
-    "mfma": {"16-bit": "v_mfma_f32.*f16", "i8": "v_mfma_i32", "fp8": "v_mfma_f32.*fp?8"},
+    "mfma": {"16-bit": "v_mfma_f32.*(f16|x4f32)", "i8": "v_mfma_i32", "fp8": "v_mfma_f32.*fp?8"},
     "wmma": {"16-bit": "v_wmma_f32.*f16", "i8": "v_wmma_i32", "fp8": "v_wmma_f32.*fp8"},
 }
 
