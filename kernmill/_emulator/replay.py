@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import re
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from pathlib import Path
@@ -56,8 +57,9 @@ def run(
 
 
 def _source(artifact: Artifact, kernel: str) -> str | None:
+    """Without the comment on the calls that it serves, so that equal kernels share a build."""
     try:
-        return artifact.member(f"kernmill/{kernel}.cc").decode()
+        return re.sub(r"\A(//.*\n)+\n", "", artifact.member(f"kernmill/{kernel}.cc").decode())
     except KeyError:
         return None
 
