@@ -3,7 +3,7 @@
 import math
 import sys
 from dataclasses import dataclass, fields
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from kernmill.errors import ArgumentError, _unknown
 from kernmill.runtime.expr import Expr
@@ -70,6 +70,13 @@ class Part(NamedTuple):
     bits: int
     step: int
     padding: int = 0
+
+    @property
+    def per(self) -> Literal["column", "group", "row"]:
+        """What its entries belong to. Those of a row are applied by a GEMM's epilogue."""
+        if self.name in ("codes", "high", "positions"):
+            return "column"
+        return "row" if self.name.startswith("row_") else "group"
 
 
 @dataclass(frozen=True)

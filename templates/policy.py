@@ -1,8 +1,10 @@
 """The one place that decides the order of a sum: which kernel adds it up, and in how many parts.
 
-The order depends on the call's sizes and its count of SMs, and on nothing else, so results repeat.
+The order depends on the call's sizes and its count of SMs or threads, so results repeat.
 """
 
+from kernmill.runtime.dtypes import WeightType
+from kernmill.targets import Target
 from kernmill.templates.symbolic import Size, ceil_div, div, least, most
 
 _MOST_K_SPLITS = 8
@@ -13,6 +15,28 @@ def gemv_rows(*, grouped: bool, wgmma: bool = False, sparse: bool = False) -> in
     if grouped or not wgmma:
         return 16 if grouped else 32
     return 8 if sparse else 16  # mma.sp takes x in small pieces, which are slow to load.
+
+
+def cpu_gemv_rows(target: Target, weight: WeightType | None, integers: bool) -> int:
+    """Up to so many rows of a tile, a CPU takes its GEMV. `weight` is None for a tensor."""
+    if weight is None:
+        return 16
+    if not integers:
+        return target.vector_registers // 4
+    if target.isa == "avx512" and not target.dot_products:
+        return 2  # Each accumulator takes two registers, which leaves too few for decoding.
+    is_quick = weight.element.is_integer and weight.bits == 4 and not weight.spec.super_scales
+    return 16 if is_quick else 4  # To unpack.
+
+
+def cpu_vector_rows(gemv_rows: int, experts: int, *, grouped: bool) -> int:
+    """More take a CPU's matrix unit. Some experts get far more than their share."""
+    return max(gemv_rows, 8) // 2 * experts if grouped else max(gemv_rows, 8)
+
+
+def cpu_k_chunk(on_matrices: bool, in_bytes: bool, staged: bool) -> int:
+    """The most columns whose products a CPU sums before it applies a scale."""
+    return 128 if staged else 512 if on_matrices else 256 if in_bytes else 1024
 
 
 def gemv_k_splits(wanted: int, k: int, shortest: int) -> int:

@@ -23,7 +23,7 @@ from kernmill._conformance.checks._loops import Instruction
 from kernmill.runtime.artifact.archive import read_library
 from kernmill.targets import TARGETS, Target
 
-_MANY_ROWS = re.compile(r"multiply_decoded|multiply_block|IntegerKChunks<true>")
+_MANY_ROWS = re.compile(r"microkernel|IntegerDots<true>")
 GOAL = 0.75
 MODELS = {
     "x86-amx": ("sapphirerapids",),

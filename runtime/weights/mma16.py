@@ -16,10 +16,9 @@ _SPARSE = {
     8: Tiling(n=(2, 8), k=(2, 16), order=(0, 2, 1, 3)),
     16: Tiling(n=(2, 8), k=(2, 2, 4, 2), order=(2, 1, 4, 3, 0, 5)),
 }
-PER_BLOCK = ("codes", "high", "positions")
 
 
 def tiling(weight: WeightType, part: Part) -> Tiling:
-    if part.name not in PER_BLOCK:
+    if part.per != "column":
         return side_by_side(part.bits)
     return (_SPARSE if weight.sparse else _DENSE)[part.bits]

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from kernmill.runtime.weights.mma16 import PER_BLOCK
 from kernmill.runtime.weights.tiling import PANEL
 from kernmill.targets import Target
 from kernmill.templates.gemm import epilogue
@@ -58,22 +57,21 @@ def has_blocks(problem: Problem) -> bool:
 
 
 def per_block(problem: Problem) -> tuple[Array, ...]:
-    return tuple(array for array in _arrays(problem) if array.name in PER_BLOCK)
+    return tuple(_arrays(problem, "column"))
 
 
 def per_group(problem: Problem) -> tuple[Array, ...]:
     """Those that are not left to the end."""
-    left_out = {*PER_BLOCK, "row_scales", "row_sums"}
-    left_out |= {"scales"} if _is_row_scaled(problem) else set()
-    left_out |= {"zeros"} if byte_mode(problem) else set()
-    return tuple(array for array in _arrays(problem) if array.name not in left_out)
+    left_out = {"scales": _is_row_scaled(problem), "zeros": byte_mode(problem)}
+    return tuple(array for array in _arrays(problem, "group") if not left_out.get(array.name))
 
 
-def _arrays(problem: Problem) -> Iterator[Array]:
-    for part in problem.weight.type.parts.values() if isinstance(problem.weight, Packed) else ():
-        is_paired = part.name not in PER_BLOCK and part.bits == 4
+def _arrays(problem: Problem, per: str) -> Iterator[Array]:
+    parts = problem.weight.type.parts.values() if isinstance(problem.weight, Packed) else ()
+    for part in (part for part in parts if part.per == per):
+        is_paired = per == "group" and part.bits == 4
         bits, step = part.bits << is_paired, part.step << is_paired
-        is_whole = part.name not in PER_BLOCK and step >= problem.k
+        is_whole = per == "group" and step >= problem.k
         entries = 1 if is_whole or step % BLOCK_K == 0 else max(2, ceil_div(BLOCK_K, step))
         yield Array(part.name, PANEL * entries * bits // 8, step, entries, is_paired)
 

@@ -155,7 +155,6 @@ class Problem:
             "n": self.n,
             "k": self.k,
             "weight_type": weight,
-            "format": weight and weight.element.dtype,
             "bits": weight.bits if weight else 0,
             "group": weight.group_size if weight else self.k,
             "low_bits": weight.low_bits if weight else 0,

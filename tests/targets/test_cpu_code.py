@@ -59,7 +59,7 @@ def test_more_sums_than_registers_are_caught(target, claim):
     def binary(sums):
         source = f"""
             using V = float __attribute__((ext_vector_type(4)));
-            void multiply_decoded(V* out, const V* x, long depth) {{
+            void microkernel(V* out, const V* x, long depth) {{
               V sums[{sums}] = {{}};
               for (long i = 0; i < depth; ++i, x += {sums})
                 _Pragma("unroll") for (int n = 0; n < {sums}; ++n) sums[n] += x[n] * x[n];
@@ -68,7 +68,7 @@ def test_more_sums_than_registers_are_caught(target, claim):
         return toolchain.compile_kernel(source, TARGETS[target])
 
     assert cpu.inspect(claim, binary(8), TARGETS[target]) == [claim]
-    with pytest.raises(Mismatch, match="multiply_decoded spills"):
+    with pytest.raises(Mismatch, match="microkernel spills"):
         cpu.inspect(claim, binary(40), TARGETS[target])
 
 

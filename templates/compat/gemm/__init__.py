@@ -36,7 +36,7 @@ def _fp4_linear(backend: Backend, call: Call, target: Target) -> Iterator[Launch
     x, weight = _widened(call, target), call["weight"]
     args = {"x": call["x"], "scales": call["x_scale"], "alpha": call["alpha"], "out": x}
     faults = {"NO_TILE": bad_index(call.op, "x", "a row that has scales")}
-    yield replace(_by_rows("widen_fp4", args, format="fp8"), faults=faults)
+    yield replace(_by_rows("widen_fp4", args), faults=faults)
     stored = weight.parts["row_scales"]
     factors, length = temporary("f32", *stored.shape), stored.size
     args = {"stored": stored, "alpha": call["alpha"], "out": factors}
@@ -49,7 +49,7 @@ def _fp4_linear(backend: Backend, call: Call, target: Target) -> Iterator[Launch
 def _widen_ranges(call: Call, target: Target) -> Iterator[Launch]:
     ranges = {name: call[name] for name in ("scales", "starts", "sizes", "scale_starts")}
     args = {"x": call["codes"], **ranges, "out": call["x"]}
-    launch = _by_rows("widen_fp4", args, format="fp8", experts=call["starts"].shape[0])
+    launch = _by_rows("widen_fp4", args, experts=call["starts"].shape[0])
     yield replace(launch, faults={"BAD_ROW": bad_index(call.op, "scale_starts", "rows of scales")})
 
 
