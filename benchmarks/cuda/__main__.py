@@ -1,9 +1,13 @@
-"""Race kernmill against FlashInfer, cuDNN, cuBLAS and torch on one GPU."""
+"""Race kernmill against the kernels that inference engines run, on one NVIDIA GPU."""
 
 import argparse
 import json
 import re
-from collections.abc import Callable
+import subprocess
+import sys
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,105 +15,137 @@ from typing import Any
 import torch
 
 import kernmill as km
-from benchmarks import suites
-from benchmarks.cuda import host, model
-from benchmarks.cuda.attention import attention
-from benchmarks.cuda.gemm import linear, moe
-from benchmarks.cuda.partition import stream_on
-from benchmarks.cuda.timing import TOLERANCE, Row, race
-
-_RAGGED = [8192, 4000, 2500, *[1100, 600, 300, 77] * 11, 1]
-ROWS: dict[str, Callable[[str], Row]] = {
-    **{
-        f"decode {batch}x{length}": partial(attention, [length] * batch, False)
-        for batch, length in ((1, 8192), (32, 2048), (128, 4096))
-    },
-    "decode ragged": partial(attention, _RAGGED, False),
-    "decode fp8 128x4096": partial(attention, [4096] * 128, False, fp8=True),
-    **{
-        f"prefill {batch}x{length}": partial(attention, [length] * batch, True)
-        for batch, length in ((1, 4096), (4, 2048))
-    },
-    **{
-        f"{kind} M={m} N={n}": partial(linear, kind, m, n, 4096)
-        for kind in ("int4", "int8", "fp8", "bf16")
-        for n in (4096, 28672)
-        for m in (1, 16, 256, 4096)
-    },
-    **{  # Another model's shapes: an MLP of 2560 x 9728.
-        f"unswept {kind} M={m} N={n} K={k}": partial(linear, kind, m, n, k)
-        for kind in ("int4", "bf16")
-        for n, k in ((9728, 2560), (2560, 9728))
-        for m in (4, 48, 700)
-    },
-    **{f"moe bf16 {tokens}": partial(moe, "bf16", tokens) for tokens in (1, 64, 2048)},
-    **{f"moe {kind} 64": partial(moe, kind, 64) for kind in ("int4", "fp8")},
-    **{name: make for rows in suites("benchmarks.cuda.suites") for name, make in rows.items()},
-}
+from benchmarks.cuda import cases, host, model, peers, report, workers
+from benchmarks.cuda.cases import Case
+from benchmarks.cuda.measure import Settings, measure
+from benchmarks.cuda.rows import drawn, fixed, sweep
+from kernmill.targets import TARGETS
 
 
-def _measure(name: str, row: Row, stream: torch.cuda.Stream) -> dict[str, Any]:
-    timings, skipped = race(row, stream)
-    ours, *peers = timings
-    cells = [
-        f"{t.name} {t.median:.1f}{'' if t.error < TOLERANCE else f' (WRONG: {t.error:.2g})'}"
-        for t in timings
-    ]
-    cells += [f"{peer} skipped: {why}" for peer, why in skipped.items()]
-    best = min((peer.median for peer in peers if peer.error < TOLERANCE), default=float("nan"))
-    rates = f"{row.bytes / ours.median / 1e6:.2f} | {row.flops / ours.median / 1e6:.0f}"
-    print(f"| {name} | {'; '.join(cells)} | {best / ours.median:.2f} | {rates} |", flush=True)
-    times = {
-        t.name: {"median_us": t.median, "min_us": min(t.microseconds), "error": t.error}
-        for t in timings
-    }
-    return {"times": times, "skipped": skipped, "bytes": row.bytes, "flops": row.flops}
-
-
-def main() -> None:
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", default="", help="a regular expression that picks rows")
-    parser.add_argument("--sms", type=int, nargs="+", help="race each row on these counts of SMs")
-    parser.add_argument("--json", type=Path, help="also write the results here")
-    parser.add_argument(
+    add, other_rows = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
+    add("--only", default="", metavar="REGEX", help="the rows to run")
+    other_rows("--seed", type=int, help="draw the rows at random")
+    other_rows("--sweep", action="store_true", help="look for jumps between row counts, alone")
+    add("--count", type=int, default=64, help="how many rows --seed draws")
+    add("--alone", action="store_true", help="time only kernmill")
+    add("--skip", metavar="REGEX", help="the contenders to leave out")
+    add("--mma-sync", action="store_true", help="on Hopper, do without wgmma, and so do the peers")
+    add("--sms", type=int, nargs="+", help="race each row on these counts of SMs")
+    add("--rounds", type=int, default=12, help="with 0, only build and check")
+    add("--jobs", type=int, default=4, help="the processes that prepare rows side by side")
+    add("--limit", type=int, default=1200, metavar="SECONDS", help="when to give up on a row")
+    add("--json", type=Path, metavar="FILE", help="also write the results here")
+    add(
         "--precompile", metavar="TARGET", help="only fill the cache, for a machine with no compiler"
     )
-    args = parser.parse_args()
-    rows = {name: make for name, make in ROWS.items() if re.search(args.only, name)}
-    with_host, with_model = (re.search(args.only, name) for name in ("host", "model"))
-    torch.manual_seed(0)
+    return parser
+
+
+def _settings(args: argparse.Namespace) -> Settings:
+    is_alone = args.alone or args.sweep or args.precompile
+    skips = [args.skip] if args.skip else []
+    if is_alone:
+        skips.append(f"^(?!{report.OURS}$)")
+    elif args.mma_sync:
+        skips.append(f"^(?!({'|'.join((report.OURS, *peers.ON_MMA_SYNC))})$)")
+    return Settings(not is_alone, "|".join(skips) or None, args.rounds, args.limit)
+
+
+def _cases(args: argparse.Namespace, with_peers: bool) -> list[Case]:
+    if args.sweep:
+        found = cases.of_problems(sweep.problems(), with_peers)
+    elif args.seed is not None:
+        found = cases.of_problems(drawn.problems(args.seed, args.count), with_peers)
+    else:
+        found = cases.of_problems(fixed.problems(), with_peers) + cases.of_suites()
+    return [case for case in found if re.search(args.only, case.name)]
+
+
+def _forgo_wgmma() -> None:
+    """Hopper then gets the kernels that serve every other NVIDIA chip."""
+    hopper = TARGETS["cuda-sm90"]
+    others = tuple(name for name in hopper.instructions if name != "wgmma")
+    TARGETS[hopper.name] = replace(hopper, instructions=others)
+
+
+def _precompile(chosen: list[Case], extras: list[str]) -> None:
+    for case in chosen:
+        for name, make in case.build("meta").contenders.items():
+            if name.startswith(report.OURS):
+                make()()
+    for call in host.calls("meta").values() if "host" in extras else ():
+        call()
+    if "model" in extras:
+        model.sequences(model.random_model(), "meta")
+
+
+def _commit() -> str:
+    command = "git", "-C", str(Path(__file__).parent), "describe", "--always", "--dirty"
+    try:
+        return subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL).strip()
+    except (OSError, subprocess.CalledProcessError):
+        return "unknown"
+
+
+def _race(args: argparse.Namespace, settings: Settings, chosen: list[Case]) -> dict[str, Any]:
+    """The results are saved after each row, so an interrupted run keeps them."""
+    runs = [(case, sms) for case in chosen for sms in args.sms or [None]]
+    names = [f"{case.name}, on {sms} SMs" if sms else case.name for case, sms in runs]
+    groups = defaultdict(list)
+    for number, (case, _) in enumerate(runs):
+        groups[case.group].append(number)
+    tasks: list[workers.Task] = [partial(measure, settings, *run) for run in runs]
+
+    results: dict[str, Any] = {"commit": _commit(), "torch": torch.__version__, "rows": {}}
+    done = {}
+    print(report.table(report.ROW_HEADER, ()), flush=True)
+    for number, result in workers.run(tasks, list(groups.values()), args.jobs):
+        results |= result.pop("machine", {})
+        done[number] = {"family": runs[number][0].family, **result}
+        results["rows"] = {names[n]: done[n] for n in sorted(done)}
+        print(f"| {report.row_line(names[number], result)} |", flush=True)
+        _save(results, args.json)
+    return results
+
+
+def _save(results: dict[str, Any], path: Path | None) -> None:
+    if path:
+        path.write_text(json.dumps(results))
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """The status is 1 if a result of kernmill's is wrong or missing."""
+    args = (parser := _parser()).parse_args(arguments)
+    settings = _settings(args)
+    chosen, is_fixed = _cases(args, settings.with_peers), not args.sweep and args.seed is None
+    extras = [name for name in ("host", "model") if is_fixed and re.search(args.only, name)]
+    if not chosen and not extras:
+        parser.error(f"no row matches {args.only!r}")
+    if args.mma_sync:
+        _forgo_wgmma()
     if args.precompile:
         with km.precompile(args.precompile):
-            for make in rows.values():
-                for name, contender in make("meta").contenders.items():
-                    if name.startswith("kernmill"):
-                        contender()()
-            for call in host.calls("meta").values() if with_host else ():
-                call()
-            if with_model:
-                model.sequences(model.random_model(), "meta")
-        return
+            _precompile(chosen, extras)
+        return 0
 
-    results: dict[str, Any] = {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__}
-    print(f"{results['gpu']}\n\n| Work | Median µs | Best peer / kernmill | TB/s | TFLOP/s |")
-    print("|---|---|---|---|---|")
-    streams = {f", on {n} SMs": stream_on(n) for n in args.sms or ()} or {"": torch.cuda.Stream()}
-    results["rows"] = {}
-    for name, make in rows.items():
-        for where, stream in streams.items():
-            results["rows"][name + where] = _measure(name + where, make("cuda"), stream)
-    if with_host:
+    if not torch.version.cuda:  # Asking for a device here would make CUDA unusable in the workers.
+        parser.error("this torch was built without CUDA")
+    results = _race(args, settings, chosen)
+    print(f"\n{report.summary(results)}")
+    if "host" in extras:
         results["host"] = {name: host.microseconds(c) for name, c in host.calls("cuda").items()}
-        print("\n| Eager call | Wall µs |\n|---|---|")
-        print("\n".join(f"| {name} | {time:.1f} |" for name, time in results["host"].items()))
-    if with_model:
+        lines = (f"{name} | {time:.1f}" for name, time in results["host"].items())
+        print(f"\n{report.table('Eager call | Wall µs', lines)}")
+    if "model" in extras:
         results["model"] = model.tokens_per_second()
-        print("\n| Decoding | Tokens/s |\n|---|---|")
-        print("\n".join(f"| {name} | {rate:.0f} |" for name, rate in results["model"].items()))
-    km.check_errors()
-    if args.json:
-        args.json.write_text(json.dumps(results, indent=1))
+        lines = (f"{name} | {rate:.0f}" for name, rate in results["model"].items())
+        print(f"\n{report.table('Decoding | Tokens/s', lines)}")
+    _save(results, args.json)
+    faulty = (name for entry in results["rows"].values() for name in report.faults(entry))
+    return int(any(name.startswith(report.OURS) for name in faulty))
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""Which problems are raced: a fixed list, a random draw, and a sweep over row counts."""
