@@ -8,13 +8,15 @@ from kernmill.errors import CompileError
 from kernmill.runtime.artifact.manifest import Plan, Signature
 from kernmill.runtime.workers import thread_map
 from kernmill.targets import Target, host, toolchain
-from kernmill.targets.toolchain import cpu
+from kernmill.targets.toolchain import cpu, spirv
 
 _SOURCE, _TRANSLATED, _OUTPUT = "module.mlir", "translated.mlir", "module.vmfb"
 _FOLDER = "$OBJECTS"  # Stands in the stored module for the folder of the objects.
 _OBJECTS = {"cpu": "o", "cuda": "cubin", "hip": "hsaco"}
 # For the devices that have launch plans: IREE's name for its code, and the suffix of its files.
 _GENERATED = {"cuda": ("cuda_nvptx_fb", "ptx"), "hip": ("rocm_hsaco_fb", "hsaco")}
+# What changes the code that IREE has generated, before IREE links it.
+_MENDS = {"cpu": cpu.keeping_subnormals, "vulkan": spirv.without_read_only_marks}
 
 
 def object_file(kernel: str, target: Target) -> str:
@@ -45,10 +47,10 @@ def link(
     files[_SOURCE] = module.replace(_FOLDER, ".").encode()
     # Launches alone are written as IREE's early passes would leave them.
     start: Sequence[str] = (_SOURCE,) if has_regions else (_SOURCE, "--compile-from=flow")
-    if has_regions and target.device == "cpu":
+    if has_regions and target.device in _MENDS:
         stage = "--compile-to=executable-targets"
         text = toolchain.iree_compile(target, files, *start, stage, "-o", _TRANSLATED)[_TRANSLATED]
-        files[_TRANSLATED] = cpu.keeping_subnormals(text, target)
+        files[_TRANSLATED] = _MENDS[target.device](text, target)
         start = _TRANSLATED, "--compile-from=executable-targets"
     if target.device not in _GENERATED:
         vmfb = toolchain.iree_compile(target, files, *start, "-o", _OUTPUT)[_OUTPUT]

@@ -9,12 +9,13 @@ import numpy as np
 
 from kernmill.errors import UnsupportedError
 from kernmill.runtime import resident
+from kernmill.runtime.artifact import shaders
 from kernmill.runtime.artifact.archive import Artifact
 from kernmill.runtime.artifact.manifest import TensorParameter, WeightParameter
 from kernmill.runtime.call import arrays, status
 from kernmill.runtime.call.check import Call, Layout, Run
 from kernmill.runtime.dtypes import DTYPES
-from kernmill.runtime.executors import spirv, vm
+from kernmill.runtime.executors import vm
 from kernmill.runtime.weights import layouts
 
 
@@ -58,8 +59,8 @@ class PortableCall(Call):
 class PortableExecutor:
     def __init__(self, artifact: Artifact, device: str) -> None:
         self._artifact, self._adapter = artifact, resident.adapter(device)
-        mended = replace(artifact, data=spirv.mended(artifact.data))
-        self._module, self._lock = vm.Module(mended, self._adapter.hal), threading.Lock()
+        migrated = replace(artifact, data=shaders.migrated(artifact.data))
+        self._module, self._lock = vm.Module(migrated, self._adapter.hal), threading.Lock()
         self._scratch, self._status = self._adapter.allocate(0), self._cleared()
 
     def _cleared(self) -> Any:

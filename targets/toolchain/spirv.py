@@ -1,5 +1,7 @@
 """Vulkan and Metal: IREE's SPIR-V back end, which for Metal goes on to shader source."""
 
+import re
+
 from kernmill.targets import Target
 
 PACKAGES = ()
@@ -27,3 +29,11 @@ def iree_flags(target: Target) -> list[str]:
         "--iree-input-demote-f64-to-f32=true",
         "--iree-metal-compile-to-metallib=false",  # That would need Xcode.
     ]
+
+
+def without_read_only_marks(module: bytes, target: Target) -> bytes:
+    """NVIDIA's driver takes a sum for constant if an input of its type is marked `NonWritable`.
+
+    `module` is IREE's text once its executables are in SPIR-V's dialect.
+    """
+    return re.sub(rb"(?<=[{ ])non_writable, |(, |(?<={))non_writable(?=})", b"", module)

@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import iree.runtime as rt
 import numpy as np
 import pytest
 import torch
@@ -10,7 +11,9 @@ import torch
 import kernmill as km
 from kernmill._conformance import cases, cell
 from kernmill.compiler.backend.spirv import forms
-from kernmill.runtime.executors import spirv, vm
+from kernmill.runtime import resident
+from kernmill.runtime.artifact import shaders
+from kernmill.runtime.executors import vm
 
 pytestmark = [pytest.mark.targets, pytest.mark.filterwarnings("ignore::kernmill.SlowPathWarning")]
 
@@ -66,24 +69,48 @@ def lib(tmp_path_factory):
     return km.load(folder, device="vulkan")
 
 
-# A software adapter gets the right results in spite of these two, and a GPU does not.
+# A software adapter gets the right results whatever these say, and a GPU does not.
 READ_ONLY = re.compile(rb"G\0\x03\0....\x18\0\0\0", re.DOTALL)  # OpDecorate's NonWritable.
 THREADS = re.compile(rb"\x10\0\x06\0....\x11\0\0\0(.)", re.DOTALL)  # OpExecutionMode's LocalSize.
+THREAD_INDEX = re.compile(rb"G\0\x04\0....\x0b\0\0\0\x1b\0\0\0", re.DOTALL)  # LocalInvocationId.
 STORED = Path(__file__).parents[1] / "fixtures/vulkan"
 
 
-def test_a_stored_shader_reaches_the_driver_with_one_thread_and_no_read_only_mark(monkeypatch):
+def test_a_shader_of_the_first_release_reaches_the_driver_without_read_only_marks(monkeypatch):
     loaded, load = [(STORED / "vulkan.vmfb").read_bytes()], vm.Module
     monkeypatch.setattr(vm, "Module", lambda own, hal: loaded.append(own.data) or load(own, hal))
     x = torch.randn(300, 5, 70)
     torch.testing.assert_close(km.load(STORED, device="vulkan").total(x), x.sum(1))
     assert [bool(READ_ONLY.search(data)) for data in loaded] == [True, False]
-    assert [ord(*THREADS.findall(data)) for data in loaded] == [64, 1]
 
 
-def test_threads_share_out_a_sum_along_a_middle_axis(tmp_path):
+def test_a_new_library_has_no_read_only_marks(lib):
+    """Its scatters have buffers that several variables alias."""
+    data = lib._program.artifact.data
+    assert THREADS.search(data) and not READ_ONLY.search(data) and shaders.migrated(data) == data
+
+
+def test_stock_iree_runs_a_new_artifact(tmp_path):
+    """The sum lies along a middle axis, and its threads must share it out."""
     (file,) = km.compile(STORED / "spec.toml", targets="vulkan", out=tmp_path)
-    assert ord(*THREADS.findall(spirv.mended(file.read_bytes()))) == 64
+    data, x = file.read_bytes(), torch.randn(300, 5, 70).numpy()
+    assert not READ_ONLY.search(data) and THREAD_INDEX.search(data)
+    assert ord(*THREADS.findall(data)) == 64
+
+    adapter, instance = resident.adapter("vulkan:0"), rt.VmInstance()
+    module = rt.VmModule.copy_buffer(instance, data)
+    context = rt.VmContext(instance, [rt.create_hal_module(instance, adapter.hal), module])
+    out, arguments = np.zeros((300, 70), np.float32), rt.VmVariantList(0)
+    buffers = [
+        *map(adapter.upload, (np.zeros(1), np.zeros(1), x, out))
+    ]  # Status and scratch first.
+    for buffer in buffers:
+        arguments.push_ref(buffer)
+    for integer in (0, 0, len(x)):  # Addresses, which shaders have no use for, and the tokens.
+        arguments.push_int(integer)
+    context.invoke(module.lookup_function("entry.total.call"), arguments, rt.VmVariantList(0))
+    adapter.download(buffers[-1], out)
+    np.testing.assert_allclose(out, x.sum(1), atol=1e-5)
 
 
 class ByReciprocal(torch.Tensor):
