@@ -28,7 +28,7 @@ def _written(op: Op) -> dict[str, str]:
 
 def overload(op: Op, chosen: tuple[str, ...]) -> tuple[list[str], str]:
     """An overload's positional names, and its schema."""
-    formals = dict(sorted(_formals(op), key=lambda formal: formal[0] in op.appended))
+    formals = dict(_formals(op))
     keywords = [f"{_written(op).get(name, 'bool')} {name}" for name in chosen]
     returned = [
         "Tensor"

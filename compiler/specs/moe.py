@@ -50,7 +50,6 @@ def _experts_rules(call: Inference) -> None:
     dynamic=("tokens",),
     pinned=("w13", "w2"),
     quantizable=("w13", "w2"),
-    appended=("gate",),  # Callers may pass the buffers by position.
     out_may_be="x",
     rules=_experts_rules,
     heavy=True,

@@ -72,7 +72,6 @@ class Op:
     writes: tuple[str, ...] = ()
     pinned: tuple[str, ...] = ()  # Caches and weights, which are never copied.
     quantizable: tuple[str, ...] = ()  # May be a `Weight`, for the definition too.
-    appended: tuple[str, ...] = ()  # Options that follow the weights' buffers in `torch.ops`.
     result_flags: Mapping[str, str] = field(default_factory=dict)  # Result -> the option for it.
     out_may_be: str | None = None
     rules: Callable[[Inference], None] | None = None

@@ -51,7 +51,7 @@ def test_each_op_passes_opcheck_and_equals_its_function(op):
 
 RELEASED = {
     "fused_experts": "x w13 w2 topk_weights topk_ids activation act_quant w13_bias w2_bias"
-    " expert_map w13_buffers w13_descriptor w2_buffers w2_descriptor gate",
+    " expert_map gate w13_buffers w13_descriptor w2_buffers w2_descriptor",
     "linear": "x weight bias act_quant weight_buffers weight_descriptor",
     "batched_linear": "x weight bias act_quant weight_buffers weight_descriptor",
     "grouped_linear": "x weight ids bias act_quant weight_buffers weight_descriptor",
