@@ -52,3 +52,8 @@ def most_k_splits(k: int, shortest: int, *, grouped: bool) -> int:
 def k_splits(tiles: Size, blocks: Size, limit: int) -> Size:
     """As many as keep `blocks` busy."""
     return most(1, least(div(blocks, most(tiles, 1)), limit)) if limit > 1 else 1
+
+
+def kv_splits(wanted: Size, keys: Size, shortest: int, limit: Size) -> Size:
+    """Of attention's `keys` in one sequence, at most, where `wanted` would fill the machine."""
+    return most(1, least(wanted, least(ceil_div(keys, shortest), limit)))

@@ -1,30 +1,28 @@
 """Attention over a KV cache: the public op, and the wider form that integrations call."""
 
+import inspect
 import math
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from kernmill.compiler.specs import kv_cache
 from kernmill.compiler.specs.indices import checked, expect, positions
-from kernmill.compiler.specs.spec import Inference, Scalar, op
+from kernmill.compiler.specs.spec import Inference, Op, Scalar, op
 from kernmill.errors import ArgumentError, UnsupportedError
+from kernmill.templates.attention import variants
 
 MAX_HEAD_SIZE, MAX_VALUE_SIZE = 576, 512
 _SCALE = Scalar("f32", default=lambda sizes: sizes["head_size"] ** -0.5)
-_SCALARS = {
-    "scale": _SCALE,
-    "window": Scalar("i32", positive=True),
-    "softcap": Scalar("f32", positive=True),
-    **kv_cache.SCALES,
-}
+_ANNOTATIONS = {"f32": float | None, "i32": int | None, "bool": bool, "int": int}
 _TYPES = {
     "q": "T[tokens, heads, head_size]",
     **kv_cache.CACHES,
     "block_table": "index[seqs, pages]",
     "seq_lens": "index[seqs]",
     "query_start": "index[seqs+1]",
-    "alibi_slopes": "float[heads]",
     "sinks": "float[heads]",
     **kv_cache.SCALE_TENSORS,
     "first_key": "index[seqs]",
@@ -60,17 +58,47 @@ def attention_rules(call: Inference) -> None:
     if args.get("query_start") is None:
         message = "q: expected {} tokens, one for each sequence unless query_start is given, got {}"
         call.equal(sizes["seqs"], sizes["tokens"], message)
+    for variant in variants.chosen(args, sizes):
+        variant.check()
 
 
-@op(
+def attention_op(
+    types: dict[str, str], scalars: dict[str, Scalar], **facts: Any
+) -> Callable[[Callable[..., Any]], Op]:
+    """As `op`. The variants' arguments take the place of the definition's `**options`."""
+
+    def register(definition: Any) -> Op:
+        signature, numbers, tensors = inspect.signature(definition), {}, {}
+        parameters = {n: each for n, each in signature.parameters.items() if n != "options"}
+        for name, argument in variants.arguments(definition.__name__).items():
+            annotation = _ANNOTATIONS.get(argument.type, Tensor | None)
+            added = {"default": argument.default, "annotation": annotation}
+            parameters.setdefault(
+                name, inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, **added)
+            )
+            if argument.type not in _ANNOTATIONS:
+                tensors[name] = argument.type
+            elif not argument.is_constant:
+                numbers[name] = Scalar(argument.type, argument.positive)
+        definition.__signature__ = signature.replace(parameters=[*parameters.values()])
+        definition.__annotations__ = {name: each.annotation for name, each in parameters.items()}
+        definition.__annotations__["return"] = signature.return_annotation
+        numbers |= {"scale": _SCALE, **scalars}
+        pinned = "k_cache", "v_cache"
+        return op(types=types | tensors, scalars=numbers, pinned=pinned, heavy=True, **facts)(
+            definition
+        )
+
+    return register
+
+
+@attention_op(
     types=_TYPES,
     results=_RESULTS,
     result_flags={"lse": "return_lse"},
     dynamic=_DYNAMIC,
-    scalars=_SCALARS,
-    pinned=("k_cache", "v_cache"),
+    scalars=kv_cache.SCALES,
     rules=attention_rules,
-    heavy=True,
 )
 def paged_attention(
     q: Tensor,
@@ -93,6 +121,7 @@ def paged_attention(
     first_key: Tensor | None = None,
     value_size: int | None = None,
     return_lse: bool = False,
+    **options: Any,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attention over a paged cache, for decode, prefill or a mix of them.
 
@@ -102,7 +131,8 @@ def paged_attention(
     none, or is in no sequence, is zero. The scales are those that an fp8 cache was written with.
     If `v_cache` is None, a value is the first `value_size` columns of its key, as in MLA.
     """
-    return _attention.definition(**locals())
+    given = dict(locals())
+    return _attention.definition(**given.pop("options"), **given)
 
 
 def _general_rules(call: Inference) -> None:
@@ -122,7 +152,7 @@ def _general_rules(call: Inference) -> None:
         call.equal(sizes["seqs"], sizes["tables"], "block_table: expected {} rows, got {}")
 
 
-@op(
+@attention_op(
     types={
         **_TYPES,
         "block_table": "index[tables, pages]",
@@ -135,10 +165,8 @@ def _general_rules(call: Inference) -> None:
     results=_RESULTS,
     result_flags={"lse": "return_lse"},
     dynamic=(*_DYNAMIC, "tables", "starts"),
-    scalars={**_SCALARS, "lookahead": Scalar("i32", positive=True)},
-    pinned=("k_cache", "v_cache"),
+    scalars=kv_cache.SCALES,
     rules=_general_rules,
-    heavy=True,
 )
 def _attention(
     q: Tensor,
@@ -154,12 +182,7 @@ def _attention(
     k_new: Tensor | None = None,
     v_new: Tensor | None = None,
     top_left: bool = False,
-    lookahead: int | None = None,
     scale: float | None = None,
-    causal: bool = True,
-    window: int | None = None,
-    softcap: float | None = None,
-    alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
     k_scale: float | None = None,
     v_scale: float | None = None,
@@ -167,6 +190,7 @@ def _attention(
     v_scales: Tensor | None = None,
     first_key: Tensor | None = None,
     return_lse: bool = False,
+    **options: Any,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """`paged_attention`, with more ways to find a sequence's queries and keys.
 
@@ -194,12 +218,15 @@ def _attention(
 
     # From here on, each query has a row of all the keys that there is room for.
     keys = positions(room if k_new is None else room + tokens, q)
-    ahead = keys - (rank + (first if top_left else length - count))
-    seen = (keys >= first) & (keys < length)
-    if causal:
-        seen = seen & (ahead <= (0 if lookahead is None else lookahead))
-    if window is not None:
-        seen = seen & (ahead > -window)
+    sizes = {"heads": heads, "kv_heads": kv_heads, "head_size": head_size, "block_size": block_size}
+    options["scale"] = head_size**-0.5 if scale is None else scale
+    chosen, groups = [*variants.chosen(options, sizes)], (kv_heads, heads // kv_heads)
+    q_index = (rank + (first if top_left else length - count))[:, None, None]
+    indices = seq[:, None, None], positions(heads, q).view(*groups, 1), q_index, keys
+    mask = ((keys >= first) & (keys < length))[:, None, None]
+    for shown in (variant.mask_mod(*indices) for variant in chosen):
+        mask = mask if shown is None else mask & shown
+    seen = mask[:, 0, 0] if mask.shape[1:3] == (1, 1) else mask.any(2).any(1)  # By any head.
     page, is_new = keys.clamp(max=room - 1) // block_size, keys >= cached
     block = page if block_table is None else block_table.flatten()[row * pages + page]
     block = checked(block.where(seen & ~is_new, -1), blocks, "block_table", "a block of the cache")
@@ -215,14 +242,10 @@ def _attention(
     if k_cache.dtype != q.dtype:
         k, v = k * kv_cache.scale_of(k_scale, k_scales), v * kv_cache.scale_of(v_scale, v_scales)
 
-    groups = kv_heads, heads // kv_heads
     logits = torch.einsum("tgrd,tkgd->tgrk", q.float().unflatten(1, groups), k)
-    logits = logits * (head_size**-0.5 if scale is None else scale)
-    if softcap is not None:
-        logits = softcap * torch.tanh(logits / softcap)
-    if alibi_slopes is not None:
-        logits = logits + alibi_slopes.float().view(*groups, 1) * ahead[:, None, None]
-    logits = logits.where(seen[:, None, None], -math.inf)
+    for variant in chosen:
+        logits = variant.score_mod(logits, *indices)
+    logits = logits.where(mask & seen[:, None, None], -math.inf)
     lse = logits.logsumexp(-1)
     if sinks is not None:
         lse = torch.logaddexp(lse, sinks.float().view(groups))

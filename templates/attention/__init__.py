@@ -5,8 +5,8 @@ from functools import partial
 
 from kernmill.targets import Target
 from kernmill.templates.attention import cpu, mma, sm90
-from kernmill.templates.attention.config import Config, Shape
-from kernmill.templates.attention.launches import attention, shape_of
+from kernmill.templates.attention.config import Config, Problem, Schedule
+from kernmill.templates.attention.launches import attention, problem_of
 from kernmill.templates.attention.mma import hip
 from kernmill.templates.kernel import (
     SMS,
@@ -21,14 +21,14 @@ from kernmill.templates.operands import View
 from kernmill.templates.symbolic import round_up
 
 
-def _plain(shape: Shape, target: Target) -> Config:
+def _plain(problem: Problem, target: Target) -> Config:
     wanted = 64 if target.device == "cpu" else 64 + 16 * SMS
-    return Config("attention/plain.cc.j2", 1, wanted_units=wanted)
+    return Config(schedule=Schedule(1, wanted))
 
 
 def _for_simd(call: Call, target: Target) -> Iterator[str]:
-    if (shape := shape_of(call)).layout == "split":
-        yield from cpu.split_unmet(shape)
+    if (problem := problem_of(call)).layout == "split":
+        yield from cpu.split_unmet(problem)
 
 
 def _for_vector(call: Call, target: Target) -> Iterator[str]:
@@ -38,12 +38,12 @@ def _for_vector(call: Call, target: Target) -> Iterator[str]:
 
 def _for_mma(call: Call, target: Target) -> Iterator[str]:
     yield from tensor_core_dtype(call["q"])
-    yield from mma.unmet(shape_of(call), target)
+    yield from mma.unmet(problem_of(call), target)
 
 
 def _for_hip(call: Call, target: Target) -> Iterator[str]:
     yield from tensor_core_dtype(call["q"])
-    yield from hip.unmet(shape_of(call), target)
+    yield from hip.unmet(problem_of(call), target)
 
 
 def _attention_kernels(op: str) -> Iterator[Kernel]:
@@ -61,13 +61,13 @@ def _merge(heads_first: bool, call: Call, target: Target) -> Iterator[Launch]:
         if (lse := call[name]) and heads_first:
             lse = View(lse.storage, lse.shape[::-1], lse.strides[::-1], lse.offset)
         args[name] = lse
-    along = members_along(size)
+    along, has_lse = members_along(size), call["lse_out"] is not None
     yield Launch(
-        "attention/merge_two.cc.j2",
+        "attention/epilogue/merge_two.cc.j2",
         units=tokens,
         args=args,
         writes=call.writes,
-        constants={"heads": heads, "value_size": size, "along": along},
+        constants={"heads": heads, "value_size": size, "along": along, "has_lse": has_lse},
         work=3 * heads * size,
         team=round_up(min(along * heads, 256), 32),
     )

@@ -1,13 +1,17 @@
-"""What an attention template is told of a call, and how it wants the work cut up."""
+"""What an attention template reads: `problem`, which describes the call, and its `config`."""
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
+from kernmill.runtime.dtypes import DTYPES
+from kernmill.templates.attention.variants.base import Hook, RowOperand
 from kernmill.templates.symbolic import Size
 
 MOST_SPLITS = 128
 
 
-class Shape(NamedTuple):
+@dataclass(frozen=True)
+class Problem:
     heads: int
     kv_heads: int
     head_size: int
@@ -16,6 +20,17 @@ class Shape(NamedTuple):
     mixed: bool  # Sequences may have many queries.
     cache_dtype: str
     layout: str = "rows"  # Or "split", or "latent", in which a value is the start of its key.
+    dtype: str = "bf16"
+    hooks: tuple[Hook, ...] = ()
+    top_left: bool = False
+    # Which of the optional tensors the call has.
+    block_table: bool = True
+    table_rows: bool = False
+    query_counts: bool = False
+    first_key: bool = False
+    k_new: bool = False
+    sinks: bool = False
+    lse: bool = False
 
     def __str__(self) -> str:
         heads = f"{self.heads}/{self.kv_heads} heads of {self.head_size}/{self.value_size}"
@@ -30,19 +45,43 @@ class Shape(NamedTuple):
     def is_wide(self) -> bool:
         return max(self.head_size, self.value_size) > 256
 
+    @property
+    def cached_bytes(self) -> int:
+        return DTYPES[self.cache_dtype].size
 
-class Config(NamedTuple):
-    """See scheduler/work.h.j2."""
+    @property
+    def row_operands(self) -> list[RowOperand]:
+        return [operand for hook in self.hooks for operand in hook.operands]
 
-    template: str
+    def parts(self, name: str) -> list[str]:
+        """One field of all the hooks that have it."""
+        return [part for hook in self.hooks if (part := getattr(hook, name))]
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """How a kernel wants the work cut into units: see scheduler/work.h.j2."""
+
     block_m: int
-    heads_together: int = 1  # KV heads in a unit.
-    gathered_rows: int = 0  # In a mixed batch, a unit of so few rows may take all KV heads.
-    wanted_units: Size = 64  # Keys are split until there are about this many.
+    wanted_units: Size  # Keys are split until there are about this many.
     most_splits: Size = MOST_SPLITS
     shortest_split: int = 256
+    heads_together: int = 1  # KV heads in a unit.
+    gathered_rows: int = 0  # In a mixed batch, a unit of so few rows may take all KV heads.
     balanced: bool = False  # Decode on a GPU: see scheduler/balance.h.j2.
-    blocks: Size = 0  # If not 0, at most so many GPU blocks stay, and claim unit after unit.
+    persistent: bool = False  # At most `wanted_units` GPU blocks stay, and claim unit after unit.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    """That of the portable kernel. Each of the others adds its own fields."""
+
+    template: ClassVar[str] = "attention/plain.cc.j2"
+    schedule: Schedule
     team: int = 32
     scratch: int = 0
-    constants: tuple[tuple[str, Any], ...] = ()
+
+    @property
+    def entry(self) -> dict[str, Any]:
+        """The constants that a kernel's entry point and primitives read."""
+        return {"uneven": True}

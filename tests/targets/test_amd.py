@@ -20,7 +20,7 @@ from kernmill._conformance.cases.moe import fused_experts
 from kernmill._conformance.checks.gpu import instructions
 from kernmill._conformance.runner import Mismatch
 from kernmill.targets import TARGETS, amd
-from kernmill.templates.attention.config import Shape
+from kernmill.templates.attention.config import Problem
 from kernmill.templates.attention.mma import hip
 
 DECODE, MIXED = Named("decode", [[300, 0, 17]]), Named("mixed", [[(1, 140), (35, 36)]])
@@ -123,6 +123,6 @@ def test_one_generation_of_wmma_fails_with_the_lanes_of_the_other():
 def test_attention_fits_shared_memory_for_every_usual_head(target):
     heads = [(size, size, "rows") for size in range(8, 513, 8)] + [(576, 512, "latent")]
     for (*sizes, layout), mixed, dtype in itertools.product(heads, (False, True), ("f16", "fp8")):
-        shape = Shape(32, 1, *sizes, 16, mixed, dtype, layout)
+        shape = Problem(32, 1, *sizes, 16, mixed, dtype, layout)
         assert not list(hip.unmet(shape, target)), shape
         assert hip.config(shape, target).team % target.warp == 0

@@ -30,7 +30,7 @@ from kernmill.runtime.artifact.manifest import SMS
 from kernmill.runtime.expr import evaluate
 from kernmill.targets import TARGETS, nvidia
 from kernmill.templates.attention import mma
-from kernmill.templates.attention.config import Shape
+from kernmill.templates.attention.config import Problem
 from kernmill.templates.symbolic import to_expr
 
 DECODE, MIXED = Named("decode", [[300, 0, 17]]), Named("mixed", [[(1, 140), (35, 36)]])
@@ -115,13 +115,13 @@ def test_attention_fits_every_chip_with_heads_of_up_to_512_and_mla(target):
     sizes = itertools.product(range(8, 513, 24), repeat=2)
     heads = [*((*pair, "rows") for pair in sizes), (576, 512, "latent")]
     for (key, value, layout), mixed, cached in itertools.product(heads, (0, 1), ("bf16", "fp8")):
-        shape = Shape(32, 1, key, value, 16, mixed, cached, layout)
+        shape = Problem(32, 1, key, value, 16, mixed, cached, layout)
         assert not list(mma.unmet(shape, target))
         assert mma.config(shape, target).scratch < target.shared_bytes
 
 
 def test_heads_too_long_for_shared_memory_get_the_reason():
-    shape = Shape(2, 1, 1024, 1024, 16, False, "bf16")
+    shape = Problem(2, 1, 1024, 1024, 16, False, "bf16")
     assert list(mma.unmet(shape, TARGETS["cuda-sm89"])) == [
         "needs more shared memory for such heads than cuda-sm89 has"
     ]

@@ -3,15 +3,18 @@
 import itertools
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from kernmill.compiler.specs import kv_cache
-from kernmill.compiler.specs.attention import attention_rules, paged_attention
+from kernmill.compiler.specs.attention import (
+    _attention,
+    attention_op,
+    attention_rules,
+    paged_attention,
+)
 from kernmill.compiler.specs.attention_merge import merge_attention, merge_facts
 from kernmill.compiler.specs.compat.kv_cache import SPLIT_CACHES, split_rules, unsplit
 from kernmill.compiler.specs.spec import Inference, Scalar, op
-from kernmill.errors import ArgumentError
 
 _LISTS = ("block_count", "block_offset", "column_count", "column_index")
 
@@ -20,22 +23,18 @@ def _split_rules(call: Inference) -> None:
     split_rules(call)
     call.sizes["value_size"] = call.sizes["head_size"]
     attention_rules(call)
-    if call.args["sparse_stride"] > 1 and min(call.args["sparse_block"] - 1, call.args["rank"]) < 0:
-        raise ArgumentError("expected a sparse block of 1 or more keys, and a rank of 0 or more")
 
 
-@op(
+@attention_op(
     types={
-        **{n: paged_attention.types[n] for n in ("q", "block_table", "seq_lens", "alibi_slopes")},
+        **{n: paged_attention.types[n] for n in ("q", "block_table", "seq_lens")},
         **SPLIT_CACHES,
         **kv_cache.SCALE_TENSORS,
     },
     results={"out": paged_attention.results["out"]},
     dynamic=paged_attention.dynamic,
-    scalars={"scale": paged_attention.scalars["scale"]},
-    pinned=("k_cache", "v_cache"),
+    scalars={},
     rules=_split_rules,
-    heavy=True,
 )
 def _split_attention(
     q: Tensor,
@@ -45,39 +44,14 @@ def _split_attention(
     seq_lens: Tensor,
     piece: int,
     *,
-    scale: float | None = None,
-    alibi_slopes: Tensor | None = None,
     k_scales: Tensor | None = None,
     v_scales: Tensor | None = None,
-    sparse_stride: int = 0,
-    sparse_block: int = 0,
-    sparse_local: int = 0,
-    sparse_step: int = 0,
-    rank: int = 0,
+    **options: Any,
 ) -> Tensor:
-    """Decode on the x-split layout.
-
-    If `sparse_stride` is above 1, a head sees only some blocks of `sparse_block` keys: the last
-    `sparse_local`, and one in each stride. Which one moves by `sparse_step` from head to head, or
-    if that is negative, from KV head to KV head. `rank` such sets of heads come before these.
-    """
+    """Decode on the x-split layout, which may be block-sparse."""
     keys, values = unsplit(k_cache, v_cache, q.shape[2], piece)
-    heads, (_, block_size, kv_heads, _) = q.shape[1], values.shape
-    keys, out = keys.flatten(3), torch.empty_like(q)
-    options: dict[str, Any] = {"scale": scale, "k_scales": k_scales, "v_scales": v_scales}
-    for head in range(heads):
-        table = block_table
-        if sparse_stride > 1:
-            number = rank * heads + head
-            number //= heads // kv_heads if sparse_step < 0 else 1
-            block = torch.arange(table.shape[1], device=q.device) * block_size // sparse_block
-            is_local = block > (seq_lens[:, None] - 1) // sparse_block - sparse_local
-            is_strided = (block + number * abs(sparse_step) + 1) % sparse_stride == 0
-            table = table.where(is_local | is_strided, -1)
-        out[:, head] = paged_attention.definition(
-            q, keys, values, table, seq_lens, alibi_slopes=alibi_slopes, **options
-        )[:, head]
-    return out
+    options |= {"block_table": block_table, "k_scales": k_scales, "v_scales": v_scales}
+    return _attention.definition(q, keys.flatten(3), seq_lens, v_cache=values, **options)
 
 
 @op(**merge_facts("f32[heads, tokens]"))

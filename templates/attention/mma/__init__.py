@@ -1,18 +1,34 @@
 """Sizes the GPU's mma.sync kernel."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-from kernmill.runtime.dtypes import DTYPES
 from kernmill.targets import Target
 from kernmill.templates import tuning
-from kernmill.templates.attention.config import Config, Shape
+from kernmill.templates.attention.config import Config, Problem, Schedule
 from kernmill.templates.kernel import SMS
 from kernmill.templates.symbolic import round_up
 
 _WARP_COLUMNS = 320  # Of a key and a value together. With more, a warp's registers may spill.
+
+
+@dataclass(frozen=True, kw_only=True)
+class MmaConfig(Config):
+    template = "attention/mma/flash.cc.j2"
+    block_n: int
+    stages: int
+    row_warps: int
+    column_warps: int
+    copied_keys: int  # By one warp, of a tile's.
+    merged_rows: int  # Those that the epilogue takes at a time.
+    resident: int  # If not 0, so many blocks must fit an SM's registers.
+
+    @property
+    def entry(self) -> dict[str, Any]:
+        return {"uses_fragments": True} | ({"resident": self.resident} if self.resident else {})
 
 
 class Pipeline(NamedTuple):
@@ -20,47 +36,45 @@ class Pipeline(NamedTuple):
     stages: int
 
 
-def layout_unmet(shape: Shape) -> Iterator[str]:
-    if shape.layout == "split":
-        if shape.block_size % (chunk := 16 // _element(shape)):
-            yield f"needs {shape.cache_dtype} blocks of a multiple of {chunk} keys"
-        if shape.is_wide:
+def layout_unmet(problem: Problem) -> Iterator[str]:
+    if problem.layout == "split":
+        if problem.block_size % (chunk := 16 // problem.cached_bytes):
+            yield f"needs {problem.cache_dtype} blocks of a multiple of {chunk} keys"
+        if problem.is_wide:
             yield "needs heads of at most 256"
 
 
-def unmet(shape: Shape, target: Target) -> Iterator[str]:
-    yield from layout_unmet(shape)
-    if not any(cut.fits(target) for cut in _cuts(shape, target)):
+def unmet(problem: Problem, target: Target) -> Iterator[str]:
+    yield from layout_unmet(problem)
+    if not any(tiling.fits(target) for tiling in _tilings(problem, target)):
         yield f"needs more shared memory for such heads than {target.name} has"
 
 
-class Cut(NamedTuple):
+class Tiling(NamedTuple):
     """Warps share out a tile's rows and a head's columns. Those left over share out its keys."""
 
-    shape: Shape
+    problem: Problem
     pipeline: Pipeline
     warps: int = 4
     row_warps: int = 1
     column_warps: int = 1
+    merges_by_warp: bool = False  # The epilogue takes one warp's rows at a time, to save room.
+
+    @property
+    def merged_rows(self) -> int:
+        return 16 if self.merges_by_warp else 16 * self.row_warps
 
     @property
     def scratch(self) -> int:
-        return self.smem_for(shares=self.warps // self.column_warps)
-
-    def smem_for(self, shares: int) -> int:
-        """The stages and partial products, whose room later holds `shares` of results to merge."""
-        shape, (keys, stages), padded = self.shape, self.pipeline, self.padded
-        held, element = padded[:1] if shape.layout == "latent" else padded, _element(shape)
-        stage = keys * sum(round_up(element * size, 128) for size in held) + 1024
+        """The stages and partial products, whose room later holds the results to merge."""
+        problem, (keys, stages) = self.problem, self.pipeline
+        load_width = 32 // problem.cached_bytes * self.column_warps
+        padded = [round_up(size, load_width) for size in (problem.head_size, problem.value_size)]
+        held = padded[:1] if problem.layout == "latent" else padded
+        stage = keys * sum(round_up(problem.cached_bytes * size, 128) for size in held) + 1024
         products = 64 * self.warps * keys * (self.column_warps > 1)
-        return max(stages * stage + products, 64 * shares * (padded[1] + 12))
-
-    @property
-    def padded(self) -> list[int]:
-        load_width = 32 // _element(self.shape) * self.column_warps
-        return [
-            round_up(size, load_width) for size in (self.shape.head_size, self.shape.value_size)
-        ]
+        shares = self.warps // self.row_warps // self.column_warps * self.merged_rows
+        return max(stages * stage + products, 4 * shares * (padded[1] + 12))
 
     def fits(self, target: Target) -> bool:
         return self.scratch + 1024 <= target.shared_bytes  # The rest is for static variables.
@@ -68,80 +82,69 @@ class Cut(NamedTuple):
     def resident(self, target: Target) -> int:
         return min(12 // self.warps, target.shared_bytes // (self.scratch + 2048))
 
-    def config(self, resident: int, scratch: int, constants: Mapping[str, Any]) -> Config:
-        fewest_copied = 16 if self.shape.layout == "split" else 8
-        own = self.pipeline._asdict() | {
-            "row_warps": self.row_warps,
-            "column_warps": self.column_warps,
-            "copied_keys": max(self.pipeline.keys // self.warps, fewest_copied),
-        }
-        return Config(
-            "attention/mma/flash.cc.j2",
-            block_m=16 * self.row_warps,
-            wanted_units=resident * SMS,
-            shortest_split=128,
-            balanced=not self.shape.mixed,
+    def config(self, resident: int, bound: int = 0) -> MmaConfig:
+        block_m, balanced = 16 * self.row_warps, not self.problem.mixed
+        fewest_copied = 16 if self.problem.layout == "split" else 8
+        return MmaConfig(
+            schedule=Schedule(block_m, resident * SMS, shortest_split=128, balanced=balanced),
             team=32 * self.warps,
-            scratch=scratch,
-            constants=(*own.items(), *constants.items()),
+            scratch=self.scratch,
+            block_n=self.pipeline.keys,
+            stages=self.pipeline.stages,
+            row_warps=self.row_warps,
+            column_warps=self.column_warps,
+            copied_keys=max(self.pipeline.keys // self.warps, fewest_copied),
+            merged_rows=self.merged_rows,
+            resident=bound,
         )
 
 
-def _element(shape: Shape) -> int:
-    return DTYPES[shape.cache_dtype].size
-
-
-def _cuts(shape: Shape, target: Target) -> Iterator[Cut]:
+def _tilings(problem: Problem, target: Target) -> Iterator[Tiling]:
     """The best first. Those after it take less shared memory."""
-    cut, columns = partial(Cut, shape), shape.head_size + shape.value_size
-    is_small = max(shape.head_size, shape.value_size) <= 128
-    if shape.is_wide:
-        if shape.layout == "latent" and (shape.mixed or shape.group > 16):
-            yield from (cut(Pipeline(keys, 2), 8, row_warps=2, column_warps=4) for keys in (64, 32))
-        yield cut(Pipeline(32, 2), column_warps=4)
+    tiling, columns = partial(Tiling, problem), problem.head_size + problem.value_size
+    is_small = max(problem.head_size, problem.value_size) <= 128
+    if problem.is_wide:
+        if problem.layout == "latent" and (problem.mixed or problem.group > 16):
+            for keys in (64, 32):
+                yield tiling(Pipeline(keys, 2), 8, row_warps=2, column_warps=4)
+        yield tiling(Pipeline(32, 2), column_warps=4)
         if columns <= 4 * _WARP_COLUMNS:
-            yield cut(Pipeline(32, 1), column_warps=4)
+            yield tiling(Pipeline(32, 1), column_warps=4)
     elif columns > _WARP_COLUMNS:
-        rows, parts = (4, 2) if shape.mixed else (1, 4)
-        yield cut(Pipeline(32, 2), rows * parts, row_warps=rows, column_warps=parts)
-    elif shape.mixed:
+        rows, parts = (4, 2) if problem.mixed else (1, 4)
+        yield tiling(Pipeline(32, 2), rows * parts, row_warps=rows, column_warps=parts)
+    elif problem.mixed:
         # With longer heads, 64 keys may spill. Hopper's choice was timed.
         if is_small and (columns <= 128 or "wgmma" in target.instructions):
-            yield cut(Pipeline(64, 2), row_warps=4)
-        yield cut(Pipeline(32, 2), row_warps=4)
+            yield tiling(Pipeline(64, 2), row_warps=4)
+        yield tiling(Pipeline(32, 2), row_warps=4)
     else:
-        keys = 128 // _element(shape) if is_small else 64
-        if (deep := cut(Pipeline(keys, 3))).resident(target) > 1:
+        keys = 128 // problem.cached_bytes if is_small else 64
+        if (deep := tiling(Pipeline(keys, 3))).resident(target) > 1:
             yield deep
-        yield cut(Pipeline(keys, 2))
+        yield tiling(Pipeline(keys, 2))
 
 
-def _tuned(rule: Cut, target: Target) -> Cut:
+def _tuned(rule: Tiling, target: Target) -> Tiling:
     pipelines = map(Pipeline._make, itertools.product((64, 128), (2, 3, 4)))
-    others = {
-        pipeline: cut
-        for pipeline in pipelines
-        if (cut := Cut(rule.shape, pipeline)).resident(target)
-    }
-    pipeline = tuning.choose(f"decode: {rule.shape}", rule.pipeline, others, tokens=32, length=2048)
-    return others.get(pipeline, rule)
+    others = {each: Tiling(rule.problem, each) for each in pipelines}
+    others = {each: tiling for each, tiling in others.items() if tiling.resident(target)}
+    name = f"decode: {rule.problem}"
+    return others.get(tuning.choose(name, rule.pipeline, others, tokens=32, length=2048), rule)
 
 
-def config(shape: Shape, target: Target) -> Config:
-    cut = next(cut for cut in _cuts(shape, target) if cut.fits(target))
-    if not (shape.is_wide or shape.mixed):
-        cut = _tuned(cut, target)
-    resident = max(1, cut.resident(target))
-    return cut.config(resident, cut.scratch, _launch_bounds(shape, resident, target))
+def config(problem: Problem, target: Target) -> MmaConfig:
+    tiling = next(tiling for tiling in _tilings(problem, target) if tiling.fits(target))
+    if not (problem.is_wide or problem.mixed):
+        tiling = _tuned(tiling, target)
+    resident = max(1, tiling.resident(target))
+    return tiling.config(resident, _prefill_bound(resident, target) if problem.mixed else resident)
 
 
-def _launch_bounds(shape: Shape, resident: int, target: Target) -> dict[str, int]:
+def _prefill_bound(resident: int, target: Target) -> int:
     """Prefill spills if held to three blocks. With no bound it may too, to fit one block more.
 
     Only the chips where it does get a bound, since that slows heads of 64 by a tenth.
     """
-    if not shape.mixed:
-        return {"resident": resident}
     is_after_hopper = "pdl" in target.instructions and "wgmma" not in target.instructions
-    needs_bound = resident < 3 or is_after_hopper or target.arch == "sm_87"
-    return {"resident": min(resident, 2)} if needs_bound else {}
+    return min(resident, 2) if resident < 3 or is_after_hopper or target.arch == "sm_87" else 0
