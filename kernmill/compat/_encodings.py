@@ -24,8 +24,7 @@ from kernmill.runtime.weights.layouts import PANEL
 Encoding = tuple[WeightType, dict[str, Stored]]
 
 _BYTES = {torch.int8: "int8", torch.float8_e4m3fn: "fp8"}
-_GGML_TYPES = {2: "Q4_0", 6: "Q5_0", 8: "Q8_0", 11: "Q3_K", 12: "Q4_K", 13: "Q5_K", 14: "Q6_K"}
-_GGML_TYPES |= {39: "MXFP4"}
+_GGML_TYPES = {block.number: name for name, block in BLOCKS.items()}
 
 
 def _copy(tensor: Tensor) -> Tensor:

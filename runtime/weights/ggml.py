@@ -64,6 +64,7 @@ def _q6_k(ql: Any, qh: Any, scales: Any, d: Any) -> dict[str, Any]:
 
 
 class Block(NamedTuple):
+    number: int  # In files, and in engines' calls.
     values: int
     fields: tuple[int, ...]  # Their bytes.
     unpack: Callable[..., dict[str, Any]]
@@ -84,12 +85,12 @@ class Block(NamedTuple):
 
 
 BLOCKS = {
-    "Q4_0": Block(32, (2, 16), _q4_0, "int4"),
-    "Q5_0": Block(32, (2, 4, 16), _q5_0, "int5"),
-    "Q8_0": Block(32, (2, 32), _q8_0, "int8"),
-    "Q3_K": Block(256, (32, 64, 8, 4, 2), _q3_k, "q3_k"),
-    "Q4_K": Block(256, (2, 2, 4, 4, 4, 128), _q4_k, "q4_k"),
-    "Q5_K": Block(256, (2, 2, 4, 4, 4, 32, 128), _q5_k, "q5_k"),
-    "Q6_K": Block(256, (128, 64, 16, 2), _q6_k, "q6_k"),
-    "MXFP4": Block(32, (1, 16), _mxfp4, "mxfp4"),
+    "Q4_0": Block(2, 32, (2, 16), _q4_0, "int4"),
+    "Q5_0": Block(6, 32, (2, 4, 16), _q5_0, "int5"),
+    "Q8_0": Block(8, 32, (2, 32), _q8_0, "int8"),
+    "Q3_K": Block(11, 256, (32, 64, 8, 4, 2), _q3_k, "q3_k"),
+    "Q4_K": Block(12, 256, (2, 2, 4, 4, 4, 128), _q4_k, "q4_k"),
+    "Q5_K": Block(13, 256, (2, 2, 4, 4, 4, 32, 128), _q5_k, "q5_k"),
+    "Q6_K": Block(14, 256, (128, 64, 16, 2), _q6_k, "q6_k"),
+    "MXFP4": Block(39, 32, (1, 16), _mxfp4, "mxfp4"),
 }

@@ -1,9 +1,10 @@
 """How the GPU's tuned GEMMs take the weight and the activations."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from kernmill.runtime.dtypes import WeightType
 from kernmill.runtime.weights.tiling import PANEL
 from kernmill.targets import Target
 from kernmill.templates.gemm import epilogue
@@ -77,12 +78,17 @@ def _arrays(problem: Problem, per: str) -> Iterator[Array]:
 
 
 def _is_row_scaled(problem: Problem) -> bool:
-    weight = problem.weight
-    return isinstance(weight, Packed) and weight.type.groups == 1 and not _has_supers(weight)
+    weight = problem.weight.type if isinstance(problem.weight, Packed) else None
+    return weight is not None and weight.groups == 1 and not weight.spec.super_scales
 
 
-def _has_supers(weight: View | Packed) -> bool:
-    return isinstance(weight, Packed) and "super_scales" in weight.parts
+class GpuDecoder(NamedTuple):
+    """`decoder` of dequant/gpu_*.h.j2, and of the loaders that include them."""
+
+    weight: WeightType
+    k_chunk: int  # The columns of K that never cross a group.
+    row_scaled: bool  # A row has one scale, which the epilogue applies.
+    scales_first: bool  # Elements are scaled before the mma, instead of accumulators after it.
 
 
 class Operands(NamedTuple):
@@ -92,13 +98,15 @@ class Operands(NamedTuple):
     x: dict[str, View]  # x as the kernels read it, with the scales that their mainloops apply.
     gemm: GemmConfig
     mma: MmaOperands
-    decoder: dict[str, Any]  # The variables of dequant/.
+    decoder: GpuDecoder | None
+    variables: Mapping[str, Any] = {}  # For the target's primitives.
 
     def args(self, problem: Problem, height: Size) -> dict[str, Any]:
         return self.x | problem.args(height) | self.gemm.hook.args
 
     def constants(self, **configs: Any) -> dict[str, Any]:
-        return self.decoder | {"gemm": self.gemm, "operands": self.mma} | configs
+        own = {"gemm": self.gemm, "operands": self.mma, "decoder": self.decoder}
+        return {**self.variables, **own, **configs}
 
 
 def prepare(problem: Problem, target: Target) -> Operands:
@@ -114,13 +122,10 @@ def prepare(problem: Problem, target: Target) -> Operands:
         sparse=is_sparse(problem),
         block_scaled=has_blocks(problem),
     )
-    decoder = problem.constants(k_chunk) | {
-        "element": mma.half,
-        "act_quant": mma.narrow,
-        "per_group": mma.per_group,
-        "row_scaled": _is_row_scaled(problem),
-        "is_fine": k_chunk < 32 or _has_supers(problem.weight),
-    }
+    decoder = None
+    if isinstance(weight := problem.weight, Packed):
+        scales_first = k_chunk < 32 or weight.type.spec.super_scales
+        decoder = GpuDecoder(weight.type, k_chunk, _is_row_scaled(problem), scales_first)
     preparation: tuple[Launch, ...] = ()
     x = {"x": problem.x}
     if problem.act_quant:

@@ -149,25 +149,6 @@ class Problem:
         """For the `Args` of a kernel that includes prologue/quantizer.h.j2."""
         return {"x_scale": self.x_scale, "x_zero": self.x_zero}
 
-    def constants(self, k_chunk: int) -> dict[str, Any]:
-        weight = self.weight.type if isinstance(self.weight, Packed) else None
-        return {
-            "n": self.n,
-            "k": self.k,
-            "weight_type": weight,
-            "bits": weight.bits if weight else 0,
-            "group": weight.group_size if weight else self.k,
-            "low_bits": weight.low_bits if weight else 0,
-            "zero": weight.zero if weight else 0,
-            "zero_bias": weight.zero_bias if weight else 0,
-            "sparse": bool(weight and weight.sparse),
-            "act_group": self.act_group,
-            "quantizer": self.quantizer,
-            "k_chunk": k_chunk,
-            "act_quant": self.act_quant,
-            "fanout": self.fanout,
-        }
-
 
 class Backend(NamedTuple):
     """One family of kernels that can solve a `Problem`."""

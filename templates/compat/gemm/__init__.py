@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from kernmill.runtime.weights.formats import E2M1
 from kernmill.targets import Target
 from kernmill.templates import gemm
 from kernmill.templates.compat.gemm import gemv, repack
@@ -36,7 +37,7 @@ def _fp4_linear(backend: Backend, call: Call, target: Target) -> Iterator[Launch
     x, weight = _widened(call, target), call["weight"]
     args = {"x": call["x"], "scales": call["x_scale"], "alpha": call["alpha"], "out": x}
     faults = {"NO_TILE": bad_index(call.op, "x", "a row that has scales")}
-    yield replace(_by_rows("widen_fp4", args), faults=faults)
+    yield replace(_by_rows("widen_fp4", args, element=E2M1), faults=faults)
     stored = weight.parts["row_scales"]
     factors, length = temporary("f32", *stored.shape), stored.size
     args = {"stored": stored, "alpha": call["alpha"], "out": factors}
@@ -49,7 +50,7 @@ def _fp4_linear(backend: Backend, call: Call, target: Target) -> Iterator[Launch
 def _widen_ranges(call: Call, target: Target) -> Iterator[Launch]:
     ranges = {name: call[name] for name in ("scales", "starts", "sizes", "scale_starts")}
     args = {"x": call["codes"], **ranges, "out": call["x"]}
-    launch = _by_rows("widen_fp4", args, experts=call["starts"].shape[0])
+    launch = _by_rows("widen_fp4", args, element=E2M1, experts=call["starts"].shape[0])
     yield replace(launch, faults={"BAD_ROW": bad_index(call.op, "scale_starts", "rows of scales")})
 
 

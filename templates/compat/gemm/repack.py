@@ -20,8 +20,8 @@ _CHUNK_BYTES = 1024  # Of each row of a panel, in the stage.
 def gguf_constants(name: str) -> dict[str, Any]:
     """For gguf.h.j2."""
     block = BLOCKS[name]
-    zero = block.type(1, block.values).zero
-    return {"type": name, "values": block.values, "size": block.size, "zero": zero}
+    kind = block.type(1, block.values)
+    return {"type": name, "values": block.values, "size": block.size, "block": kind}
 
 
 def _steps(tiling: Tiling, pitch: int) -> list[int]:

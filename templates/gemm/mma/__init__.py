@@ -168,8 +168,8 @@ def gemm(bucket: Bucket, operands: Operands, config: MmaConfig, target: Target) 
     staged = config.stages * config.block_m * 2 * (BLOCK_K + config.padding)
     schedule = Schedule(raster_group=16, may_split=partials is not None)
     constants = operands.constants(config=config, schedule=schedule)
-    if target.device == "cuda" and constants["k_chunk"] < BLOCK_K:
-        constants["is_fine"] = True  # Two sets of accumulators would spill.
+    if target.device == "cuda" and (decoder := operands.decoder) and decoder.k_chunk < BLOCK_K:
+        constants["decoder"] = decoder._replace(scales_first=True)  # Or accumulators would spill.
     yield Launch(
         "gemm/mma/gemm.cc.j2",
         units=tiles * splits,

@@ -5,9 +5,9 @@ from dataclasses import replace
 from kernmill.targets import Target
 from kernmill.templates.gemm import epilogue, gpu_operands, prologue
 from kernmill.templates.gemm.config import MmaOperands
-from kernmill.templates.gemm.gpu_operands import BLOCK_K, Operands
+from kernmill.templates.gemm.gpu_operands import BLOCK_K, GpuDecoder, Operands
 from kernmill.templates.gemm.problem import Problem
-from kernmill.templates.operands import temporary
+from kernmill.templates.operands import Packed, temporary
 from kernmill.templates.symbolic import round_up
 
 MODES = ("nvfp4", "mxfp4")
@@ -28,11 +28,7 @@ def prepare(problem: Problem) -> Operands:
     preparation = prologue.arranging(problem, made)
     gemm = problem.config(gathered=True, scales=epilogue.activation_scale(made["terms"]))
     mma = MmaOperands("bf16", 4, problem.act_quant, per_group=gpu_operands.per_group(problem))
-    decoder = problem.constants(BLOCK_K) | {
-        "block": preparation.constants["config"].block,
-        "element": mma.half,
-        "per_group": mma.per_group,
-        "row_scaled": False,
-    }
+    assert isinstance(problem.weight, Packed)
+    decoder = GpuDecoder(problem.weight.type, BLOCK_K, row_scaled=False, scales_first=False)
     x = {"x": made["values"], "block_scales": made["block_scales"]}
     return Operands((preparation,), x, replace(gemm, k=length), mma, decoder)

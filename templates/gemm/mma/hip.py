@@ -42,7 +42,7 @@ def _gemv(bucket: Bucket, operands: Operands, target: Target) -> Launch:
 def _launches(problem: Problem, target: Target) -> Iterator[Launch]:
     operands = gpu_operands.prepare(problem, target)
     yield from operands.preparation
-    operands = operands._replace(decoder=operands.decoder | {"uses_fragments": True})
+    operands = operands._replace(variables={"uses_fragments": True})
     few, more = _ranges(bool(problem.groups))
     yield from (_gemv(bucket, operands, target) for bucket in gpu.buckets(problem, [few]))
     # Operands that hold whole rows take twice the registers.

@@ -23,32 +23,29 @@ def position(tiling: Tiling) -> str:
     return " + ".join(f"{digits[digit]} % {sizes[digit]} * {place}" for digit, place in places)
 
 
-def _quantize(problem: Problem, k_chunk: int) -> tuple[Launch, dict[str, Any]]:
-    """Quantize x, padded to whole K chunks. Also gives the new operands."""
-    rows, padded = problem.x.rows, round_up(problem.k, k_chunk)
+def _quantize(problem: Problem) -> tuple[Launch, dict[str, Any]]:
+    """Quantize x, padded to whole groups. Also gives the new operands."""
+    rows, groups = problem.x.rows, ceil_div(problem.k, problem.act_group)
     # The extra columns keep rows out of each other's cache sets.
-    values = temporary(problem.quantized_dtype, rows, round_up(padded, 64) + 64)
-    terms = temporary("f32", rows, padded // k_chunk, 2)
-    constants = {"padded": padded}
+    values = temporary(problem.quantized_dtype, rows, round_up(groups * problem.act_group, 64) + 64)
+    terms = temporary("f32", rows, groups, 2)
     launch = Launch(
         "gemm/plain/prepare.cc.j2",
         units=rows,
         args={"x": problem.x, "values": values, "terms": terms, **problem.quantizer_args()},
         writes=("values", "terms"),
-        constants=problem.constants(k_chunk) | constants,
+        constants={"k": problem.k, "quantizer": problem.quantizer},
         work=problem.k,
-        team=team_for(8 * padded // k_chunk),
-        scratch=round_up(4 * padded // k_chunk, 16),  # Loads may widen.
+        team=team_for(8 * groups),
     )
     return launch, {"x": values, "terms": terms}
 
 
 def _launches(problem: Problem, target: Target) -> Iterator[Launch]:
-    weight = problem.weight
-    k_chunk = problem.act_group
-    constants = {**problem.constants(k_chunk), "block_m": _BLOCK_M, "gemm": problem.config()}
-    if isinstance(weight, Packed):
-        parts = [p for p in weight.type.parts.values() if not p.name.startswith("row_")]
+    constants = {"block_m": _BLOCK_M, "gemm": problem.config(), "quantizer": problem.quantizer}
+    if isinstance(weight := problem.weight, Packed):
+        constants["weight"] = weight.type
+        parts = [part for part in weight.type.parts.values() if part.per != "row"]
         tilings = [layouts.tiling(weight.type, weight.layout, part.name) for part in parts]
         constants["parts"] = tuple(
             (part, tiling.depth, position(tiling))
@@ -56,7 +53,7 @@ def _launches(problem: Problem, target: Target) -> Iterator[Launch]:
         )
     activations: dict[str, Any] = {"x": problem.x}
     if problem.act_quant:
-        preparation, activations = _quantize(problem, k_chunk)
+        preparation, activations = _quantize(problem)
         yield preparation
     yield Launch(
         "gemm/plain/gemm.cc.j2",
