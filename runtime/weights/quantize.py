@@ -7,7 +7,7 @@ import numpy as np
 
 from kernmill.errors import ArgumentError, _unknown
 from kernmill.runtime.call import arrays
-from kernmill.runtime.dtypes import FLOATS, WeightType
+from kernmill.runtime.dtypes import DTYPES, FLOATS, WeightType
 from kernmill.runtime.weight import Weight, assemble
 from kernmill.runtime.weights import layouts
 from kernmill.runtime.weights.formats import E4M3, FORMATS, Element
@@ -45,8 +45,12 @@ def quantize(
         groups = _grouped(matrices[expert][rows].astype(np.float32), kind)
         if kind.spec.row_scales:
             found = _with_two_scales(groups, kind.element, peaks[expert])
+        elif kind.element.is_integer:
+            found = _to_integers(groups, kind)
         else:
-            found = (_to_integers if kind.element.is_integer else _to_floats)(groups, kind)
+            scales = _scales(groups, kind)
+            steps = groups / np.where(scales, scales, 1)[..., None]
+            found = {"codes": _codes(steps, kind.element), "scales": scales}
         return found | {"codes": found["codes"].reshape(len(groups), -1)[:, : facts.shape[-1]]}
 
     return assemble(kind, layouts.PLAIN, source, family, facts.device)
@@ -65,18 +69,32 @@ def _grouped(rows: Any, weight: WeightType) -> Any:
 
 
 def _codes(steps: Any, element: Element) -> Any:
-    """The nearest floats of 4 or 8 bits. Larger numbers saturate."""
-    return steps.clip(-element.largest, element.largest).astype(element.numpy).view(np.uint8)
+    """Those of the nearest elements. Larger numbers saturate."""
+    if element.dtype:
+        return steps.clip(-element.largest, element.largest).astype(element.numpy).view(np.uint8)
+    order = np.argsort(element.table).astype(np.uint8)
+    values = np.array(element.table)[order]
+    return order[np.searchsorted((values[1:] + values[:-1]) / 2, steps)]
 
 
-def _to_floats(groups: Any, weight: WeightType) -> dict[str, Any]:
-    peaks, top = np.abs(groups).max(-1), weight.element.largest
-    if not weight.spec.power_of_two:
-        scales = _round_up(peaks / top)
-    else:  # The OCP's rule: the peak has the largest exponent that an element can.
-        exponents = (peaks.view(np.int32) >> 23) - 127 - int(math.log2(top))
-        scales = np.ldexp(np.float32(1), exponents.clip(-126))
-    return {"codes": _codes(groups / scales[..., None], weight.element), "scales": scales}
+def _scales(groups: Any, weight: WeightType) -> Any:
+    """For elements that are floats, or in a table."""
+    element, high, low = weight.element, groups.max(-1).clip(0), groups.min(-1).clip(None, 0)
+    peaks = np.maximum(high, -low)
+    if weight.spec.power_of_two:  # The OCP's rule: the peak has an element's largest exponent.
+        exponents = (np.abs(peaks).view(np.int32) >> 23) - 127 - int(math.log2(element.largest))
+        return np.ldexp(np.float32(1), exponents.clip(-126))
+    scales = peaks / element.largest
+    if element.table:  # It may reach further on one side, which a negative scale gives the other.
+        top, bottom = max(element.table), min(element.table)
+        plus, minus = np.maximum(high / top, low / bottom), np.maximum(low / -top, high / -bottom)
+        scales = np.where(plus <= minus, plus, -minus)
+    if weight.scale == "bf16":
+        return np.where(scales < 0, -1, 1).astype(np.float32) * _round_up(np.abs(scales))
+    dtype = np.dtype(DTYPES[weight.scale].long_name)
+    if np.abs(scales).max() > np.finfo(dtype).max:
+        raise ArgumentError(f"weight: expected values whose scales fit {weight.scale}")
+    return scales.astype(dtype).astype(np.float32)
 
 
 def _with_two_scales(groups: Any, element: Element, peak: Any) -> dict[str, Any]:

@@ -68,6 +68,11 @@ class Decoded:
 
 def _floats(codes: Tensor, element: Element) -> Tensor:
     """By a table, since arithmetic on the codes would use them more than once."""
+    if not element.dtype:  # A trace can hold no tensor of constants.
+        values = torch.zeros(len(element.table))
+        for code, value in enumerate(element.table):
+            values = values.where(torch.arange(len(values)) != code, value)
+        return values[codes.long()]
     bits, fraction = element.bits, int(ml_dtypes.finfo(element.numpy).nmant)
     every, bias = torch.arange(1 << bits), (1 << bits - fraction - 2) - 1
     size = every % (1 << bits - 1)

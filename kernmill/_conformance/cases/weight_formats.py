@@ -4,12 +4,13 @@ from typing import Any
 
 import torch
 
+from kernmill._conformance.cases import gemm
 from kernmill._conformance.cases.common import BF16, F16, Case, case
-from kernmill._conformance.cases.gemm import linear
+from kernmill.runtime.weights.formats import FORMATS
 
 
 def _product(dtype: torch.dtype, k: int, encoding: str, **options: Any) -> Case:
-    return case(linear, dtype, 40, k, encoding, rows=(1, 13, 70), **options)
+    return case(gemm.linear, dtype, 40, k, encoding, rows=(1, 13, 70), **options)
 
 
 CASES = [
@@ -29,3 +30,9 @@ CASES = [
     _product(F16, 200, "sparse_f16"),
     _product(F16, 200, "sparse_fp8", act_quant="fp8"),
 ]
+# A format that has no case by name gets one for floats, and one for each kind of rounded x.
+_NAMED = {arg for each in (*CASES, *gemm.CASES) for arg in each.args if isinstance(arg, str)}
+for _name, _spec in FORMATS.items():
+    if _spec.group and _name not in _NAMED:
+        CASES.append(_product(BF16, 320, _name))
+        CASES += (_product(F16, 320, _name, act_quant=mode) for mode in _spec.act_quants)

@@ -61,6 +61,10 @@ class Decoder:
         return [code - self.weight.zero for code in range(1 << self.weight.bits)]
 
     @property
+    def _fits_bytes(self) -> bool:
+        return not self.weight.element.table or self.weight.element.unit is not None
+
+    @property
     def zero(self) -> int:
         """A code is decoded to an unsigned byte: its element plus this."""
         return -int(min(self.elements)) if self.weight.element.table else self.weight.zero
@@ -68,7 +72,8 @@ class Decoder:
     @property
     def largest(self) -> int:
         """Of those bytes."""
-        return 255 if self.weight.bits >= 8 else int(max(self.elements)) + self.zero
+        is_narrow = self.weight.bits < 8 and self._fits_bytes
+        return int(max(self.elements)) + self.zero if is_narrow else 255
 
     @property
     def is_small(self) -> bool:
@@ -92,8 +97,9 @@ class Decoder:
 
     @property
     def looks_up_floats(self) -> bool:
-        """Whether codes index a table of floats, which one wide vector can be."""
-        return not self.integers and self.weight.bits <= 4 and self.target.lanes == 16
+        """Whether codes index a table of floats: if one vector holds it, or if bytes cannot."""
+        is_quick = self.weight.bits <= 4 and self.target.lanes == 16
+        return not self.integers and (is_quick or not self._fits_bytes)
 
     @property
     def looks_up_bytes(self) -> bool:
