@@ -73,6 +73,13 @@ class Format:
 
 E2M1 = Element(4, "fp4", (0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6))
 E4M3 = Element(8, "fp8")
+_IQ4_NL = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+_NF4 = (  # Quantiles of a normal distribution: Dettmers et al., "QLoRA" (2023).
+    *(-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453),
+    *(-0.28444138169288635, -0.18477343022823334, -0.09105003625154495, 0.0),
+    *(0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224),
+    *(0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0),
+)
 
 # Stored weights and artifacts hold these names, so what one means never changes.
 FORMATS = {
@@ -85,6 +92,8 @@ FORMATS = {
     "q4_k": Format(Element(4), 32, "u8", super_scales=True, mins=True),
     "q5_k": Format(Element(5), 32, "u8", super_scales=True, mins=True),
     "q6_k": Format(Element(6), 16, "i8", super_scales=True),
+    "iq4_nl": Format(Element(4, table=_IQ4_NL), 32, "f16"),
+    "nf4": Format(Element(4, table=_NF4), 64, "f32"),
     "f16": Format(Element(16, "f16")),
     "bf16": Format(Element(16, "bf16")),
 }

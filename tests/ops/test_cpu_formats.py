@@ -24,6 +24,9 @@ DECODERS = [
     ("gptq8", "int8", 1100),
     ("nvfp4", None, 1040),
     ("mxfp4", "int8", 1100),
+    ("iq4_nl", None, 1100),
+    ("iq4_nl", "int8", 1100),
+    ("nf4", None, 1100),
     ("sparse_f16", None, 1100),
     ("sparse_fp8", None, 1102),
     ("sparse_int8", "int8", 1100),
@@ -79,7 +82,7 @@ def test_floats_keep_their_precision_at_any_size(backend, encoding, k):
     assert y[0].isfinite().all() and not y[1:3].isfinite().any() and not y[3].any()
 
 
-@pytest.mark.parametrize("encoding", ["q5_k", "nvfp4"])
+@pytest.mark.parametrize("encoding", ["q5_k", "nvfp4", "iq4_nl", "nf4"])
 def test_each_expert_has_its_own_part_of_every_array(encoding):
     weights = {
         name: random_weight((3, n, 256), encoding) for name, n in (("w13", 512), ("w2", 256))

@@ -25,6 +25,8 @@ PRODUCTS = [
     (F16, 330, "block_fp8", {}, None),
     (BF16, 208, "nvfp4", {}, None),
     (F16, 224, "mxfp4", {}, None),
+    (F16, 224, "iq4_nl", {}, None),
+    (BF16, 330, "nf4", {}, None),
     (BF16, 512, "q3_k", {}, None),
     (BF16, 512, "q4_k", {}, None),
     (F16, 768, "q5_k", {}, None),
@@ -37,7 +39,13 @@ PRODUCTS = [
     (BF16, 330, "sparse_int8", {}, "int8"),
     (F16, 200, "sparse_fp8", {}, "fp8"),
 ]
-EXPERTS = [(BF16, "q4_k", None), (BF16, "block_fp8", "fp8"), (F16, "sparse_fp8", "fp8")]
+EXPERTS = [
+    (BF16, "q4_k", None),
+    (BF16, "iq4_nl", None),
+    (F16, "nf4", None),
+    (BF16, "block_fp8", "fp8"),
+    (F16, "sparse_fp8", "fp8"),
+]
 
 
 @pytest.fixture(

@@ -125,6 +125,28 @@ def test_nvfp4_against_torchao():
     check(km.quantize(torch.zeros(3, 20), "nvfp4"), torch.zeros(3, 20))
 
 
+def test_nf4_against_torchao():
+    """torchao rounds the scales again, and its table to four places."""
+    nf4 = pytest.importorskip("torchao.quantization.quantize_.workflows.nf4.nf4_tensor")
+    dense = torch.randn(64, 256)
+    table, groups = nf4.to_nf4(dense).nf4, dense.view(-1, 64)
+    scales = groups.abs().amax(1, keepdim=True)
+    steps = km.quantize(dense, "nf4").dequantize().view(-1, 64) / scales
+    torch.testing.assert_close(steps.round(decimals=4).unique(), table, atol=1e-4, rtol=0)
+    nearest = (groups / scales - table[:, None, None]).abs().amin(0)
+    torch.testing.assert_close((groups / scales - steps).abs(), nearest, atol=1e-4, rtol=0)
+
+
+def test_iq4_nl_gives_its_longer_side_to_a_groups_peak():
+    data, values = packers.ggml("IQ4_NL", 8, 256)
+    data.view(-1, 18)[:, 2] = 0xF0  # Both ends of the table, so that no smaller scale serves.
+    values = formats.from_gguf(data, "IQ4_NL", values.shape).dequantize()
+    check(km.quantize(values, "iq4_nl"), values)
+    check(km.quantize(torch.zeros(3, 40), "iq4_nl"), torch.zeros(3, 40))
+    with pytest.raises(km.ArgumentError, match="weight: expected values whose scales fit f16"):
+        km.quantize(torch.full((1, 32), 1e8), "iq4_nl")
+
+
 @pytest.mark.parametrize("shape", [(), (1,), (19,), (19, 1)])
 def test_a_scale_for_the_tensor_or_each_row(shape):
     dense, scale = torch.randn(19, 50) * 30, torch.rand(shape)

@@ -28,6 +28,8 @@ CHECKSUMS = {
     "q4_k": "946ecb56 1006460c 1fe5cd28",
     "q5_k": "5dcf6dc9 4c98d2f8 097a43be",
     "q6_k": "63c81990 12639567 022f2c1d",
+    "iq4_nl": "616ed3b1 181e68da 5d94b9fa",
+    "nf4": "5bc56477 7524c880 30ae19a0",
     "sparse_f16": "db26cf5d 0dbc11eb 634b0b88",
     "sparse_bf16": "db26cf5d 0dbc11eb 634b0b88",
     "sparse_int8": "dc048aee 2d6e405e c75d4d1d",
