@@ -62,6 +62,12 @@ def test_decoder(backend, encoding, act_quant, k):
             assert error_of(backend, x, weight, act_quant) < 2e-6, rows
 
 
+@pytest.mark.parametrize(("encoding", "act_quant"), [("iq4_nl", "int8"), ("nf4", None)])
+def test_the_portable_kernel_reads_a_table(encoding, act_quant):
+    weight, x = random_weight((20, 100), encoding), whole_steps(5, 100, 32)
+    assert error_of(backends.cpu(TIERS[0], "plain"), x, weight, act_quant) < 2e-6
+
+
 @pytest.mark.parametrize("backend", TIERS, indirect=True)
 @pytest.mark.parametrize(("encoding", "k"), [("int2", 1100), ("q6_k", 1024), ("nvfp4", 1040)])
 def test_floats_keep_their_precision_at_any_size(backend, encoding, k):
