@@ -40,10 +40,11 @@ def head(site: Site, calls: Iterable[Call]) -> str:
     """A comment with the calls that a kernel serves, how it is launched, and its configs."""
     launch = site.launch
     lines = [*dict.fromkeys(f"Op: {call.op}({_assignments(call.args)})" for call in calls)]
-    team = f"{launch.team} threads" if site.device != "cpu" else "one thread"
+    team = f"{launch.team} threads and {launch.scratch} bytes of shared memory"
+    team = f"one thread and {launch.scratch} bytes of scratch" if site.device == "cpu" else team
     cluster = f", in clusters of {launch.cluster}" if launch.cluster > 1 else ""
-    lines += [f"Form: {launch.form}"] * bool(launch.form)
-    lines.append(f"Unit: {team} with {launch.scratch} bytes of scratch{cluster}")
+    lines += [f"Runs: {launch.form}"] * bool(launch.form)
+    lines.append(f"Unit: {team}{cluster}")
     configs = {name: value for name, value in launch.constants.items() if _members(value)}
     lines += (f"{name}: {_shown(config)}" for name, config in configs.items())
     if others := _assignments({n: v for n, v in launch.constants.items() if n not in configs}):

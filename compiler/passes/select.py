@@ -124,7 +124,7 @@ def _region_choice(region: Region) -> Choice:
     call = region.summary()
     if not any(instruction.name in _HEAVY for instruction in region.instructions):
         return Choice(call, GENERATED, GENERATED)
-    advice = "serve only products with a static [N, K] weight, and ops.paged_attention"
+    advice = "serve only GEMMs with a static [N, K] weight, and ops.paged_attention"
     return Choice(call, GENERATED, GENERATED, passed_over=(("microkernels", advice),), slow=True)
 
 

@@ -29,7 +29,7 @@ class BoundPlan(NamedTuple):
 
 
 def bind(signature: Signature, fixed: Mapping[str, int], sms: int) -> BoundPlan:
-    """Steps with nothing to do, such as the forms of a kernel for other sizes, are dropped."""
+    """Steps with nothing to do, such as a GEMM's kernels for other M buckets, are dropped."""
     plan = signature.plan
     assert plan is not None
     names = (*signature.moving, "status", "scratch")
