@@ -23,7 +23,7 @@ from kernmill.runtime.artifact import manifest
 from kernmill.runtime.artifact.archive import Artifact
 from kernmill.runtime.artifact.manifest import SMS, Manifest, Signature
 from kernmill.runtime.executors.vm import function_name
-from kernmill.targets import Target, portable, toolchain
+from kernmill.targets import Target, spirv, toolchain
 from kernmill.templates import listing
 from kernmill.templates.kernel import Call
 from kernmill.templates.render import Site, environment, fault_code, fault_messages
@@ -110,7 +110,7 @@ class _Module:
     functions: list[dict[str, object]] = field(default_factory=list)
 
     def add(self, selection: Selection) -> None:
-        is_spirv = self.target.device in portable.DEVICES
+        is_spirv = self.target.device in spirv.DEVICES
         written, described = (self._generated if is_spirv else self._with_kernels)(selection)
         self.signatures[selection.graph.name] = described
         last = signature.thread_inputs(self.target)

@@ -15,9 +15,9 @@ from kernmill.runtime.drivers import cuda, devices
 from kernmill.runtime.dtypes import DTYPES
 from kernmill.runtime.executors.iree_cpu import CpuExecutor
 from kernmill.runtime.executors.iree_gpu import IreeGpuExecutor
-from kernmill.runtime.executors.iree_spirv import PortableCall, PortableExecutor
+from kernmill.runtime.executors.iree_spirv import SpirvCall, SpirvExecutor
 from kernmill.runtime.executors.stream import StreamExecutor
-from kernmill.targets import portable
+from kernmill.targets import spirv
 
 
 class Executor(Protocol):
@@ -28,7 +28,7 @@ def obstacle(manifest: Manifest, device: str) -> str | None:
     """Why a device cannot run an artifact, if it cannot. IREE would find out by SIGILL."""
     if manifest.device != devices.kind(device):
         return f"{manifest.target} is for device {manifest.device!r}"
-    if manifest.device in portable.DEVICES:
+    if manifest.device in spirv.DEVICES:
         return None
     if missing := sorted(set(manifest.features) - devices.features(device)):
         return f"{manifest.target} needs {', '.join(missing)}"
@@ -64,14 +64,14 @@ class Program:
         self.artifact, self.device, self._iree_driver = artifact, device, iree_driver
         self._executors: dict[tuple[str, bool], Executor] = {}
         status.FAULTS.update(artifact.manifest.faults)
-        self._is_portable = artifact.manifest.device in portable.DEVICES
-        if device == "cpu" or self._is_portable:
+        self._is_spirv = artifact.manifest.device in spirv.DEVICES
+        if device == "cpu" or self._is_spirv:
             self._executor(device, on_stream=False)
 
     def check(self, entry: str, values: Sequence[Any]) -> Caller:
         signature = self.artifact.manifest.entries[entry]
         choices.warn_of_slow(signature.choices)
-        kind = PortableCall if self._is_portable else Call
+        kind = SpirvCall if self._is_spirv else Call
         call = kind(entry, signature, values, self.device, partial(self._prepare, entry))
         if self.device.startswith("cuda"):
             _note_odd_rows(entry, signature, values)
@@ -89,8 +89,8 @@ class Program:
                 raise ArtifactError(f"device {device} cannot run this artifact: {reason}")
             if device == "cpu":
                 executor = CpuExecutor(self.artifact)
-            elif self._is_portable:
-                executor = PortableExecutor(self.artifact, device)
+            elif self._is_spirv:
+                executor = SpirvExecutor(self.artifact, device)
             else:
                 kind = StreamExecutor if on_stream else IreeGpuExecutor
                 executor = kind(self.artifact, devices.gpu(device))

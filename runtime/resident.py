@@ -14,7 +14,7 @@ from kernmill.errors import ArgumentError, UnsupportedError
 from kernmill.runtime.call import arrays
 from kernmill.runtime.call.arrays import Facts, Shape
 from kernmill.runtime.dtypes import DTYPES
-from kernmill.targets import portable
+from kernmill.targets import spirv
 
 MAX_BYTES = 2**31 - 1  # SPIR-V's offsets have 32 bits.
 _LOCAL, _DEFAULT = int(rt.MemoryType.DEVICE_LOCAL), int(rt.BufferUsage.DEFAULT)
@@ -68,7 +68,7 @@ def _is_software(name: str) -> bool:
 def canonical(device: object) -> str | None:
     """As "vulkan:N" or "metal:N". None for any other kind of device."""
     kind, colon, number = str(device).partition(":")
-    if kind not in portable.DEVICES:
+    if kind not in spirv.DEVICES:
         return None
     if colon and not number.isdecimal():
         raise ArgumentError(f"device: expected {kind} or {kind}:N, got {device!r}")

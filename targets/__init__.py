@@ -1,12 +1,12 @@
 """The machines that kernmill builds for, as data."""
 
 from kernmill.errors import SpecError, UnsupportedError, _unknown
-from kernmill.targets import amd, arm, nvidia, portable, riscv, x86
+from kernmill.targets import amd, arm, nvidia, riscv, spirv, x86
 from kernmill.targets.target import Target as Target
 
 TARGETS = {
     target.name: target
-    for family in (x86, arm, riscv, nvidia, amd, portable)
+    for family in (x86, arm, riscv, nvidia, amd, spirv)
     for target in family.TARGETS
 }
 

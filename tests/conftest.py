@@ -23,7 +23,7 @@ if not toolchain.version("torch-mlir"):
         "targets/test_emulator_layouts.py",
     ]
     collect_ignore += ["targets/test_gpu_runtime.py", "targets/test_planted.py"]
-    collect_ignore += ["targets/test_portable.py"]
+    collect_ignore += ["targets/test_spirv.py"]
 
 # Otherwise torch only warns, unless the variable CI is set.
 torch._functorch.config.error_on_custom_op_aliasing = True

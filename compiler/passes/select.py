@@ -10,7 +10,7 @@ from kernmill.compiler.passes.aten import decompose
 from kernmill.compiler.specs import OPS
 from kernmill.errors import SpecError, UnsupportedError, _unknown
 from kernmill.runtime.artifact.manifest import Choice
-from kernmill.targets import Target, portable
+from kernmill.targets import Target, spirv
 from kernmill.templates import KERNELS
 from kernmill.templates.kernel import Call, Kernel
 from kernmill.templates.operands import Packed, Real, View, temporary
@@ -33,7 +33,7 @@ def select(graph: Graph, target: Target) -> Selection:
     steps: list[Call | Region] = []
     choices: list[Choice | None] = []
     for step in graph.steps:
-        if target.device in portable.DEVICES:
+        if target.device in spirv.DEVICES:
             steps.append(step)
             choices.append(_spirv_choice(step, graph, target))
         elif isinstance(step, Region):

@@ -13,7 +13,7 @@ from kernmill.errors import Error
 from kernmill.runtime.artifact.archive import read_library
 from kernmill.runtime.artifact.manifest import FORMAT, Choice, ConstantParameter, Parameter
 from kernmill.runtime.drivers import cuda, devices
-from kernmill.targets import REFUSED, TARGETS, Target, host, portable, toolchain
+from kernmill.targets import REFUSED, TARGETS, Target, host, spirv, toolchain
 
 
 class Report(NamedTuple):
@@ -159,7 +159,7 @@ def doctor() -> Report:
         problems += filter(None, [cuda.outdated(versions)])
     except Error:
         driver = "none"
-    adapters = {kind: found for kind in portable.DEVICES if (found := _adapter(kind))}
+    adapters = {kind: found for kind in spirv.DEVICES if (found := _adapter(kind))}
     data = {
         "kernmill": kernmill.__version__,
         "python": platform.python_version(),
@@ -192,7 +192,7 @@ def _runs_here(target: Target) -> bool:
     """Whether every artifact for it does. An older chip's may need too much shared memory."""
     if target.device == "cpu":
         return host.cpu_features().issuperset(target.features)
-    if target.device in portable.DEVICES:
+    if target.device in spirv.DEVICES:
         return _adapter(target.device) is not None
     return any(
         devices.features(name).issuperset(target.features)

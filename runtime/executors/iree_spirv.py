@@ -19,7 +19,7 @@ from kernmill.runtime.executors import vm
 from kernmill.runtime.weights import layouts
 
 
-class PortableCall(Call):
+class SpirvCall(Call):
     """Its tensors may be on the host as well. Results go where the first one is."""
 
     _first: tuple[arrays.Family, str] | None = None
@@ -56,7 +56,7 @@ class PortableCall(Call):
         return self._first or (arrays.NUMPY, "cpu")
 
 
-class PortableExecutor:
+class SpirvExecutor:
     def __init__(self, artifact: Artifact, device: str) -> None:
         self._artifact, self._adapter = artifact, resident.adapter(device)
         migrated = replace(artifact, data=shaders.migrated(artifact.data))

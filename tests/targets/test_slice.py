@@ -7,10 +7,10 @@ import pytest
 from kernmill._conformance import cases, cell
 from kernmill._conformance.runner import runner_for
 from kernmill._conformance.slice import SLICE
-from kernmill.targets import TARGETS, portable
+from kernmill.targets import TARGETS, spirv
 
 pytestmark = pytest.mark.targets
-LEADING = ("x86-amx", "arm-i8mm", "cuda-sm80", "hip-gfx942", "hip-gfx1201", *portable.DEVICES)
+LEADING = ("x86-amx", "arm-i8mm", "cuda-sm80", "hip-gfx942", "hip-gfx1201", *spirv.DEVICES)
 
 
 def _cells():
@@ -23,7 +23,7 @@ def _cells():
 def test_cell(name, label):
     target, case = TARGETS[name], cases.BY_NAME[SLICE[label]]
     found, runner = cell.prove(cell.Cell(name, case.op, str(case))), runner_for(target)
-    if name in portable.DEVICES and label == "w8a8":
+    if name in spirv.DEVICES and label == "w8a8":
         assert found.status == "unsupported" and "only microkernels" in found.reason
     elif name == "metal" and isinstance(runner, str):
         assert (found.status, found.reason) == ("built", runner)
@@ -31,7 +31,7 @@ def test_cell(name, label):
         assert found.status == "built" and "wgmma" in found.reason
     else:
         assert found.status in ("ran", "emulated"), found.reason
-    if name not in portable.DEVICES and target.isa != "generic":
+    if name not in spirv.DEVICES and target.isa != "generic":
         assert all("(tuned)" in kernel for kernel in found.kernels)
         assert not found.unchecked
         if label == "w8a8" and (target.device != "cpu" or target.dot_products):

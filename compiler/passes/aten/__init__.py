@@ -31,7 +31,7 @@ from kernmill.compiler.passes.aten import (  # noqa: F401  (They add their rules
 from kernmill.compiler.passes.aten.recorder import Recorder
 from kernmill.errors import Error, UnsupportedError
 from kernmill.runtime.artifact.manifest import Check
-from kernmill.targets import Target, portable
+from kernmill.targets import Target, spirv
 from kernmill.templates.kernel import Call
 from kernmill.templates.operands import Storage, View
 
@@ -73,7 +73,7 @@ def decompose(graph: Graph, target: Target) -> Graph:
         if (body := step.body()) not in known:
             known[body] = isolated(_decompose, step, target.device)
             checks += known[body].checks
-        if target.device in portable.DEVICES and len(known[body].steps) > 1:
+        if target.device in spirv.DEVICES and len(known[body].steps) > 1:
             raise UnsupportedError(
                 f"{step.summary()} needs a microkernel, and {target.name} has none"
             )

@@ -17,7 +17,7 @@ from kernmill.compiler.graph import Output, Ref, Region
 from kernmill.compiler.passes.aten import table
 from kernmill.compiler.passes.aten.table import Refused, aten, is_empty
 from kernmill.runtime.dtypes import DTYPES, TensorType, short_name
-from kernmill.targets import portable
+from kernmill.targets import spirv
 from kernmill.templates.kernel import Call
 from kernmill.templates.operands import Storage, View, temporary
 
@@ -55,7 +55,7 @@ class Recorder(TorchDispatchMode):
     def __init__(self, shapes: Any, sizes: Sizes, device: str) -> None:
         super().__init__()
         self.device = device
-        self.wide = torch.float32 if device in portable.DEVICES else torch.float64
+        self.wide = torch.float32 if device in spirv.DEVICES else torch.float64
         self._shapes, self._sizes = shapes, sizes
         self._values: dict[Tensor, _Value] = {}
         self._aliases: dict[Tensor, _Alias] = {}

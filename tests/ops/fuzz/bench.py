@@ -40,7 +40,7 @@ class Bench:
             self._routes.append(memo.memoized(partial(eager._check, op)))  # As `kernmill.ops`.
         self._layout = TARGETS[artifact.manifest.target].weight_layout
         self._on_cpu = place not in ("cuda", "emulated", "vulkan")
-        self._is_portable = place == "vulkan"  # Where a size of 0 must leave nothing to do.
+        self._is_spirv = place == "vulkan"  # Where a size of 0 must leave nothing to do.
         monkeypatch.setenv("KERNMILL_JIT", "0")  # What needs another artifact is then refused.
         monkeypatch.setattr(iree_cpu._Workspace, "reserve", _reserve_fenced)
 
@@ -69,7 +69,7 @@ class Bench:
                 results = _unbundle(draw.random.choice(self._routes)(values))
                 km.check_errors()
         except km.Error as refusal:
-            is_a_limit = self._is_portable and "of at least 1, got 0" in str(refusal)
+            is_a_limit = self._is_spirv and "of at least 1, got 0" in str(refusal)
             assert draw.may_fail or is_a_limit, f"a sound call was refused: {refusal}"
             # Only a kernel's own report may follow a write.
             ran = traceback.extract_tb(refusal.__traceback__)[-1].name == "raise_fault"
