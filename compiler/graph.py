@@ -131,7 +131,7 @@ class Graph:
                 return f"{value.type} in {show(first) if with_layouts else first.storage.name}"
             if not isinstance(value, View):
                 return repr(value)
-            name = value.storage.name or names.setdefault(value.storage, f"t{len(names)}")
+            name = value.storage.name or names.setdefault(value.storage, f"%{len(names)}")
             return f"{name}: {value.type} strides {list(value.strides)} offset {value.offset}"
 
         lines = [f"{self.name}:", *(f"  {item}" for item in (*parameters, *self.checks))]

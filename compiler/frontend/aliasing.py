@@ -23,7 +23,8 @@ aten = torch.ops.aten
 _COMPACTS = (aten.contiguous, aten.ravel)
 _RESHAPES = (aten.reshape, aten.reshape_as, aten.flatten)
 _BY_STRIDES = (aten.as_strided, aten.as_strided_, aten.as_strided_copy, aten.as_strided_scatter)
-_KEEP_ORDER = (aten._to_copy, aten.cat, aten.dropout, aten.flip, aten.gelu, aten.sort, aten.where)
+_KEEP_ORDER = (aten._to_copy, aten.cat, aten.flip, aten.gelu, aten.sort, aten.where)
+_DROPOUTS = torch.dropout, torch.nn.functional.dropout
 RELABELS = Tensor.squeeze_, Tensor.unsqueeze_, Tensor.t_, Tensor.transpose_
 
 
@@ -40,6 +41,8 @@ class Strides(TorchFunctionMode):
         kwargs = kwargs or {}
         if func in RELABELS and id(args[0]) in self._arguments:
             raise UnsupportedError("a compiled function cannot reshape an argument in place")
+        if func in _DROPOUTS and _drops_nothing(args, kwargs):  # The tracer would make a copy.
+            return args[0] if args else kwargs["input"]
         is_plain = len(args) == 1 and not kwargs
         if is_plain and id(args[0]) in self._strided:
             if func is Tensor.is_contiguous:
@@ -58,6 +61,12 @@ class Strides(TorchFunctionMode):
     def _name(self, tensor: Tensor) -> str | None:
         with torch._C.DisableTorchFunction():
             return self._names.get(memory(tensor))
+
+
+def _drops_nothing(args: Any, kwargs: Any) -> bool:
+    given = dict(zip(("input", "p", "train"), args, strict=False)) | kwargs
+    is_active = given.get("train", given.get("training"))
+    return isinstance(p := given["p"], int | float) and 0 <= p <= 1 and not (p and is_active)
 
 
 def note_strides(

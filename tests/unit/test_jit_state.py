@@ -229,6 +229,11 @@ def test_closures_and_other_ambient_values_are_followed(monkeypatch):
         assert torch.equal(compiled(X), X * factor)
 
 
+def test_an_arguments_name_is_not_taken_for_a_temporarys():
+    first, second = km.jit(lambda t0: torch.empty_like(t0)), km.jit(lambda t0: t0)
+    assert first(X) is not X and second(X) is X
+
+
 def test_equal_constants_of_other_types_differ():
     ids, holder = torch.arange(3), Fields(None)
     by_field = km.jit(lambda x: x + holder.value)
