@@ -7,6 +7,7 @@ equal kernels share one object whatever they serve, and a build does not wait fo
 import hashlib
 import json
 import re
+import shutil
 import struct
 import subprocess
 import textwrap
@@ -111,12 +112,10 @@ def _marking() -> jinja2.Environment:
 
 @cache
 def _formatted(source: str) -> str:
-    try:
-        from clang_format import get_executable
-    except ImportError:
+    if not shutil.which("clang-format"):
         warnings.warn("kernels are not formatted: clang-format is not installed", stacklevel=1)
         return source
-    command = get_executable("clang-format"), f"--style={json.dumps(_STYLE)}"
+    command = "clang-format", f"--style={json.dumps(_STYLE)}"
     source = source.replace("UNROLL for ", "for /*UN*/ ")  # Or it would not see a loop.
     formatted = subprocess.check_output(command, input=source, encoding="utf-8")
     return formatted.replace("for /*UN*/ ", "UNROLL for ")
