@@ -1,6 +1,5 @@
 """Checks of the adapters' arguments, and errors that name them."""
 
-import functools
 import inspect
 import numbers
 import traceback
@@ -23,27 +22,16 @@ _KINDS: dict[Any, tuple[Any, str]] = {
 }
 
 
-def explained(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-    """The function, with errors that are kernmill's and begin with its name.
+def explain(why: Exception, name: str, function: Any, args: Any, kwargs: Any) -> None:
+    """Raise an adapter's error as one of kernmill's that begins with its name, if it can be one.
 
     The ops check their arguments, but an adapter first takes views of its own, and trips if they
     are of another type or rank. Looking for the cause only then costs a good call nothing.
     """
-
-    @functools.wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        try:
-            return function(*args, **kwargs)
-        except Error as why:
-            raise type(why)(f"{name}: {str(why).removeprefix(f'{name}: ')}") from why.__cause__
-        except Exception as why:
-            if cause := _cause(why, function, args, kwargs):
-                raise ArgumentError(f"{name}: {cause}") from why
-            raise
-
-    named: Any = call
-    named.__code__ = named.__code__.replace(co_name=name)  # torch.compile counts graphs by code.
-    return call
+    if isinstance(why, Error):
+        raise type(why)(f"{name}: {str(why).removeprefix(f'{name}: ')}") from why.__cause__
+    if cause := _cause(why, function, args, kwargs):
+        raise ArgumentError(f"{name}: {cause}") from why
 
 
 def _cause(why: Exception, function: Callable[..., Any], args: Any, kwargs: Any) -> str | None:

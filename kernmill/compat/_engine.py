@@ -1,5 +1,6 @@
 """An engine's adapters: what they are called, what they run on, and their place in `torch.ops`."""
 
+import functools
 import importlib
 import importlib.metadata
 import importlib.util
@@ -11,8 +12,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import torch
+from torch.autograd import forward_ad
+from torch.utils._pytree import tree_leaves
 
-from kernmill.compat._arguments import explained
+from kernmill.compat._arguments import explain
 from kernmill.runtime.call import gradients
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -95,7 +98,7 @@ class Engine:
         """All adapters by name, from the modules of the engine's package."""
         for module in pkgutil.iter_modules(importlib.import_module(self._package).__path__):
             importlib.import_module(f"{self._package}.{module.name}")
-        return {name: explained(name, own.function) for name, own in self.adapters.items()}
+        return {name: _guarded(name, own) for name, own in self.adapters.items()}
 
     def register(self) -> list[str]:
         if not self._libraries and (conflict := self._upstream.conflict()):
@@ -115,6 +118,45 @@ class Engine:
         return sorted(self._libraries)
 
 
+def _guarded(name: str, adapter: Adapter) -> Callable[..., Any]:
+    """The function that users call. Its errors begin with its name, and it has no gradient."""
+    function, parameters = adapter.function, list(inspect.signature(adapter.function).parameters)
+    # These two kinds return what they have written.
+    writes = () if adapter.composite or "inplace" in parameters else adapter.writes
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            results = function(*args, **kwargs)
+        except Exception as why:
+            explain(why, name, function, args, kwargs)
+            raise
+        if (torch.is_grad_enabled() and _may_track(args, kwargs)) or forward_ad._current_level >= 0:
+            given = dict(zip(parameters, args, strict=False)) | kwargs
+            made = results, [given.get(written) for written in writes]
+            _refuse_gradients(name, _tensors(given), _tensors(made))
+        return results
+
+    named: Any = call
+    named.__code__ = named.__code__.replace(co_name=name)  # torch.compile counts graphs by code.
+    return call
+
+
+def _may_track(args: Any, kwargs: Any) -> bool:
+    return torch.compiler.is_dynamo_compiling() or torch._C._any_requires_grad(*args, **kwargs)
+
+
+def _tensors(values: Any) -> list[torch.Tensor]:
+    return [value for value in tree_leaves(values) if isinstance(value, torch.Tensor)]
+
+
+@torch.compiler.allow_in_graph
+def _refuse_gradients(name: str, given: list[torch.Tensor], made: list[torch.Tensor]) -> None:
+    """The ops do this too, but see no history behind a view as bytes or a repacked weight."""
+    gradients.refuse_tangents(name, given)
+    gradients.refuse_backward(name, given, made, ())
+
+
 def _schema(adapter: Adapter, keywords: dict[str, str], writes: tuple[str, ...]) -> str:
     schema = adapter.schema or torch.library.infer_schema(adapter.function, mutates_args=writes)
     return re.sub(r"(?<= )\w+(?=[,)=])", lambda word: keywords.get(word[0], word[0]), schema)
@@ -123,7 +165,7 @@ def _schema(adapter: Adapter, keywords: dict[str, str], writes: tuple[str, ...])
 def _define(
     library: torch.library.Library, name: str, adapter: Adapter, keywords: dict[str, str]
 ) -> None:
-    function, schema = explained(name, adapter.function), _schema(adapter, keywords, adapter.writes)
+    function, schema = _guarded(name, adapter), _schema(adapter, keywords, adapter.writes)
     fake = adapter.fake or (_nothing if schema.endswith("-> ()") else adapter.function)
     parameters, whole = list(inspect.signature(adapter.function).parameters), function
     # A custom op's results may not alias. So such a result is made outside, where torch sees it.

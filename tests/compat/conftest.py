@@ -1,7 +1,8 @@
 """Runs adapters on either device, and tries more with the calls that these tests make.
 
 The first good call of each adapter also goes through `torch.library.opcheck`, and the first with
-each set of types is mutated. Their artifacts are there already, so that costs little.
+each set of types is mutated and differentiated. Their artifacts are there already, so that costs
+little.
 """
 
 import copy
@@ -87,6 +88,19 @@ def _opcheck(name, adapter, args):
     torch.library.opcheck(op, args, test_utils=checks)
 
 
+def _check_backward(function, writes, args):
+    """From whatever float a call made or changed, the way back to any float argument raises."""
+    for number in (n for n, t in enumerate(tensors_in(args)) if t.is_floating_point()):
+        given = inspect.signature(function).bind(*copy.deepcopy(args)).arguments
+        if given.get("inplace") is False or function.__name__ == "rotary_embedding_cpu":
+            writes = ()  # It returns what it has changed.
+        source = tensors_in(given)[number].requires_grad_()
+        made = tensors_in((function(*given.values()), [given[name] for name in writes]))
+        for result in (tensor for tensor in made if tensor.is_floating_point()):
+            with pytest.raises(km.UnsupportedError, match="has no gradient"):
+                torch.autograd.grad(result, source, torch.ones_like(result), retain_graph=True)
+
+
 def _watched(name, adapter, function, config):
     mutated, opchecked = set(), any(word in name for word in _NO_OPCHECK)
 
@@ -107,6 +121,7 @@ def _watched(name, adapter, function, config):
                 mutated.add(types)
                 seeds = range(first := config.getoption("seed"), first + config.getoption("draws"))
                 check_mutations(name, function, adapter.writes, before, seeds)
+                _check_backward(function, adapter.writes, before)
             # NaN equals nothing, and the schemas do not show that a result is an argument.
             odd = (r.isnan().any() or any(r is t for t in tensors) for r in tensors_in(results))
             if not (opchecked or any(odd)):

@@ -34,6 +34,16 @@ def by_an_adapter(x):
     return out
 
 
+def as_bytes(x):
+    vllm.shuffle_rows(torch.rms_norm(x, (8,)), torch.arange(2).int(), out := torch.zeros(2, 8))
+    return out
+
+
+def directly(x):
+    vllm.rms_norm(out := torch.zeros(2, 8), x, ONES, 1e-6)
+    return out
+
+
 def registered(x):
     return torch.ops.kernmill.rms_norm(x, ONES)
 
@@ -50,6 +60,9 @@ ROUTES = {
     "torch.ops": registered,
     "torch.ops out": registered_out,
     "adapter": by_an_adapter,
+    "bytes": as_bytes,
+    "aot bytes": torch.compile(as_bytes, backend="aot_eager", fullgraph=True),
+    "backend adapter": torch.compile(directly, backend="kernmill", fullgraph=True),
     "jit": km.jit(norm),
     "backend": torch.compile(norm, backend="kernmill"),
     "aot": torch.compile(registered, backend="aot_eager"),
@@ -117,7 +130,7 @@ def test_torch_notices_that_a_tensor_it_saved_was_overwritten():
         loss.backward()
 
 
-@pytest.mark.parametrize("route", ["op", "torch.ops", "jit", "backend"])
+@pytest.mark.parametrize("route", ["op", "torch.ops", "bytes", "jit", "backend"])
 def test_forward_mode_and_transforms_raise(route):
     x, function = torch.randn(2, 8), ROUTES[route]
     expected = function(x)
