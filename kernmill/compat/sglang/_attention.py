@@ -50,7 +50,8 @@ def decode_attention_cpu(
     found: dict[str, Any] = {"v_cache": values}
     if _is_start_of(values, keys):
         found = {"value_size": values.shape[3]}
-        ops.write_kv(*key.chunk(2, -1), *keys.chunk(2, -1), loc)
+        (k, v), (k_half, v_half) = key.chunk(2, -1), keys.chunk(2, -1)
+        ops.write_kv(k, v, k_half, v_half, loc)
     else:
         ops.write_kv(key, value, keys, values, loc)
     found |= {"block_table": req_to_token, "table_rows": req_pool_indices}

@@ -1,5 +1,7 @@
 """vLLM's attention."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -169,7 +171,7 @@ def mla_decode_kvcache(
     seq_lens: Tensor,
 ) -> None:
     keys = with_axes("kv_cache", kv_cache, "blocks", "block_size", "size").unsqueeze(2)
-    options = {"value_size": out.shape[-1], "scale": scale, "out": out}
+    options: dict[str, Any] = {"value_size": out.shape[-1], "scale": scale, "out": out}
     ops.paged_attention(query, keys, None, block_tables, seq_lens, **options)
 
 

@@ -1,6 +1,7 @@
 """The experts' layers."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -120,16 +121,17 @@ def dynamic_4bit_int_moe(
     apply_router_weight_on_input: bool,
     activation_kind: int,
 ) -> Tensor:
-    weights = (
+    w13, w2 = (
         _int4_weight(flat, topk_ids, n, k, group_size if group_size > 0 else k)
         for flat, n, k in ((w13_packed, I2, H), (w2_packed, H, I))
     )
-    options = {"activation": "swigluoai" if activation_kind == 1 else "silu", "act_quant": "int8"}
+    activation = "swigluoai" if activation_kind == 1 else "silu"
+    experts = partial(ops.fused_experts, activation=activation, act_quant="int8")
     if not apply_router_weight_on_input:
-        return ops.fused_experts(x, *weights, topk_weights, topk_ids, **options)
+        return experts(x, w13, w2, topk_weights, topk_ids)
     rows = x.new_empty(*topk_ids.shape, H)  # Each choice is a token of its own.
     for j in range(topk_ids.shape[1]):
         ops.sum_experts(x[:, None], topk_weights[:, j, None], out=rows[:, j])
     flat, ids = rows.flatten(0, 1), topk_ids.reshape(-1, 1)
-    ops.fused_experts(flat, *weights, x.new_ones(ids.shape), ids, **options, out=flat)
+    experts(flat, w13, w2, x.new_ones(ids.shape), ids, out=flat)
     return ops.sum_experts(rows)
