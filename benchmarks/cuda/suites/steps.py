@@ -44,7 +44,8 @@ def _model(name: str, kind: str, device: str) -> Model:
     for key in ("norm", "layers.0.input_layernorm", "layers.0.post_attention_layernorm"):
         tensors[key] = torch.ones(hidden, **new)
     named = {f"model.{key}.weight": tensor for key, tensor in tensors.items()}
-    rotary = SimpleNamespace(inv_freq=5e5 ** -torch.arange(0, 1, 2 / size), attention_scaling=1)
+    frequencies = 5e5 ** -torch.arange(0, 1, 2 / size)
+    rotary = SimpleNamespace(original_inv_freq=frequencies, attention_scaling=1)
     source = Source(config, torch.bfloat16, named, rotary, {})
     model = Model(source, device) if kind == "bf16" else Model(source, device, kind, group=128)
     model.layers = [copy.deepcopy(model.layers[0]) for _ in range(layers)]
