@@ -99,6 +99,7 @@ def _race(args: argparse.Namespace, settings: Settings, chosen: list[Case]) -> d
     tasks: list[workers.Task] = [partial(measure, settings, *run) for run in runs]
 
     results: dict[str, Any] = {"commit": _commit(), "torch": torch.__version__, "rows": {}}
+    results |= {"rounds": args.rounds, "seed": args.seed, "mma_sync": args.mma_sync}
     done = {}
     print(report.table(report.ROW_HEADER, ()), flush=True)
     for number, result in workers.run(tasks, list(groups.values()), args.jobs):

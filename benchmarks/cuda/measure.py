@@ -1,25 +1,18 @@
-"""Measures one case. Any number of processes may prepare at once, but one that times is alone."""
+"""Measures one case."""
 
-import fcntl
-import os
 import re
 import signal
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cache
-from pathlib import Path
 from typing import Any
 
 import torch
 
 import kernmill as km
-from benchmarks.cuda import peers, timing
+from benchmarks.cuda import peers, timing, turns
 from benchmarks.cuda.cases import Case
 from benchmarks.cuda.partition import stream_on
-
-_LOCK = Path(tempfile.gettempdir(), f"kernmill-benchmark-{os.getuid()}.lock")
 
 
 @dataclass(frozen=True)
@@ -31,26 +24,20 @@ class Settings:
 
 
 @contextmanager
-def _gpu(lock: int, limit: int) -> Iterator[None]:
+def _on_gpu(sms: int | None, limit: int) -> Iterator[None]:
     """SIGALRM ends the process, even if it waits for a kernel that never returns."""
-    with _LOCK.open("w") as file:
-        fcntl.flock(file, lock)
-        signal.alarm(limit)
-        try:
+    signal.alarm(limit)
+    try:
+        with torch.cuda.stream(stream_on(sms)), torch.no_grad():
             yield
-            torch.cuda.synchronize()
-        finally:
-            signal.alarm(0)
-
-
-@cache
-def _stream(sms: int | None) -> torch.cuda.Stream:
-    return stream_on(sms) if sms else torch.cuda.Stream()
+        torch.cuda.synchronize()
+    finally:
+        signal.alarm(0)
 
 
 def measure(settings: Settings, case: Case, sms: int | None) -> dict[str, Any]:
     libraries = peers.describe() if settings.with_peers else {}  # Others may time during imports.
-    with _gpu(fcntl.LOCK_SH, settings.limit), torch.cuda.stream(_stream(sms)), torch.no_grad():
+    with turns.preparing(), _on_gpu(sms, settings.limit):
         torch.cuda.empty_cache()
         torch.manual_seed(0)
         row = case.build("cuda")
@@ -59,8 +46,8 @@ def measure(settings: Settings, case: Case, sms: int | None) -> dict[str, Any]:
         entrants, failures = timing.prepare(replace(row, contenders=chosen))
         km.check_errors()
     if settings.rounds:
-        with _gpu(fcntl.LOCK_EX, settings.limit), torch.cuda.stream(_stream(sms)):
-            timing.take_turns(list(entrants.values()), settings.rounds)
+        with turns.timing(), _on_gpu(sms, settings.limit):
+            timing.run_rounds(list(entrants.values()), settings.rounds)
     results = {name: entrant.result() for name, entrant in entrants.items()}
     results |= {name: {"failed": why} for name, why in failures.items()}
     return {

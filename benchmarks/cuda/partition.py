@@ -16,12 +16,12 @@ def _value(returned: tuple[Any, ...]) -> Any:
 
 
 @cache
-def stream_on(sms: int) -> torch.cuda.Stream:
+def stream_on(sms: int | None) -> torch.cuda.Stream:
     """It belongs to a green context. The partition keeps all of the card's L2 and bandwidth."""
     from cuda.bindings import driver
 
     number = torch.cuda.current_device()
-    if sms == torch.cuda.get_device_properties(number).multi_processor_count:
+    if sms in (None, torch.cuda.get_device_properties(number).multi_processor_count):
         return torch.cuda.Stream()
     device, kind = driver.CUdevice(number), driver.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM
     whole = _value(driver.cuDeviceGetDevResource(device, kind))

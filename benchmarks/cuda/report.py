@@ -47,7 +47,8 @@ def faults(entry: Entry) -> dict[str, str]:
     found = {}
     for name, result in entry.get("contenders", {OURS: entry}).items():
         if "failed" in result:
-            found[name] = f"FAILED ({result['failed'].strip().splitlines()[-1][:120]})"
+            raised = re.findall(r"(?m)^[\w.]+: .*", result["failed"])  # A traceback's last lines.
+            found[name] = f"FAILED ({(raised or [result['failed']])[-1][:120]})"
         elif not result["error"] < TOLERANCE:
             found[name] = f"WRONG (error {result['error']:.2g})"
     return found
@@ -151,12 +152,16 @@ def caveats(results: dict[str, Any]) -> str:
     return "\n".join(f"- {line}" for line in lines)
 
 
-def summary(results: dict[str, Any]) -> str:
-    versions = "".join(f", {peer} ({v})" for peer, v in results.get("peers", {}).items())
+def origin(results: dict[str, Any]) -> str:
+    versions = dict.fromkeys((f"torch {results['torch']}", *results.get("peers", {}).values()))
     gpu = results.get("gpu", "no GPU")
-    origin = f"Commit {results['commit']} on {gpu}: torch {results['torch']}{versions}."
+    return f"Commit {results['commit']} on {gpu}, with {', '.join(versions)}."
+
+
+def summary(results: dict[str, Any]) -> str:
     rows = results["rows"]
-    return "\n\n".join(filter(None, (origin, families(rows), jumps(rows), caveats(results))))
+    parts = origin(results), families(rows), jumps(rows), caveats(results)
+    return "\n\n".join(filter(None, parts))
 
 
 def main() -> None:

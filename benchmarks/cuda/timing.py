@@ -83,7 +83,7 @@ def _enter(row: Row, make: Callable[[], Run], expected: Tensor) -> Entrant:
     return Entrant(error, graph, calls)
 
 
-def take_turns(entrants: list[Entrant], rounds: int) -> None:
+def run_rounds(entrants: list[Entrant], rounds: int) -> None:
     """The order changes from round to round, since each inherits the heat of the one before."""
     for turn in range(rounds if entrants else 0):
         first = turn // 2 % len(entrants)

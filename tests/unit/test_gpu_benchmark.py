@@ -1,8 +1,12 @@
 """The GPU benchmark, as far as it goes without a GPU."""
 
 import os
+import re
 import sys
+import tempfile
+import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,7 +15,7 @@ import torch
 
 sys.path.append(str(Path(__file__).parents[2]))
 
-from benchmarks.cuda import cases, report, workers
+from benchmarks.cuda import cases, report, turns, workers
 from benchmarks.cuda.problems import Attention, DeltaRule, Experts, Linear, Moe
 from benchmarks.cuda.rows import drawn, fixed, sweep
 
@@ -37,6 +41,13 @@ def test_every_row_builds():
         row = case.build("meta")
         assert "kernmill" in row.contenders
         assert 0 < row.rotated <= max(row.bytes, 1 << 27) and row.flops > 0, case.name
+
+
+def test_the_suites_build():
+    chosen = [
+        case for case in cases.of_suites() if not re.match("format (?!awq)|step.*8B", case.name)
+    ]
+    assert all("kernmill" in case.build("meta").contenders for case in chosen)
 
 
 @pytest.mark.parametrize(
@@ -95,6 +106,23 @@ def test_slowdowns_are_those_beyond_the_noise():
     before = {name: entry("GEMM", kernmill=100) for name in "abc"}
     after = {"a": entry("GEMM", kernmill=102), "b": entry("GEMM", kernmill=110)}
     assert report.slowdowns(before, after).splitlines()[4:] == ["| b | 100.0 | 110.0 | +10% |"]
+
+
+def test_whoever_times_has_the_gpu_alone(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    present, seen = [], []
+
+    def work(_):
+        for phase in (turns.preparing, turns.timing) * 5:
+            with phase():
+                present.append(phase)
+                time.sleep(0.002)
+                seen.append(present.copy())
+                present.remove(phase)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, range(4)))
+    assert [phases for phases in seen if turns.timing in phases] == [[turns.timing]] * 20
 
 
 @pytest.mark.filterwarnings("ignore:This process.*is multi-threaded")

@@ -1,6 +1,6 @@
 """The kernels that engines run. Each module here imports one library, and may therefore be missing.
 
-A module has `VERSION`, and `contenders(problem)`, which gives its ways to solve that problem.
+A module has its package's `VERSION`, and `contenders(problem)`: its ways to solve that problem.
 """
 
 import importlib

@@ -15,7 +15,7 @@ try:
 except ImportError:
     from vllm.third_party import deep_gemm
 
-VERSION = deep_gemm.__version__
+VERSION = f"DeepGEMM {deep_gemm.__version__}"
 deep_gemm.set_pdl(True)
 
 

@@ -8,7 +8,7 @@ from fla.ops.gated_delta_rule import chunk_gated_delta_rule, fused_recurrent_gat
 from benchmarks.cuda.problems import Contenders, DeltaRule, Problem
 from benchmarks.cuda.timing import Run
 
-VERSION = fla.__version__
+VERSION = f"FLA {fla.__version__}"
 
 
 def contenders(problem: Problem) -> Contenders:

@@ -10,7 +10,7 @@ from torch import Tensor
 from benchmarks.cuda.problems import Attention, Contenders, DeltaRule, Problem
 from benchmarks.cuda.timing import Run
 
-VERSION = flashinfer.__version__
+VERSION = f"FlashInfer {flashinfer.__version__}"
 
 
 def contenders(problem: Problem) -> Contenders:

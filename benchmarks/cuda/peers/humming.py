@@ -20,7 +20,7 @@ from benchmarks.cuda.problems.problem import BF16
 from benchmarks.cuda.problems.weights import GROUP, Matrix
 from benchmarks.cuda.timing import Run
 
-VERSION = humming.__version__
+VERSION = f"Humming {humming.__version__}"
 _FP8 = {"dtype": "float8e4m3", "group_size": GROUP}
 _SCHEMAS = {  # Of the weight, and of x.
     "int4": ({"dtype": "uint4", "group_size": GROUP}, None),

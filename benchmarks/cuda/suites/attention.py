@@ -1,9 +1,9 @@
-"""Engines' cache layouts beside the native one, MLA, and the ops that only move memory."""
+"""Engines' cache layouts beside the native one, and the ops that only move memory."""
 
 from collections.abc import Callable
 from functools import partial
 
-from benchmarks import kv_layouts, kv_writes
+from benchmarks import kv_writes
 from benchmarks.cuda.timing import Row
 from benchmarks.kv_layouts import Work, attention
 
@@ -15,11 +15,6 @@ _WORK: dict[str, Callable[[str], Work]] = {
     },
     "layout token pool, extend 4x1024 of 2048": partial(attention, "token pool", 4, 2048, 1024),
     "layout packed, prefill 4x2048": partial(attention, "packed", 4, 2048, 2048),
-    **{
-        f"mla {heads} heads {seqs}x{length}": partial(kv_layouts.mla, heads, seqs, length)
-        for heads in (16, 128)
-        for seqs, length in ((4, 8192), (128, 2048))
-    },
     **{f"cache write {kind}": partial(kv_writes.write, kind, 2048) for kind in kv_writes.LAYOUTS},
     **{
         f"cache write {kind}, 16384 tokens": partial(kv_writes.write, kind, 16384)

@@ -1,4 +1,4 @@
-"""The recurrent ops and the sum of experts."""
+"""The scan, the convolution and the sum of experts. The delta rule is in the race."""
 
 from collections.abc import Callable
 from functools import partial
@@ -14,4 +14,4 @@ def _row(make: Callable[[str], Work], device: str) -> Row:
     return Row(work.reference, {**contenders}, work.nbytes, work.operations)
 
 
-ROWS = {name: partial(_row, make) for name, make in WORKS.items()}
+ROWS = {name: partial(_row, make) for name, make in WORKS.items() if "delta" not in name}
