@@ -1,4 +1,4 @@
-"""A quantized weight as a definition sees it: runtime/weights/decoding.py's formula, as torch ops.
+"""A quantized weight as a definition sees it.
 
 Every step is a gather or a map that is used once. So all of them fuse into the product, and no
 decoded value is ever stored.
@@ -7,12 +7,14 @@ decoded value is ever stored.
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import cast
 
 import ml_dtypes
 import torch
 from torch import Tensor
 
 from kernmill.runtime.dtypes import WeightType
+from kernmill.runtime.weights.decoding import dequantized
 from kernmill.runtime.weights.formats import E4M3, Element
 
 
@@ -40,6 +42,8 @@ class Decoded:
         def entries(name: str) -> Tensor:
             """The part's entry for each column."""
             part, stored = parts[name], self.parts[name].flatten(0, 1)
+            if part.per == "row":
+                return stored.flatten()[rows]
             entry = torch.arange(weight.shape[-1]) // part.step
             if part.dtype not in ("u8", "fp8"):
                 return stored[rows, entry].float()
@@ -50,20 +54,8 @@ class Decoded:
         codes = entries("codes")
         if "high" in parts:
             codes = codes + entries("high") * (1 << weight.low_bits)
-        if weight.element.is_integer:
-            steps = codes - (
-                entries("zeros") + weight.zero_bias if "zeros" in parts else weight.zero
-            )
-        else:
-            steps = _floats(codes, weight.element)
-        scales = entries("scales").float()
-        if "super_scales" in parts:
-            scales = scales * entries("super_scales")
-        if "row_scales" in parts:
-            factors = self.parts["row_scales"].flatten()[rows]
-            scales = scales * factors.where(factors >= 0, 1) / (-factors).where(factors < 0, 1)
-        values = steps * scales
-        return values - entries("mins") * entries("super_mins") if "mins" in parts else values
+        elements = codes if weight.element.is_integer else _floats(codes, weight.element)
+        return cast(Tensor, dequantized(weight, elements, entries, torch.where))
 
 
 def _floats(codes: Tensor, element: Element) -> Tensor:

@@ -3,11 +3,13 @@
 import torch
 from torch import Tensor
 
+from kernmill.runtime.weights.formats import E2M1
+
 
 def fp4_values(pairs: Tensor) -> Tensor:
     """Rows of bytes as e2m1 numbers, the low half of each byte first."""
     codes = torch.stack((pairs & 15, pairs >> 4), -1).flatten(1).long()
-    return torch.tensor((0, 0.5, 1, 1.5, 2, 3, 4, 6))[codes & 7] * (1 - codes // 8 * 2)
+    return torch.tensor(E2M1.table)[codes]
 
 
 def unswizzled(tiles: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Launches the CPU's kernel: on vectors, and for many rows on a matrix unit if there is one."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 from kernmill.runtime.weights.layouts import PANEL
 from kernmill.targets import Target
@@ -20,21 +21,19 @@ _STREAMS = 4  # Memory is fastest when a core reads at least so many at once.
 def _launches(problem: Problem, target: Target) -> Iterator[Launch]:
     m, experts = problem.out.rows, problem.weight.shape[0] if problem.groups else 1
     has_matrices = configs.matrix_k(problem, target) > 0
-    tile = configs.choose_tile(problem, has_matrices)
+    config = configs.on_vectors(problem, target, configs.choose_tile(problem, has_matrices))
+    form = "integer dot products" if config.integers else "GEMV for a few rows, else GEMM"
+    gemv = replace(config, only_gemv=True)
     few: Size = 0
     if has_matrices:
-        gemv = configs.on_vectors(problem, target, tile, only_gemv=True)
         few = at_most(m, policy.cpu_vector_rows(gemv.gemv_m, experts, grouped=bool(problem.groups)))
         yield from _gemm(problem, target, gemv, few, "vector dot products for a few rows")
-        config, form = configs.on_matrices(problem, target, tile), "matrix products for many rows"
-    else:
-        config = configs.on_vectors(problem, target, tile)
-        form = "integer dot products" if config.integers else "GEMV for a few rows, else GEMM"
+        config, form = configs.on_matrices(problem, target, config), "matrix products for many rows"
+    elif target.isa == "avx2" and config.integers and problem.n > PANEL:
         # Memory limits this GEMV, and an NR block of one panel would not keep it busy.
-        if target.isa == "avx2" and config.integers and problem.n > PANEL:
-            gemv = configs.on_vectors(problem, target, tile, only_gemv=True, panels=_STREAMS)
-            few = at_most(m, max(experts // 4, 1))
-            yield from _gemm(problem, target, gemv, few, "vector dot products for one row")
+        gemv = replace(gemv, nr=min(_STREAMS * PANEL, round_up(problem.n, PANEL)))
+        few = at_most(m, max(experts // 4, 1))
+        yield from _gemm(problem, target, gemv, few, "vector dot products for one row")
     yield from _gemm(problem, target, config, 1 - few, form)
 
 

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from kernmill.runtime.weights.layouts import PANEL
@@ -31,7 +31,7 @@ class CpuConfig:
     l1_bytes: int  # For the block of the weight that stays in L1 while all the rows meet it.
     gemv_m: int  # Up to so many rows, the weight is multiplied in place.
     only_gemv: bool
-    matrix_k: int  # The columns of K that the matrix unit takes at once, or 0 on vectors.
+    matrix_k: int = 0  # The columns of K that the matrix unit takes at once, or 0 on vectors.
 
     @property
     def integers(self) -> bool:
@@ -92,13 +92,10 @@ def choose_tile(problem: Problem, on_matrices: bool) -> Tile:
     return tuning.choose(f"GEMM: {problem}", rule, others, tokens=512)
 
 
-def on_vectors(
-    problem: Problem, target: Target, tile: Tile, only_gemv: bool = False, panels: int = 1
-) -> CpuConfig:
-    """An NR block is four vectors with 32 registers and two with 16, or at least `panels`."""
+def on_vectors(problem: Problem, target: Target, tile: Tile) -> CpuConfig:
     decoder = _decoder(problem, target, on_matrices=False)
-    x = _x_dtype(problem, decoder, target)
-    widest = max(target.lanes * target.vector_registers // 8, panels * PANEL)
+    x, weight = _x_dtype(problem, decoder, target), decoder.weight if decoder else None
+    widest = max(target.lanes * target.vector_registers // 8, PANEL)  # 4 vectors of 32, or 2 of 16.
     return CpuConfig(
         decoder,
         x,
@@ -107,28 +104,17 @@ def on_vectors(
         mr=_mr(x, target),
         nr=min(widest, round_up(problem.n, PANEL)),
         l1_bytes=tile.kib << 10,
-        gemv_m=policy.cpu_gemv_rows(
-            target, decoder and decoder.weight, problem.act_quant == "int8"
-        ),
-        only_gemv=only_gemv or (problem.n <= PANEL and not decoder),
-        matrix_k=0,
+        gemv_m=policy.cpu_gemv_rows(target, weight, integers=problem.act_quant == "int8"),
+        only_gemv=problem.n <= PANEL and not decoder,
     )
 
 
-def on_matrices(problem: Problem, target: Target, tile: Tile) -> CpuConfig:
+def on_matrices(problem: Problem, target: Target, config: CpuConfig) -> CpuConfig:
+    """The counterpart of a config on vectors."""
     decoder = _decoder(problem, target, on_matrices=True)
-    return CpuConfig(
-        decoder,
-        "i8" if problem.act_quant else "bf16",
-        _padded_k(problem, decoder),
-        block_m=tile.rows,
-        mr=MATRIX_BLOCK,
-        nr=MATRIX_BLOCK * min(round_up(problem.n, PANEL) // MATRIX_BLOCK, 2),
-        l1_bytes=tile.kib << 10,
-        gemv_m=0,
-        only_gemv=False,
-        matrix_k=matrix_k(problem, target),
-    )
+    nr = MATRIX_BLOCK * min(round_up(problem.n, PANEL) // MATRIX_BLOCK, 2)
+    x, k = "i8" if config.integers else "bf16", matrix_k(problem, target)
+    return replace(config, decoder=decoder, x=x, nr=nr, matrix_k=k)
 
 
 def matrix_k(problem: Problem, target: Target) -> int:
