@@ -21,7 +21,6 @@ from kernmill.distributed import Communicator
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 DTYPES |= {str(dtype).removeprefix("torch."): dtype for dtype in DTYPES.values()}
-FORMATS = ("int4", "int8", "fp8", "nvfp4", "mxfp4", "mxfp8")
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -29,7 +28,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--model", default=DEFAULT_MODEL, help="an id, a folder or a GGUF file")
     parser.add_argument("--prompt", default="Explain in a paragraph why the sky is blue.")
     parser.add_argument("--dtype", choices=DTYPES, default="bf16")
-    parser.add_argument("--quantize", choices=FORMATS, help="for the dense linear weights")
+    parser.add_argument("--quantize", help="a format, such as int4, for the dense linear weights")
     parser.add_argument("--act-quant", choices=("int8", "fp8"), help="for their inputs too")
     parser.add_argument("--device", default="cpu", help="cpu or cuda")
     parser.add_argument("--tokens", type=int, default=64, help="the most to generate")

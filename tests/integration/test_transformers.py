@@ -12,7 +12,7 @@ from tiny_models import generate, pair, prompts, same
 from torch.testing import assert_close
 
 import kernmill as km
-from kernmill.integrations.transformers import _attention, _room, accelerate
+from kernmill.integrations.transformers import _attention, _quantized, _room, accelerate
 from kernmill.integrations.transformers._build import build
 from kernmill.targets import host
 
@@ -183,6 +183,15 @@ def dequantized(stock, fast):
         if isinstance(weight := getattr(module, "value", None), km.Weight):
             stock.get_parameter(name).copy_(weight.dequantize())
     return stock
+
+
+@pytest.mark.parametrize(
+    ("name", "group", "head"),
+    [("int3", 32, "int8"), ("iq4_nl", None, "int8"), ("fp8", None, "fp8")],
+)
+def test_a_narrow_format_gets_groups_and_a_head_of_8_bits(name, group, head):
+    rounding = _quantized.checked_rounding(name, None, None)
+    assert (rounding.group, rounding.for_head().format) == (group, head)
 
 
 def test_a_quantized_model_equals_the_stock_one_with_rounded_weights():

@@ -46,7 +46,8 @@ def accelerate(
     """Move a model's attention, linears, norms and experts onto kernmill, in place, for inference.
 
     `quantize` is a format of `km.quantize` for the matrices, `group` its group, by default 32 for
-    int4, and `act_quant` as for `ops.linear`. The report says what was replaced, and why not more.
+    integers below 8 bits, and `act_quant` as for `ops.linear`. The report says what was replaced,
+    and why not more.
     """
     if not isinstance(model, transformers.PreTrainedModel):
         raise ArgumentError(f"model: expected a model of transformers, got {type(model).__name__}")

@@ -9,8 +9,9 @@ import kernmill as km
 from kernmill import _cache, ops
 from kernmill.errors import ArgumentError, UnsupportedError
 from kernmill.runtime.weight import Weight
+from kernmill.runtime.weights.formats import FORMATS
 
-_INT4_GROUP = 32
+_NARROW_GROUP = 32
 
 
 class Rounding(NamedTuple):
@@ -26,8 +27,8 @@ class Rounding(NamedTuple):
         return self.format + groups + f", {self.act_quant} activations" * bool(self.act_quant)
 
     def for_head(self) -> "Rounding":
-        """The logits suffer most from 4 bits, so the head keeps 8."""
-        if not self.format.endswith("4"):
+        """The logits suffer most from few bits, so the head keeps 8."""
+        if FORMATS[self.format].element.bits >= 8:
             return self
         return Rounding("int8", None, "int8" if self.act_quant == "int8" else None)
 
@@ -39,7 +40,9 @@ def checked_rounding(
         if group is not None or act_quant is not None:
             raise ArgumentError("group and act_quant: expected None, since quantize is None")
         return None
-    group = _INT4_GROUP if group is None and format == "int4" else group
+    spec = FORMATS.get(format) if isinstance(format, str) else None
+    if group is None and spec and not spec.group and spec.element.bits < 8:
+        group = _NARROW_GROUP
     rounding, trial = Rounding(format, group, act_quant), torch.empty(64, 1024, device="meta")
     token = _cache.PRECOMPILING.set(())
     try:
