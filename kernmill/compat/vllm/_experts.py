@@ -59,7 +59,7 @@ def prepack_moe_weight(weight: Tensor, packed_weight: Tensor, isa: str) -> None:
     check_isa(isa)
     if (found := (packed_weight.dtype, packed_weight.shape)) != (weight.dtype, weight.shape):
         raise ArgumentError(f"packed_weight: expected the weight's dtype and shape, got {found}")
-    packed_weight.copy_(weight)
+    packed_weight.detach().copy_(weight)  # It may be a parameter.
 
 
 @vllm("fused_experts", writes="output", note="The host chooses the kernel, not `isa`.")
