@@ -21,6 +21,16 @@ _TILE = re.compile(r"(?<=GMMA)(\.SP)?\..*")  # wgmma has dozens of shapes.
 _Rows = Callable[[str, Sequence[Cell]], Iterator[list[str]]]
 
 
+def merged(cells: Iterable[Cell]) -> list[Cell]:
+    """For each case and target its best evidence, unless it has failed anywhere."""
+    order = ("failed", *report.STATUSES)
+    best: dict[tuple[str, str], Cell] = {}
+    for cell in cells:
+        rivals = best.get(key := (cell.target, cell.case), cell), cell
+        best[key] = min(rivals, key=lambda rival: order.index(rival.status))
+    return list(best.values())
+
+
 def _distinct(texts: Iterable[str | None], joint: str = ", ") -> str:
     return joint.join(dict.fromkeys(filter(None, texts)))
 
@@ -95,7 +105,7 @@ def _lines(cells: Sequence[Cell]) -> Iterator[str]:
 
 
 def text(reports: Iterable[Path]) -> str:
-    cells = report.merged(cell for path in reports for cell in report.read(path))
+    cells = merged(cell for path in reports for cell in report.read(path))
     return PAGE.read_text().partition(_MARK)[0] + _MARK + "\n".join(_lines(cells)) + "\n"
 
 

@@ -19,7 +19,8 @@ from kernmill.runtime.dtypes import FLOATS, TensorType, short_name
 from kernmill.runtime.weight import Weight
 from kernmill.targets import Target
 
-_WIDER = {torch.Tensor.float: torch.Tensor.double, torch.zeros: partial(torch.zeros, dtype=float)}
+_ZEROS = partial(torch.zeros, dtype=torch.float64)
+_WIDER: dict[Any, Any] = {torch.Tensor.float: torch.Tensor.double, torch.zeros: _ZEROS}
 
 
 def in_order(op: str, args: Args) -> Args:

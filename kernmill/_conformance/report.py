@@ -31,16 +31,6 @@ def read(path: Path) -> list[Cell]:
         raise ArgumentError(f"cannot read {path} as a report of kernmill conform: {why}") from None
 
 
-def merged(cells: Iterable[Cell]) -> list[Cell]:
-    """For each case and target its best evidence, unless it has failed anywhere."""
-    order = ("failed", *STATUSES)
-    best: dict[tuple[str, str], Cell] = {}
-    for cell in cells:
-        rivals = best.get(key := (cell.target, cell.case), cell), cell
-        best[key] = min(rivals, key=lambda rival: order.index(rival.status))
-    return list(best.values())
-
-
 def by_target(cells: Iterable[Cell]) -> dict[str, list[Cell]]:
     groups: dict[str, list[Cell]] = {}
     for cell in cells:

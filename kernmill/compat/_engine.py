@@ -66,6 +66,7 @@ class Engine:
         self,
         *uses: str,
         writes: str = "",
+        also: str = "",
         namespace: str | None = None,
         note: str = "",
         fake: Callable[..., Any] | None = None,
@@ -76,17 +77,17 @@ class Engine:
         """Make a function an adapter. Its annotations are its schema, unless `schema` is given.
 
         `uses` are the functions of kernmill that it calls, and `writes` the arguments that it
-        changes, separated by spaces. `note` tells users where it differs from upstream or chooses
-        for it. `fake` gives its results' shapes, if the function itself cannot be traced. If its
-        last result is a view of another, `view` makes that from the other results and the
-        arguments, and `fake` leaves it out. torch traces into a `composite` one, which may
-        therefore return its arguments.
+        changes, separated by spaces. `also` has its further names. `note` tells users where it
+        differs from upstream or chooses for it. `fake` gives its results' shapes, if the function
+        itself cannot be traced. If its last result is a view of another, `view` makes that from
+        the other results and the arguments, and `fake` leaves it out. torch traces into a
+        `composite` one, which may therefore return its arguments.
         """
 
         def add(function: _Function) -> _Function:
             home, written = namespace or self._namespace, tuple(writes.split())
             adapter = Adapter(function, home, uses, written, note, fake, schema, view, composite)
-            self.adapters[function.__name__] = adapter
+            self.adapters |= dict.fromkeys([function.__name__, *also.split()], adapter)
             return function
 
         return add
@@ -138,6 +139,7 @@ def _guarded(name: str, adapter: Adapter) -> Callable[..., Any]:
         return results
 
     named: Any = call
+    named.__name__ = named.__qualname__ = name
     named.__code__ = named.__code__.replace(co_name=name)  # torch.compile counts graphs by code.
     return call
 

@@ -28,15 +28,6 @@ def _to_codes(x: Array, fp8: bool) -> Array:
     return to_e4m3(x) if fp8 else np.clip(np.rint(x), -128, 127)
 
 
-def _numbers(
-    x: Array, activation: str | None = None, norm_weight: Array = None,
-    residual: Array = None, eps: float = 1e-6,
-) -> Array:  # fmt: skip
-    if activation:
-        return rows.gated_activation(x, activation)
-    return x if norm_weight is None else rows.rms_norm(x, norm_weight, eps, residual)
-
-
 def _over(x: Array, scale: Array) -> Array:
     return x / np.where(scale > 0, scale, np.inf)
 
@@ -50,24 +41,20 @@ def _by_groups(
     return tuple(np.concatenate(each, -1) for each in zip(*parts, strict=True))
 
 
-def _peak(y: Array) -> Array:
+def _amax(y: Array) -> Array:
     return np.abs(y).max(-1, keepdims=True)
-
-
-def _up_to_a_power(scale: Array, wanted: bool) -> Array:
-    return 2 ** np.ceil(np.log2(np.maximum(scale, 1e-10))) if wanted else scale
 
 
 def _with_zero_point(y: Array) -> tuple[Array, ...]:
     low = y.min(-1, keepdims=True)
-    scale = np.maximum(y.max(-1, keepdims=True) - low, _peak(y) / 8192) / 255
+    scale = np.maximum(y.max(-1, keepdims=True) - low, _amax(y) / 8192) / 255
     zero = np.rint(-128 - _over(low, scale))
     return _to_codes(np.rint(_over(y, scale)) + zero, False), scale, zero
 
 
 def _to_nvfp4(y: Array, global_scale: Array) -> tuple[Array, ...]:
     def quantize(block: Array) -> tuple[Array, ...]:
-        scale = to_e4m3(global_scale * _peak(block) / 6)
+        scale = to_e4m3(global_scale * _amax(block) / 6)
         return to_e2m1(_over(block * global_scale, scale)), scale
 
     return _by_groups(y, 16, quantize)
@@ -76,12 +63,14 @@ def _to_nvfp4(y: Array, global_scale: Array) -> tuple[Array, ...]:
 def quantize_rows(
     x: Array, format: str, group: int | None = None, power_of_two: bool = False,
     zero_point: bool = False, scale: Array = None, global_scale: Array = None,
-    **source: Any,
+    activation: str | None = None, norm_weight: Array = None, **norm: Any,
 ) -> tuple[Array, ...]:  # fmt: skip
-    y, fp8 = _numbers(x, **source), format == "fp8"
+    y, fp8 = rows.gated_activation(x, activation) if activation else x, format == "fp8"
+    y = y if norm_weight is None else rows.rms_norm(y, norm_weight, **norm)
 
     def quantize(part: Array) -> tuple[Array, ...]:
-        found = _up_to_a_power(_peak(part) / (448 if fp8 else 127), power_of_two)
+        found = _amax(part) / (448 if fp8 else 127)
+        found = 2 ** np.ceil(np.log2(np.maximum(found, 1e-10))) if power_of_two else found
         found = found if scale is None else np.full_like(found, scale[0])
         return _to_codes(_over(part, found), fp8), found
 

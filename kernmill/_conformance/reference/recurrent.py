@@ -12,19 +12,16 @@ def _gate(z: Array) -> Array:
     return z / (1 + np.exp(-z))
 
 
-def _spans(batch: int, tokens: int, query_start: Array) -> list[tuple[int, range]]:
-    if query_start is None:
-        return [(row, range(tokens)) for row in range(batch)]
-    return [(0, range(query_start[s], query_start[s + 1])) for s in range(len(query_start) - 1)]
-
-
 def _recur(
     step: Callable[[Array, int, int], Array], sizes: tuple[int, int], shape: tuple[int, ...],
     states: Array, query_start: Array = None, slots: Array = None,
     has_state: Array = None,
 ) -> None:  # fmt: skip
     """Calls step(state, row, token) for the next state."""
-    for s, (row, tokens) in enumerate(_spans(*sizes, query_start)):
+    spans = [(row, range(sizes[1])) for row in range(sizes[0])]
+    if query_start is not None:
+        spans = [(0, range(*query_start[s : s + 2])) for s in range(len(query_start) - 1)]
+    for s, (row, tokens) in enumerate(spans):
         slot = s if slots is None else slots[s]
         if slot < 0 or not tokens:
             continue

@@ -30,13 +30,8 @@ def rmsnorm_cpu(input: Tensor, weight: Tensor, eps: float) -> Tensor:
     return ops.rms_norm(input, weight, eps=eps)
 
 
-@sglang("rms_norm")
+@sglang("rms_norm", also="gemma3_rmsnorm_cpu")
 def gemma_rmsnorm_cpu(input: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return ops.rms_norm(input, weight, eps=eps, unit_offset=True)
-
-
-@sglang("rms_norm")
-def gemma3_rmsnorm_cpu(input: Tensor, weight: Tensor, eps: float) -> Tensor:
     return ops.rms_norm(input, weight, eps=eps, unit_offset=True)
 
 

@@ -141,7 +141,7 @@ def dynamic_scaled_int8_quant(
     _dynamic(_out(out, input, _INT8), input, scales, 1, zeros=zeros, top=127.0)
 
 
-@vllm("_quantize_dynamic", writes="output_q output_s", note=_NAN)
+@vllm("_quantize_dynamic", writes="output_q output_s", also="per_token_group_fp8_quant", note=_NAN)
 def per_token_group_quant_fp8(
     input: Tensor,
     output_q: Tensor,
@@ -170,7 +170,12 @@ def per_token_group_quant_int8(
     _per_group(input, out, output_s, group_size, eps, int8_min, int8_max, False)
 
 
-@vllm("_quantize_dynamic", writes="output_q output_s", note="Rows of padding are not written")
+@vllm(
+    "_quantize_dynamic",
+    writes="output_q output_s",
+    also="per_token_group_fp8_quant_packed",
+    note="Rows of padding are not written",
+)
 def per_token_group_quant_8bit_packed(
     input: Tensor,
     output_q: Tensor,
@@ -184,13 +189,6 @@ def per_token_group_quant_8bit_packed(
         raise ArgumentError(f"output_s: expected dtype torch.int32, got {output_s.dtype}")
     out = _codes(output_q, _FP8, _INT8)
     _per_group(input, out, output_s, group_size, eps, fp8_min, fp8_max, True)
-
-
-# vLLM registers two of those under other names than its C++ has.
-vllm.adapters["per_token_group_fp8_quant"] = vllm.adapters["per_token_group_quant_fp8"]
-vllm.adapters["per_token_group_fp8_quant_packed"] = vllm.adapters[
-    "per_token_group_quant_8bit_packed"
-]
 
 
 @vllm("_quantize_static", writes="out")

@@ -1,6 +1,5 @@
 """CUTLASS's products of quantized activations and weights."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -80,16 +79,10 @@ def cutlass_scaled_fp4_mm(
     ops._fp4_linear(A, scales, weight, alpha.view(-1), out_dtype=short_name(D.dtype), out=D)
 
 
-def _probe(name: str) -> Callable[[int], bool]:
-    def probe(cuda_device_capability: int) -> bool:
-        return f"cuda-sm{cuda_device_capability}" in TARGETS
-
-    probe.__name__ = probe.__qualname__ = name
-    return probe
-
-
-for _name in (
-    *(f"cutlass_scaled_mm_supports_{kind}" for kind in ("fp8", "block_fp8", "fp4")),
-    *("cutlass_group_gemm_supported", "cutlass_sparse_scaled_mm_supported"),
-):
-    vllm(note="True for every GPU that kernmill has a target for.")(_probe(_name))
+@vllm(
+    also="cutlass_scaled_mm_supports_block_fp8 cutlass_scaled_mm_supports_fp4"
+    " cutlass_group_gemm_supported cutlass_sparse_scaled_mm_supported",
+    note="True for every GPU that kernmill has a target for.",
+)
+def cutlass_scaled_mm_supports_fp8(cuda_device_capability: int) -> bool:
+    return f"cuda-sm{cuda_device_capability}" in TARGETS

@@ -165,27 +165,16 @@ def ggml_dequantize(W: Tensor, type: int, m: int, n: int, dtype: torch.dtype | N
     return ops._dequantize_gguf(ggml_rows(W, name, m, n), type=name, out_dtype=out_dtype)
 
 
-def _ggml_product(W: Tensor, X: Tensor, type: int, row: int) -> Tensor:
+@vllm(
+    "_gguf_gemv",
+    "linear",
+    also="ggml_mul_mat_vec_a8",
+    note=f"{IN_PLACE_IF_FEW} Only then, and on a CPU, is X rounded to int8.",
+    fake=lambda W, X, type, row: product_like(X, row),
+)
+def ggml_mul_mat_a8(W: Tensor, X: Tensor, type: int, row: int) -> Tensor:
     if _is_few(X):
         name = ggml_type(type)
         return ops._gguf_gemv(X, ggml_rows(W, name, 1, row, X.shape[1]), None, type=name)[:, 0]
     weight = weight_of(*ggml_encoding(W, type, row, X.shape[-1]))
     return ops.linear(X, weight, act_quant="int8" if X.is_cpu else None)
-
-
-_ggml = vllm(
-    "_gguf_gemv",
-    "linear",
-    note=f"{IN_PLACE_IF_FEW} Only then, and on a CPU, is X rounded to int8.",
-    fake=lambda W, X, type, row: product_like(X, row),
-)
-
-
-@_ggml
-def ggml_mul_mat_a8(W: Tensor, X: Tensor, type: int, row: int) -> Tensor:
-    return _ggml_product(W, X, type, row)
-
-
-@_ggml
-def ggml_mul_mat_vec_a8(W: Tensor, X: Tensor, type: int, row: int) -> Tensor:
-    return _ggml_product(W, X, type, row)
