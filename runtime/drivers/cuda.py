@@ -3,13 +3,13 @@
 import ctypes
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from ctypes import byref, c_int, c_size_t, c_uint, c_void_p
+from ctypes import byref, c_int, c_uint, c_void_p
 from functools import cache, partial
 from typing import Any
 
 from kernmill.errors import Error, UnsupportedError
 from kernmill.runtime.artifact.manifest import KernelLaunch
-from kernmill.runtime.drivers.gpu import STATUS_BYTES, Gpu, Queue
+from kernmill.runtime.drivers.gpu import Gpu, Queue
 
 _MULTIPROCESSOR_COUNT, _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 16, 75, 76
 _SM_RESOURCE = 1
@@ -87,23 +87,16 @@ class Device(Gpu):
         self.arch = f"sm_{self._attribute(_CAPABILITY_MAJOR)}{self._attribute(_CAPABILITY_MINOR)}"
         self.sms = self._attribute(_MULTIPROCESSOR_COUNT)
         check(driver().cuDevicePrimaryCtxRetain(byref(self.context), self._handle))
-        self.status = self._new_status_block()
+        self.status = self.new_status_block()
+
+    @staticmethod
+    def function(name: str) -> Callable[..., int]:
+        return getattr(driver(), name)
 
     def _attribute(self, which: int) -> int:
         value = c_int()
         check(driver().cuDeviceGetAttribute(byref(value), which, self._handle))
         return value.value
-
-    def _new_status_block(self) -> int:
-        # Cleared on a stream of its own: the default one would invalidate a running capture.
-        address, stream = c_void_p(), c_void_p()
-        with self.current():
-            check(driver().cuMemAlloc_v2(byref(address), c_size_t(STATUS_BYTES)))
-            check(driver().cuStreamCreate(byref(stream), 1))  # 1: non-blocking
-            check(driver().cuMemsetD8Async(address, 0, c_size_t(STATUS_BYTES), stream))
-            check(driver().cuStreamSynchronize(stream))
-            check(driver().cuStreamDestroy_v2(stream))
-        return address.value or 0
 
     def chips(self) -> frozenset[str]:
         return frozenset([self.arch, *_OLDER_CHIPS.get(self.arch, ())])
@@ -147,26 +140,9 @@ class Device(Gpu):
 
         return is_current
 
-    def synchronize(self) -> None:
-        with self.current():
-            check(driver().cuCtxSynchronize())
-
-    def copy(self, destination: int, source: int, size: int) -> None:
-        with self.current():
-            check(driver().cuCtxSynchronize())
-            check(driver().cuMemcpy(c_void_p(destination), c_void_p(source), c_size_t(size)))
-            check(driver().cuCtxSynchronize())
-
-    def load(self, image: bytes) -> c_void_p:
-        module = c_void_p()
-        with self.current():
-            check(driver().cuModuleLoadData(byref(module), image + b"\0"))
-        return module
-
     def kernel(self, module: c_void_p, name: str, shared_bytes: int) -> c_void_p:
-        function = c_void_p()
+        function = super().kernel(module, name, shared_bytes)
         with self.current():
-            check(driver().cuModuleGetFunction(byref(function), module, name.encode()))
             check(driver().cuFuncSetAttribute(function, _MAX_DYNAMIC_SHARED_BYTES, shared_bytes))
         return function
 
@@ -183,9 +159,3 @@ class Device(Gpu):
             return issue()
 
         return queue
-
-    def copier(self) -> Callable[..., int]:
-        return driver().cuMemcpyAsync
-
-    def filler(self, bits: int) -> Callable[..., int]:
-        return getattr(driver(), f"cuMemsetD{bits}Async")

@@ -1,10 +1,10 @@
-"""What the runtime asks of a GPU's driver. cuda.py and hip.py give it."""
+"""What the runtime asks of a GPU's driver. cuda.py and hip.py give what differs between them."""
 
 import ctypes
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from ctypes import c_void_p
+from ctypes import byref, c_size_t, c_void_p
 from typing import Any, ClassVar
 
 from kernmill.runtime.artifact.manifest import KernelLaunch
@@ -16,6 +16,7 @@ Queue = Callable[[int], int]  # Puts a step on a stream, and returns the driver'
 class Gpu(ABC):
     kind: ClassVar[str]  # The `device` of its targets, and the name of IREE's driver for it.
     dlpack_type: ClassVar[int]
+    direction: ClassVar[tuple[int, ...]] = ()  # What a copy takes after its size.
     ordinal: int
     arch: str  # The chip: "sm_90" or "gfx942".
     sms: int  # Its streaming multiprocessors, which AMD calls compute units.
@@ -23,6 +24,11 @@ class Gpu(ABC):
 
     @abstractmethod
     def __init__(self, number: int) -> None: ...
+
+    @staticmethod
+    @abstractmethod
+    def function(name: str) -> Callable[..., int]:
+        """The driver's function that CUDA knows by this name."""
 
     @staticmethod
     @abstractmethod
@@ -43,32 +49,55 @@ class Gpu(ABC):
         """A quick test, for one thread at a time, of whether the device is current already."""
 
     @abstractmethod
-    def synchronize(self) -> None: ...
-
-    @abstractmethod
-    def copy(self, destination: int, source: int, size: int) -> None:
-        """Copy to or from the host, after all queued work and before any more."""
-
-    @abstractmethod
-    def load(self, image: bytes) -> c_void_p:
-        """Load machine code for good: a captured graph may use it at any later time."""
-
-    @abstractmethod
-    def kernel(self, module: c_void_p, name: str, shared_bytes: int) -> c_void_p: ...
-
-    @abstractmethod
     def launcher(
         self, kernel: c_void_p, launch: KernelLaunch, grid: tuple[int, ...], arguments: Any
     ) -> Queue:
         """`arguments` is an array of the addresses from which each launch reads its arguments."""
 
-    @abstractmethod
-    def copier(self) -> Callable[..., int]:
-        """The driver's function of (destination, source, bytes, stream)."""
+    def call(self, name: str, *arguments: Any) -> None:
+        self.check(self.function(name)(*arguments))
 
-    @abstractmethod
+    def new_status_block(self) -> int:
+        # Cleared on a stream of its own: the default one would invalidate a running capture.
+        address, stream = c_void_p(), c_void_p()
+        with self.current():
+            self.call("cuMemAlloc_v2", byref(address), c_size_t(STATUS_BYTES))
+            self.call("cuStreamCreate", byref(stream), 1)  # 1: non-blocking
+            self.call("cuMemsetD8Async", address, 0, c_size_t(STATUS_BYTES), stream)
+            self.call("cuStreamSynchronize", stream)
+            self.call("cuStreamDestroy_v2", stream)
+        return address.value or 0
+
+    def synchronize(self) -> None:
+        with self.current():
+            self.call("cuCtxSynchronize")
+
+    def copy(self, destination: int, source: int, size: int) -> None:
+        """Copy to or from the host, after all queued work and before any more."""
+        arguments = c_void_p(destination), c_void_p(source), c_size_t(size), *self.direction
+        with self.current():
+            self.call("cuCtxSynchronize")
+            self.call("cuMemcpy", *arguments)
+            self.call("cuCtxSynchronize")
+
+    def load(self, image: bytes) -> c_void_p:
+        """Load machine code for good: a captured graph may use it at any later time."""
+        with self.current():  # Python ends all bytes with the null that PTX needs.
+            self.call("cuModuleLoadData", byref(module := c_void_p()), image)
+        return module
+
+    def kernel(self, module: c_void_p, name: str, shared_bytes: int) -> c_void_p:
+        with self.current():
+            self.call("cuModuleGetFunction", byref(function := c_void_p()), module, name.encode())
+        return function
+
+    def copier(self) -> Callable[..., int]:
+        copy, direction = self.function("cuMemcpyAsync"), self.direction
+        return lambda to, source, size, stream: copy(to, source, size, *direction, stream)
+
     def filler(self, bits: int) -> Callable[..., int]:
         """The driver's function of (destination, pattern, count, stream)."""
+        return self.function(f"cuMemsetD{bits}Async")
 
     def chips(self) -> frozenset[str]:
         """Those whose machine code it runs."""

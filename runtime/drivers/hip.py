@@ -4,20 +4,26 @@ import ctypes
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from ctypes import byref, c_int, c_size_t, c_void_p
+from ctypes import byref, c_int, c_void_p
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from kernmill.errors import Error, UnsupportedError
 from kernmill.runtime.artifact.manifest import KernelLaunch
-from kernmill.runtime.drivers.gpu import STATUS_BYTES, Gpu, Queue
+from kernmill.runtime.drivers.gpu import Gpu, Queue
 
 _LIBRARY = "libamdhip64.so"
 _PROPERTIES_BYTES, _ARCH_NAME_AT = 1472, 1160  # In hipDeviceProp_tR0600.
 _MULTIPROCESSOR_COUNT = 63
-_ANY_DIRECTION = 4  # hipMemcpyDefault
 _CAPTURE_MODE_RELAXED = 2
+# HIP's other functions are named as CUDA's are, with "hip" for "cu".
+_NAMES = {
+    "cuMemAlloc_v2": "hipMalloc",
+    "cuStreamCreate": "hipStreamCreateWithFlags",
+    "cuStreamDestroy_v2": "hipStreamDestroy",
+    "cuCtxSynchronize": "hipDeviceSynchronize",
+}
 
 
 def _loaded_copies() -> list[str]:
@@ -53,6 +59,7 @@ def check(code: int) -> None:
 
 class Device(Gpu):
     kind, dlpack_type = "hip", 10
+    direction = (4,)  # hipMemcpyDefault
     check = staticmethod(check)
 
     def __init__(self, number: int) -> None:
@@ -66,19 +73,12 @@ class Device(Gpu):
         self.arch = name.partition(":")[0]  # Our code runs with xnack and sramecc on or off.
         check(driver().hipDeviceGetAttribute(byref(count), _MULTIPROCESSOR_COUNT, number))
         self.sms = count.value * (2 if self.arch.startswith("gfx1") else 1)  # RDNA counts pairs.
-        self.status = self._new_status_block()
+        self.status = self.new_status_block()
         self._images: list[bytes] = []  # HIP may go on reading one after it is loaded.
 
-    def _new_status_block(self) -> int:
-        # Cleared on a stream of its own: the default one would invalidate a running capture.
-        address, stream = c_void_p(), c_void_p()
-        with self.current():
-            check(driver().hipMalloc(byref(address), c_size_t(STATUS_BYTES)))
-            check(driver().hipStreamCreateWithFlags(byref(stream), 1))  # 1: non-blocking
-            check(driver().hipMemsetD8Async(address, 0, c_size_t(STATUS_BYTES), stream))
-            check(driver().hipStreamSynchronize(stream))
-            check(driver().hipStreamDestroy(stream))
-        return address.value or 0
+    @staticmethod
+    def function(name: str) -> Callable[..., int]:
+        return getattr(driver(), _NAMES.get(name, "hip" + name.removeprefix("cu")))
 
     @staticmethod
     def current_ordinal() -> int:
@@ -102,34 +102,14 @@ class Device(Gpu):
         read = partial(driver().hipGetDevice, byref(current))
         return lambda: not read() and current.value == own
 
-    def synchronize(self) -> None:
-        with self.current():
-            check(driver().hipDeviceSynchronize())
-
-    def copy(self, destination: int, source: int, size: int) -> None:
-        arguments = c_void_p(destination), c_void_p(source), c_size_t(size), _ANY_DIRECTION
-        with self.current():
-            check(driver().hipDeviceSynchronize())
-            check(driver().hipMemcpy(*arguments))
-            check(driver().hipDeviceSynchronize())
-
     def load(self, image: bytes) -> c_void_p:
         if len(copies := _loaded_copies()) > 1:
             raise UnsupportedError(
                 f"this process has two HIP runtimes, {' and '.join(copies)}, so torch's streams"
                 " cannot be followed: import torch before kernmill first uses a GPU"
             )
-        module = c_void_p()
         self._images.append(image)
-        with self.current():
-            check(driver().hipModuleLoadData(byref(module), image))
-        return module
-
-    def kernel(self, module: c_void_p, name: str, shared_bytes: int) -> c_void_p:
-        function = c_void_p()
-        with self.current():
-            check(driver().hipModuleGetFunction(byref(function), module, name.encode()))
-        return function
+        return super().load(image)
 
     def launcher(
         self, kernel: c_void_p, launch: KernelLaunch, grid: tuple[int, ...], arguments: Any
@@ -142,10 +122,3 @@ class Device(Gpu):
         # No dynamic shared memory: IREE's driver has none, so each kernel declares its own.
         issue = partial(driver().hipModuleLaunchKernel, kernel, *grid, *launch.block, 0)
         return lambda stream: issue(c_void_p(stream), arguments, None)
-
-    def copier(self) -> Callable[..., int]:
-        copy = driver().hipMemcpyAsync
-        return lambda to, source, size, stream: copy(to, source, size, _ANY_DIRECTION, stream)
-
-    def filler(self, bits: int) -> Callable[..., int]:
-        return getattr(driver(), f"hipMemsetD{bits}Async")
