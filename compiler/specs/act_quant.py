@@ -6,7 +6,7 @@ Scales and quotients are f32 whatever the dtype of x, since they decide which co
 import torch
 from torch import Tensor
 
-from kernmill.compiler.specs.quantizers import inverse, peaks, spread
+from kernmill.compiler.specs.quantizers import group_max, inverse, spread
 from kernmill.runtime.dtypes import FP8_MAX, WeightType
 from kernmill.runtime.weight import Weight
 
@@ -63,7 +63,7 @@ def _to_blocks(x: Tensor, mode: str, static: dict[str, Tensor]) -> Tensor:
 
 def _largest(x: Tensor, group: int) -> Tensor:
     """For each number, the largest of its group."""
-    return spread(peaks(x, group), group, x)
+    return spread(group_max(x, group), group, x)
 
 
 def _binade(x: Tensor) -> Tensor:

@@ -40,7 +40,7 @@ def codes_of(scaled: Tensor, dtype: torch.dtype) -> Tensor:
     return (scaled.clamp(-128, 127).round() + 128 * (dtype == torch.uint8)).to(dtype)
 
 
-def peaks(y: Tensor, group: int) -> Tensor:
+def group_max(y: Tensor, group: int) -> Tensor:
     """The largest number of each group of columns."""
     padded = functional.pad(y, (0, -y.shape[-1] % group), value=-torch.inf)
     return padded.unflatten(-1, (-1, group)).amax(-1)
@@ -58,7 +58,7 @@ def symmetric(y: Tensor, group: int, scales: Tensor, power_of_two: bool) -> tupl
 
 
 def asymmetric(y: Tensor, group: int) -> tuple[Tensor, Tensor, Tensor]:
-    low, high = -peaks(-y, group), peaks(y, group)
+    low, high = -group_max(-y, group), group_max(y, group)
     scales = torch.maximum(high - low, torch.maximum(high, -low) * 2.0**-13) / 255
     zeros = (-128 - torch.where(scales >= 2.0**-126, low / scales, 0)).round()
     scaled = (y * spread(inverse(scales), group, y)).round() + spread(zeros, group, y)
@@ -66,7 +66,7 @@ def asymmetric(y: Tensor, group: int) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def to_nvfp4(y: Tensor, global_scale: Tensor) -> tuple[Tensor, Tensor]:
-    scales = codes_of(global_scale * (peaks(y.abs(), 16) * (1 / 6)), _FP8)
+    scales = codes_of(global_scale * (group_max(y.abs(), 16) * (1 / 6)), _FP8)
     y = y * spread(torch.where(scales.float() > 0, global_scale / scales.float(), 0), 16, y)
     size = y.abs()
     lines = torch.stack([(2 * size).round(), size.round() + 2, (size / 2).round() + 4])
@@ -162,5 +162,5 @@ def quantize_rows(
     if zero_point:
         scaled, *terms = asymmetric(y, group)
     else:
-        scaled, *terms = symmetric(y, group, peaks(y.abs(), group) / top, power_of_two)
+        scaled, *terms = symmetric(y, group, group_max(y.abs(), group) / top, power_of_two)
     return codes_of(scaled, dtype), *terms

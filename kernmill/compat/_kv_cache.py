@@ -45,10 +45,10 @@ def scales(kv_cache_dtype: str, k_scale: Tensor, v_scale: Tensor) -> dict[str, T
 def split(key_cache: Tensor, value_cache: Tensor, size: int, kv_cache_dtype: str) -> dict[str, Any]:
     """The arguments that describe x-split caches with heads of `size`."""
     with_axes("key_cache", key_cache, "blocks", "kv_heads", "head_size / x", "block_size", "x")
-    blocks, heads, pieces, block_size, piece = key_cache.shape
-    if pieces * piece != size:
+    blocks, heads, chunks, block_size, chunk = key_cache.shape
+    if chunks * chunk != size:
         raise ArgumentError(
-            f"key_cache: expected heads of {size}, got {pieces} pieces of {piece}; where the size"
+            f"key_cache: expected heads of {size}, got {chunks} chunks of {chunk}; where the size"
             " is no multiple of that, use the flash layout, [blocks, block_size, kv_heads, size]"
         )
     if value_cache.shape != (due := (blocks, heads, size, block_size)):
@@ -61,7 +61,7 @@ def split(key_cache: Tensor, value_cache: Tensor, size: int, kv_cache_dtype: str
             f" got strides {list(key_cache.stride())} and {list(value_cache.stride())}"
         ) from None
     keys, values = typed(keys, kv_cache_dtype), typed(values, kv_cache_dtype)
-    return {"k_cache": keys, "v_cache": values, "piece": piece}
+    return {"k_cache": keys, "v_cache": values, "chunk": chunk}
 
 
 def head_major(key_cache: Tensor, value_cache: Tensor) -> list[Tensor]:

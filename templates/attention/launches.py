@@ -49,7 +49,7 @@ def _inputs(call: Call, problem: Problem) -> dict[str, Any]:
     if problem.layout == "latent":
         args |= {"v_cache": args["k_cache"], "v_new": args["k_new"]}
     if problem.layout == "split":
-        for name, step in (("k_cache", call["piece"]), ("v_cache", 1)):
+        for name, step in (("k_cache", call["chunk"]), ("v_cache", 1)):
             (blocks, kv_heads, _), (outer, across, _) = args[name].shape, args[name].strides
             sizes = blocks, problem.block_size, kv_heads, problem.head_size
             args[name] = replace(args[name], shape=sizes, strides=(outer, step, across, 1))

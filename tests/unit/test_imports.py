@@ -1,16 +1,19 @@
 """Which part may import which, and what is public."""
 
 import ast
+import re
 from pathlib import Path
 
 import processes
 import pytest
 
 import kernmill as km
+from kernmill.compiler.specs import OPS
 
 ROOT = Path(__file__).parents[2]
 LAYERS = ["kernmill", "compiler", "templates", "runtime", "targets"]  # Imports point rightwards.
 COMPILERS = ["torch_mlir", "iree.compiler", "ziglang", "cuda.bindings"]
+ADAPTERS = ("compat", "vllm", "sglang")
 
 
 def imported_names(path):
@@ -86,3 +89,14 @@ def test_the_public_names_stay():
         assert set(names.split()) <= set(dir(owner))
     assert all(hasattr(km, name) for name in km.__all__)
     assert sorted(n for n in dir(km.ops) if not n.startswith("_")) == sorted(km.ops.__all__)
+
+
+def test_the_ops_that_only_adapters_call_lie_apart():
+    sources = (
+        path for path in (ROOT / "kernmill").rglob("*.py") if path.parent.name not in ADAPTERS
+    )
+    others = "".join(path.read_text() for path in sources)
+    for name, op in OPS.items():
+        if op.definition.__module__.startswith("kernmill.") and not op.is_public:
+            is_shared = bool(re.search(rf"\bops\.{name}\b", others))
+            assert is_shared != (".compat." in op.definition.__module__), name

@@ -42,14 +42,14 @@ def _split_attention(
     v_cache: Tensor,
     block_table: Tensor,
     seq_lens: Tensor,
-    piece: int,
+    chunk: int,
     *,
     k_scales: Tensor | None = None,
     v_scales: Tensor | None = None,
     **options: Any,
 ) -> Tensor:
     """Decode on the x-split layout, which may be block-sparse."""
-    keys, values = unsplit(k_cache, v_cache, q.shape[2], piece)
+    keys, values = unsplit(k_cache, v_cache, q.shape[2], chunk)
     options |= {"block_table": block_table, "k_scales": k_scales, "v_scales": v_scales}
     return _attention.definition(q, keys.flatten(3), seq_lens, v_cache=values, **options)
 

@@ -10,7 +10,7 @@ from kernmill.compiler.specs.spec import Inference, Scalar, op
 from kernmill.errors import ArgumentError
 from kernmill.runtime.dtypes import DTYPES, FP8_MAX
 
-# vLLM's layout. A head's page of keys is [head_size / piece, block_size, piece], where a piece is
+# vLLM's layout. A head's page of keys is [head_size / chunk, block_size, chunk], where a chunk is
 # 16 bytes, and one of values is [head_size, block_size].
 SPLIT_CACHES = dict.fromkeys(kv_cache.CACHES, f"{kv_cache.CACHED}[blocks, kv_heads, page]")
 _LATENT, _ROTARY, _SCALED_TOGETHER = 512, 64, 128
@@ -19,20 +19,20 @@ _LATENT, _ROTARY, _SCALED_TOGETHER = 512, 64, 128
 def split_rules(call: Inference) -> None:
     cache_rules(call)
     cache, size = call.args["k_cache"], call.sizes["head_size"]
-    piece = 16 // DTYPES[cache.dtype].size
-    call.equal(piece, call.args["piece"], "k_cache: expected pieces of {} elements, got {}")
-    if size % piece:
+    chunk = 16 // DTYPES[cache.dtype].size
+    call.equal(chunk, call.args["chunk"], "k_cache: expected chunks of {} elements, got {}")
+    if size % chunk:
         raise ArgumentError(
-            f"k_cache: the x-split layout holds {cache.dtype} heads of a multiple of {piece}, not"
+            f"k_cache: the x-split layout holds {cache.dtype} heads of a multiple of {chunk}, not"
             f" of {size}; the flash layout, [blocks, block_size, kv_heads, head_size], holds any"
         )
     if call.sizes["page"] % size:
         raise ArgumentError(f"k_cache: expected pages of whole heads of {size}, got {cache}")
 
 
-def unsplit(k_cache: Tensor, v_cache: Tensor, head_size: int, piece: int) -> tuple[Tensor, Tensor]:
+def unsplit(k_cache: Tensor, v_cache: Tensor, head_size: int, chunk: int) -> tuple[Tensor, Tensor]:
     """Views that start with [blocks, block_size, kv_heads]."""
-    keys = k_cache.unflatten(2, (head_size // piece, -1, piece)).movedim(3, 1)
+    keys = k_cache.unflatten(2, (head_size // chunk, -1, chunk)).movedim(3, 1)
     return keys, v_cache.unflatten(2, (head_size, -1)).movedim(3, 1)
 
 
@@ -59,13 +59,13 @@ def _write_split(
     k_cache: Tensor,
     v_cache: Tensor,
     slots: Tensor,
-    piece: int,
+    chunk: int,
     *,
     k_scales: Tensor | None = None,
     v_scales: Tensor | None = None,
 ) -> None:
     """`_write_rows` for the x-split layout."""
-    keys, values = unsplit(k_cache, v_cache, k.shape[2], piece)
+    keys, values = unsplit(k_cache, v_cache, k.shape[2], chunk)
     slots = slots.clamp(min=-1)
     put(keys, slots, stored(k, keys.dtype, scale_of(None, k_scales)))
     put(values, slots, stored(v, values.dtype, scale_of(None, v_scales)))

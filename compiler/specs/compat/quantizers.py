@@ -13,8 +13,8 @@ from kernmill.compiler.specs.quantizers import (
     asymmetric,
     codes_of,
     group_count,
+    group_max,
     inverse,
-    peaks,
     source_of,
     source_width,
     spread,
@@ -39,14 +39,14 @@ def _static_rules(call: Inference) -> None:
         raise ArgumentError(
             f"scale: expected columns that divide {width}, got {call.args['scale']}"
         )
-    rows, bands = math.prod(call.sizes["..."]), call.sizes["bands"]
-    covered = bands * div(rows, most(bands, 1))
-    call.equal(rows, covered, "scale: expected equal bands that cover {} rows, got {} in them")
+    rows, blocks = math.prod(call.sizes["..."]), call.sizes["blocks"]
+    covered = blocks * div(rows, most(blocks, 1))
+    call.equal(rows, covered, "scale: expected equal blocks that cover {} rows, got {} in them")
 
 
 @op(
-    types=SOURCE | {"out": "fp8|i8[..., codes]", "scale": "f32[bands, groups]", "zero": "i32[1]"},
-    dynamic=("bands",),
+    types=SOURCE | {"out": "fp8|i8[..., codes]", "scale": "f32[blocks, groups]", "zero": "i32[1]"},
+    dynamic=("blocks",),
     scalars={"eps": _REAL},
     writes=("out", "residual"),
     rules=_static_rules,
@@ -62,7 +62,7 @@ def _quantize_static(
     eps: float = 1e-6,
     stepwise: bool = False,
 ) -> None:
-    """With a given scale for each block. The bands, of which there is at least one, are equal."""
+    """With a given scale for each block. The blocks are equal, and there is at least one."""
     if stepwise and residual is not None:
         x, residual = residual.add_(x), None
     y = source_of(x, activation, norm_weight, residual, eps, stepwise).reshape(-1, out.shape[-1])
@@ -126,7 +126,7 @@ def _quantize_dynamic(
         scaled, found, points = asymmetric(y, group)
         zeros.copy_(points)
     else:
-        largest = peaks(y.abs(), group)
+        largest = group_max(y.abs(), group)
         found = ((largest if limit is None else largest.minimum(limit)) / top).clamp(min=min_scale)
         scaled, found = symmetric(y, group, found, power_of_two)
     if scales.dtype == torch.int32:

@@ -36,7 +36,7 @@ def _bytes_rules(call: Inference) -> None:
         "x": "i8|fp8[rows, k]",
         "x_scale": "f32[rows, x_groups, 1]",  # The last axis lets the others have any strides.
         "weight": "i8|fp8[n, k]",
-        "scales": "float[bands, groups, 1]",
+        "scales": "float[row_blocks, groups, 1]",
         "bias": "float[n]",
         "x_zero": "i32[rows, 1]",
         "sums": "i32[n]",
@@ -61,12 +61,12 @@ def _byte_gemv(
     x_zero times `sums` is subtracted before the scales apply.
     """
     n, k = weight.shape
-    bands = torch.arange(n) // (1 if len(scales) == n else SCALE_BLOCK) % len(scales)
+    row_blocks = torch.arange(n) // (1 if len(scales) == n else SCALE_BLOCK) % len(scales)
     groups = torch.arange(k) // SCALE_BLOCK
     left = x.float() * x_scale[:, groups % x_scale.shape[1], 0]
-    product = left @ (weight.float() * scales[bands][:, groups % scales.shape[1], 0]).T
+    product = left @ (weight.float() * scales[row_blocks][:, groups % scales.shape[1], 0]).T
     if x_zero is not None and sums is not None:
-        product -= x_scale[:, 0] * x_zero * (scales[bands, 0, 0].float() * sums)
+        product -= x_scale[:, 0] * x_zero * (scales[row_blocks, 0, 0].float() * sums)
     return narrowed(product if bias is None else product + bias, out_dtype)
 
 

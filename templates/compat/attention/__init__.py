@@ -19,7 +19,7 @@ def _write_split(call: Call, target: Target) -> Iterator[Launch]:
     yield Launch(
         "compat/attention/write_split.cc.j2",
         units=ceil_div(tokens, _SPLIT_TOKENS) * kv_heads,
-        args={**call.args, **scales(call, kv_heads), "piece": None},
+        args={**call.args, **scales(call, kv_heads), "chunk": None},
         writes=call.writes,
         constants={**sizes, "tokens": _SPLIT_TOKENS},
         faults=bad_slot(call),

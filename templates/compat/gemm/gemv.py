@@ -8,7 +8,6 @@ from typing import Any
 from kernmill.targets import Target
 from kernmill.templates.compat.gemm.repack import gguf_constants
 from kernmill.templates.kernel import Call, Kernel, Launch, bad_index
-from kernmill.templates.operands import View
 from kernmill.templates.symbolic import ceil_div
 
 _SCALE_BLOCK = 128
@@ -19,7 +18,7 @@ def _launch(call: Call, unit_rows: int, team: int, **constants: Any) -> Launch:
     return Launch(
         f"compat/gemm/{call.op.removeprefix('_')}.cc.j2",
         units=call["out"].rows * ceil_div(n, unit_rows),
-        args={name: value for name, value in call.args.items() if isinstance(value, View)},
+        args=call.tensors(),
         writes=("out",),
         constants={"n": n, "k": k, "unit_rows": unit_rows, **constants},
         work=unit_rows * k,
@@ -28,8 +27,8 @@ def _launch(call: Call, unit_rows: int, team: int, **constants: Any) -> Launch:
 
 
 def _byte_gemv(call: Call, target: Target) -> Iterator[Launch]:
-    (bands, groups, _), n = call["scales"].shape, call["weight"].shape[0]
-    height = n if bands == 1 else 1 if bands == n else _SCALE_BLOCK
+    (row_blocks, groups, _), n = call["scales"].shape, call["weight"].shape[0]
+    height = n if row_blocks == 1 else 1 if row_blocks == n else _SCALE_BLOCK
     scaling = {"height": height, "groups": groups, "x_groups": call["x_scale"].shape[1]}
     yield _launch(call, 4, 128, block=_SCALE_BLOCK, **scaling)
 

@@ -47,10 +47,10 @@ def test_scales_without_room_for_the_last_tile_get_no_padding(case, backend):
 
 @on("host")
 @for_cases("_quantize_static")
-@pytest.mark.parametrize("bands", [0, 4])
-def test_bands_of_scales_must_cover_the_rows(case, backend, bands):
+@pytest.mark.parametrize("row_blocks", [0, 4])
+def test_blocks_of_scales_must_cover_the_rows(case, backend, row_blocks):
     args = next(case.calls())
     backend(case.op, args)
     args |= {name: args[name][:1].repeat(6, 1) for name in ("x", "out")}
-    with pytest.raises(km.ArgumentError, match="equal bands that cover 6 rows"):
-        backend(case.op, args | {"scale": args["scale"][:1].repeat(bands, 1)})
+    with pytest.raises(km.ArgumentError, match="equal blocks that cover 6 rows"):
+        backend(case.op, args | {"scale": args["scale"][:1].repeat(row_blocks, 1)})

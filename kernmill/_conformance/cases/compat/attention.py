@@ -23,7 +23,7 @@ def _split_attention(
 ) -> Calls:  # fmt: skip
     for args in paged_attention(dtype, heads, kv_heads, size, block_size, DECODE, **options):
         keys, values = to_split(*(args[n].to(cached or dtype) for n in ("k_cache", "v_cache")))
-        args |= {"k_cache": keys.flatten(2), "v_cache": values.flatten(2), "piece": keys.shape[4]}
+        args |= {"k_cache": keys.flatten(2), "v_cache": values.flatten(2), "chunk": keys.shape[4]}
         if cached:
             args |= {"k_scales": torch.rand(kv_heads) + 0.5, "v_scales": torch.tensor([3.0])}
         yield args

@@ -81,8 +81,8 @@ def _byte_gemv(dtype: torch.dtype, n: int, k: int, in_blocks: bool = False) -> C
     def codes(*shape: int) -> torch.Tensor:
         return randn(E4M3, *shape) if in_blocks else torch.randint(-128, 128, shape).char()
 
-    bands, groups = (-(-n // 128), -(-k // 128)) if in_blocks else (n, 1)
-    layer = {"weight": codes(n, k), "scales": torch.rand(bands, groups, 1), "bias": randn(F32, n)}
+    blocks, groups = (-(-n // 128), -(-k // 128)) if in_blocks else (n, 1)
+    layer = {"weight": codes(n, k), "scales": torch.rand(blocks, groups, 1), "bias": randn(F32, n)}
     for rows in (3, 0):
         scaled = {"x": codes(rows, k), "x_scale": torch.rand(rows, groups, 1) / 100}
         if not in_blocks:

@@ -29,7 +29,7 @@ def _write_split(dtype: torch.dtype, size: int, block_size: int, **scales: Any) 
             **{name: randn(dtype, tokens, 2, size) for name in ("k", "v")},
             **{n: randn(cached, blocks, 2, size * block_size) for n in ("k_cache", "v_cache")},
             "slots": slots,
-            "piece": 16 // cached.itemsize,
+            "chunk": 16 // cached.itemsize,
             **{name: torch.tensor(values) for name, values in scales.items()},
         }
 
