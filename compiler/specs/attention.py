@@ -1,4 +1,4 @@
-"""Attention over a KV cache: the public op, and the wider form that integrations call."""
+"""Attention over a KV cache: the public op, and the wider form that engines' adapters call."""
 
 import inspect
 import math

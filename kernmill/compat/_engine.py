@@ -152,7 +152,7 @@ def _tensors(values: Any) -> list[torch.Tensor]:
     return [value for value in tree_leaves(values) if isinstance(value, torch.Tensor)]
 
 
-@torch.compiler.allow_in_graph
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _refuse_gradients(name: str, given: list[torch.Tensor], made: list[torch.Tensor]) -> None:
     """The ops do this too, but see no history behind a view as bytes or a repacked weight."""
     gradients.refuse_tangents(name, given)

@@ -56,8 +56,4 @@ def _linear(backend: Backend, call: Call, target: Target) -> Iterable[Launch]:
     return backend.launches(problem, target)
 
 
-def _scaled_linear(backend: Backend, call: Call, target: Target) -> Iterable[Launch]:
-    return backend.launches(prologue.quantized_problem(call), target)
-
-
-KERNELS = (*kernels("linear", _linear), *kernels("_scaled_linear", _scaled_linear))
+KERNELS = kernels("linear", _linear)

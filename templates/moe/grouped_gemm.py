@@ -90,26 +90,6 @@ def _grouped_linear(backend: Backend, call: Call, target: Target) -> Iterator[La
     yield from backend.launches(_problem(call, groups), target)
 
 
-def _ranged_linear(backend: Backend, call: Call, target: Target) -> Iterator[Launch]:
-    rows, (count, n, k), scale = call["x"].rows, call["weight"].shape, call["x_scale"]
-    block_m = backend.block_m(rows, count)
-    order, tiles = temporary("i32", rows), _tiles(rows, block_m, count)
-    expected = "ranges of rows by the weight's shape that do not overlap"
-    yield Launch(
-        "moe/ranges.cc.j2",
-        units=least(rows, 1),
-        args={name: call[name] for name in ("starts", "sizes")}
-        | {"order": order, "tiles": tiles, "block_m": block_m},
-        writes=("order", "tiles"),
-        constants={"experts": count, "n": n, "k": k},
-        faults={"BAD_RANGE": bad_index(call.op, "sizes", expected)},
-        team=1024,
-    )
-    groups, mode = Groups(order, tiles, 1, first=True), "fp8" if scale else None
-    problem = Problem(call["x"], call["weight"], None, call["y"], mode, groups, x_scale=scale)
-    yield from backend.launches(problem, target)
-
-
 def _fused_experts(backend: Backend, call: Call, target: Target) -> Iterator[Launch]:
     x, (tokens, k), (_, hidden, inner) = call["x"], call["topk_ids"].shape, call["w2"].shape
     sort = _sort(backend, call, "topk_ids", "w13")
@@ -131,6 +111,5 @@ def _fused_experts(backend: Backend, call: Call, target: Target) -> Iterator[Lau
 KERNELS = (
     *gemm.kernels("batched_linear", _batched_linear),
     *gemm.kernels("grouped_linear", _grouped_linear),
-    *gemm.kernels("_ranged_linear", _ranged_linear),
     *gemm.kernels("fused_experts", _fused_experts),
 )

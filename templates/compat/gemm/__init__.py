@@ -32,6 +32,14 @@ def _widened(call: Call, target: Target) -> View:
     return as_floats(call["out"].dtype, call["x"].rows, call["weight"].shape[-1], target)
 
 
+def _scaled_linear(backend: Backend, call: Call, target: Target) -> Iterator[Launch]:
+    x, zero = call["x"], call["x_zero"]
+    mode = "fp8" if x.dtype == "fp8" else "int8"
+    given = {"x_scale": call["x_scale"].drop_axes(2, 3), "x_zero": zero and zero.drop_axes(1, 2)}
+    problem = Problem(x, call["weight"], call["bias"], call["out"], mode, **given)
+    yield from backend.launches(problem, target)
+
+
 def _fp4_linear(backend: Backend, call: Call, target: Target) -> Iterator[Launch]:
     """A code times its scale is exact in 16 bits. alpha joins the scales of the weight's rows."""
     x, weight = _widened(call, target), call["weight"]
@@ -80,6 +88,7 @@ def _dequantize_by_index(call: Call, target: Target) -> Iterator[Launch]:
 
 KERNELS = (
     *gemv.KERNELS,
+    *gemm.kernels("_scaled_linear", _scaled_linear),
     *gemm.kernels("_fp4_linear", _fp4_linear),
     *gemm.kernels("_row_scaled_linear", _row_scaled_linear),
     Kernel("_widen_ranges", "rows", "tuned", _widen_ranges),

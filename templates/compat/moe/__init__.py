@@ -1,11 +1,15 @@
-"""Makes and reads the engines' own lists of each expert's rows."""
+"""The engines' own lists of each expert's rows, and the GEMM over ranges of rows."""
 
 from collections.abc import Iterator
 from functools import partial
 
 from kernmill.targets import Target
+from kernmill.templates import gemm
+from kernmill.templates.gemm.problem import Backend, Groups, Problem
 from kernmill.templates.kernel import Call, Kernel, Launch, bad_index
-from kernmill.templates.symbolic import ceil_div
+from kernmill.templates.moe.grouped_gemm import _tiles
+from kernmill.templates.operands import temporary
+from kernmill.templates.symbolic import ceil_div, least
 
 _SORTERS = 64  # GPU blocks in a sort.
 
@@ -39,7 +43,28 @@ def _ids_of_blocks(call: Call, target: Target) -> Iterator[Launch]:
     yield Launch("compat/moe/unalign.cc.j2", 1, call.args, call.writes, faults=faults, team=1024)
 
 
+def _ranged_linear(backend: Backend, call: Call, target: Target) -> Iterator[Launch]:
+    rows, (count, n, k), scale = call["x"].rows, call["weight"].shape, call["x_scale"]
+    block_m = backend.block_m(rows, count)
+    order, tiles = temporary("i32", rows), _tiles(rows, block_m, count)
+    expected = "ranges of rows by the weight's shape that do not overlap"
+    yield Launch(
+        "compat/moe/ranges.cc.j2",
+        units=least(rows, 1),
+        args={name: call[name] for name in ("starts", "sizes")}
+        | {"order": order, "tiles": tiles, "block_m": block_m},
+        writes=("order", "tiles"),
+        constants={"experts": count, "n": n, "k": k},
+        faults={"BAD_RANGE": bad_index(call.op, "sizes", expected)},
+        team=1024,
+    )
+    groups, mode = Groups(order, tiles, 1, first=True), "fp8" if scale else None
+    problem = Problem(call["x"], call["weight"], None, call["y"], mode, groups, x_scale=scale)
+    yield from backend.launches(problem, target)
+
+
 KERNELS = (
+    *gemm.kernels("_ranged_linear", _ranged_linear),
     Kernel("_align_blocks", "sort", "tuned", partial(_stable_sort, "compat/moe/align.cc.j2")),
     Kernel("_expert_problems", "sort", "tuned", partial(_stable_sort, "compat/moe/problems.cc.j2")),
     Kernel("_ids_of_blocks", "sort", "tuned", _ids_of_blocks),

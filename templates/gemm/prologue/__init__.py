@@ -7,7 +7,7 @@ from kernmill.runtime.dtypes import DTYPES
 from kernmill.targets import Target
 from kernmill.templates.gemm.config import ArrangeConfig
 from kernmill.templates.gemm.problem import Backend, Problem
-from kernmill.templates.kernel import Call, Launch, team_for
+from kernmill.templates.kernel import Launch, team_for
 from kernmill.templates.operands import Packed, View, temporary
 from kernmill.templates.symbolic import Size, least
 
@@ -19,13 +19,6 @@ _Step = Generator[Launch, None, Problem]
 
 def is_quantized(x: View) -> bool:
     return DTYPES[x.dtype].size == 1
-
-
-def quantized_problem(call: Call) -> Problem:
-    x, zero = call["x"], call["x_zero"]
-    mode = "fp8" if x.dtype == "fp8" else "int8"
-    given = call["x_scale"].drop_axes(2, 3), zero and zero.drop_axes(1, 2)
-    return Problem(x, call["weight"], call["bias"], call["out"], mode, None, *given)
 
 
 def arranged(backend: Backend) -> Backend:
