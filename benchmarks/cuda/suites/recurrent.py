@@ -9,7 +9,8 @@ from benchmarks.recurrent import WORKS, Work
 
 def _row(make: Callable[[str], Work], device: str) -> Row:
     work = make(device)
-    functions = {"kernmill": work.ours} | {f"torch {n}": peer for n, peer in work.peers.items()}
+    peers = {f"torch {n}": peer for n, peer in work.peers.items() if n != "transformers"}
+    functions = {"kernmill": work.ours} | peers  # The scan's loop in Python is only its reference.
     contenders = {name: partial(work.bound, function) for name, function in functions.items()}
     return Row(work.reference, {**contenders}, work.nbytes, work.operations)
 
