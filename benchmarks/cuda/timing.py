@@ -2,7 +2,7 @@
 
 import statistics
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,7 +19,7 @@ class Row:
     """A piece of work. A contender is a function that makes a call on a fresh copy of its data."""
 
     reference: Callable[[], Tensor]
-    contenders: dict[str, Callable[[], Run]]  # The names of ours start with "kernmill".
+    contenders: Mapping[str, Callable[[], Run]]  # The names of ours start with "kernmill".
     bytes: int  # The least that must pass through device memory.
     flops: int
     calls: int = 8  # The fewest in a graph.

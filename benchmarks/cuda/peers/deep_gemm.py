@@ -45,7 +45,7 @@ def _moe(p: Moe, copy: int) -> Run:
 
     def run() -> Tensor:
         x, scales, owners, places, _ = deep_gemm_utils.deepgemm_moe_permute(
-            *vllm_steps.quantize_groups(p.x), ids, p.experts.count, None, None
+            *vllm_steps.quantize_groups(p.x), ids, p.experts.total, None, None
         )
         h, y = (p.empty(len(x), weight.shape[1]) for weight in p.weights)
         gemm((x, scales), (w13.codes, w13.scales), h, owners)

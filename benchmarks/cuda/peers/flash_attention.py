@@ -66,7 +66,10 @@ def _scheduled(
 
 def _paged(p: Attention, splits: int, copy: int) -> Run:
     (k, v), options = p.caches(copy), {"softmax_scale": p.scale, "s_aux": p.sinks}
-    attend = partial(_scheduled, p, batch=p.batch, splits=splits, block_table=p.table, **options)
+
+    def attend(caches: tuple[Tensor, Tensor], **more: Tensor) -> Callable[..., Tensor]:
+        return _scheduled(p, caches, p.batch, splits, True, block_table=p.table, **options, **more)
+
     if p.is_mla:
         latent, rotary = p.q.split([p.value_size, p.size - p.value_size], -1)
         return partial(attend((k[..., p.value_size :], v), q_v=latent), rotary)

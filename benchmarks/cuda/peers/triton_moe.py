@@ -47,7 +47,7 @@ def _moe(p: Moe, tile: dict[str, int], copy: int) -> Run:
     (w13, w2), ids, is_fp8 = p.weights, p.ids(copy), p.format == "fp8"
     block_m = tile["BLOCK_SIZE_M"]
     is_sparse = (
-        4 * p.rows <= p.experts.count
+        4 * p.rows <= p.experts.total
     )  # Then vLLM gives each row a block, and sorts nothing.
     unsorted = None, ids.view(-1), p.ints([p.rows * block_m])
 

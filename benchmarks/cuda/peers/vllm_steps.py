@@ -31,7 +31,7 @@ def quantize_queries(q: Tensor, scale: Tensor) -> Tensor:
 
 def sort_into_blocks(p: Moe, ids: Tensor, block_m: int) -> tuple[Tensor, Tensor, Tensor]:
     """The rows by expert, each block's expert, and the count of rows with their padding."""
-    return moe_align_block_size(ids, block_m, p.experts.count)
+    return moe_align_block_size(ids, block_m, p.experts.total)
 
 
 def activate(p: Moe, h: Tensor) -> Tensor:

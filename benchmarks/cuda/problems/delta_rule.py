@@ -80,5 +80,6 @@ class DeltaRule(Problem):
         return {"kernmill": self._call}
 
     def _call(self, copy: int) -> Run:
-        inputs, states = (t[None] for t in self.inputs(copy)), self.first_states.clone()
-        return partial(ops.gated_delta_rule, *inputs, states, query_start=self.starts)
+        q, k, v, g, beta = (t[None] for t in self.inputs(copy))
+        states = self.first_states.clone()
+        return partial(ops.gated_delta_rule, q, k, v, g, beta, states, query_start=self.starts)

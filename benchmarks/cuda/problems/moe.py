@@ -21,7 +21,7 @@ class Experts(NamedTuple):
     """A model's layer, as one rank has it."""
 
     model: str
-    count: int
+    total: int
     top: int
     hidden: int
     inner: int
@@ -39,7 +39,7 @@ class Moe(Problem):
 
     @property
     def name(self) -> str:
-        skew = {0: "", 1: ", skewed"}.get(self.skew, f", skewed by {self.skew}")
+        skew = {0.0: "", 1.0: ", skewed"}.get(self.skew, f", skewed by {self.skew}")
         return f"moe {self.format} {self.experts.model} T={self.tokens}{skew}"
 
     @property
@@ -91,7 +91,7 @@ class Moe(Problem):
 
     @cached_property
     def _routing(self) -> tuple[Tensor, Tensor]:
-        count, top = self.experts.count, self.experts.top
+        count, top = self.experts.total, self.experts.top
         generator = torch.Generator().manual_seed(self.tokens if self.seed is None else self.seed)
         noise = torch.randn(self.tokens, count, generator=generator)
         logits = noise + self.skew * torch.randn(count, generator=generator)
@@ -105,7 +105,7 @@ class Moe(Problem):
 
     def ids(self, copy: int) -> Tensor:
         """Each copy goes to other experts, which rotates the weights."""
-        shifted = (self._routing[1] + copy * self.experts.top) % self.experts.count
+        shifted = (self._routing[1] + copy * self.experts.top) % self.experts.total
         return shifted.int().to(self.device)
 
     def reference(self) -> Tensor:

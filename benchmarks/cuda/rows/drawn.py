@@ -59,7 +59,7 @@ def _linear(rng: Random) -> Problem:
 
 
 def _one_rank(rng: Random, whole: Experts) -> Experts:
-    values = 3 * whole.count * whole.hidden * whole.inner
+    values = 3 * whole.total * whole.hidden * whole.inner
     even = (ranks for ranks in _RANKS if whole.inner % (ranks * GROUP) == 0)
     ranks = rng.choice([ranks for ranks in even if values / ranks <= _MOST_EXPERT_VALUES])
     return whole._replace(model=f"{whole.model}-tp{ranks}", inner=whole.inner // ranks)

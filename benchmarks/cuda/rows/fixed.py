@@ -89,8 +89,8 @@ def _prefill() -> Iterator[Problem]:
     yield Attention("head 256 prefill 1x4096, 16 on 8", _PREFILL, heads=16, size=256)
     yield _oss("gpt-oss prefill 1x4096", _PREFILL)
     yield _oss("gpt-oss prefill 1x4096, window 128", _PREFILL, window=128)
-    expanded = {"heads": 16, "kv_heads": 16, "size": 192, "value_size": 128, "page": 64}
-    yield Attention("mla prefill 192/128, 4x4096, 16 heads", _PREFILL * 4, **expanded)
+    expanded = partial(Attention, heads=16, kv_heads=16, size=192, value_size=128, page=64)
+    yield expanded("mla prefill 192/128, 4x4096, 16 heads", _PREFILL * 4)
 
 
 def _mla() -> Iterator[Problem]:

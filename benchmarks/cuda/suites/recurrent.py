@@ -12,7 +12,7 @@ def _row(make: Callable[[str], Work], device: str) -> Row:
     peers = {f"torch {n}": peer for n, peer in work.peers.items() if n != "transformers"}
     functions = {"kernmill": work.ours} | peers  # The scan's loop in Python is only its reference.
     contenders = {name: partial(work.bound, function) for name, function in functions.items()}
-    return Row(work.reference, {**contenders}, work.nbytes, work.operations)
+    return Row(work.reference, contenders, work.nbytes, work.operations)
 
 
 ROWS = {name: partial(_row, make) for name, make in WORKS.items() if "delta" not in name}

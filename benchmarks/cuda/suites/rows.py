@@ -26,7 +26,7 @@ def _row(work: Work, device: str) -> Row:
         "kernmill": partial(contender, work.ours),
         "torch": partial(contender, work.plain),
     }
-    return Row(lambda: contender(work.plain)(), {**contenders}, work.nbytes(), 0)
+    return Row(lambda: contender(work.plain)(), contenders, work.nbytes(), 0)
 
 
 ROWS = {f"rows {name}": partial(_row, work) for name, work in WORK.items()}
