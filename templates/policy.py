@@ -3,11 +3,13 @@
 The order depends on the call's sizes and its count of SMs or threads, so results repeat.
 """
 
+from typing import NamedTuple, Self
+
 from kernmill.runtime.dtypes import WeightType
 from kernmill.targets import Target
-from kernmill.templates.symbolic import Size, ceil_div, div, least, most
+from kernmill.templates.symbolic import Size, at_most, ceil_div, div, least, most
 
-_MOST_K_SPLITS = 8
+_MOST_K_BLOCKS = 4096  # Stream-K counts in 32 bits.
 
 
 def gemv_rows(*, grouped: bool, wgmma: bool = False, sparse: bool = False) -> int:
@@ -15,6 +17,11 @@ def gemv_rows(*, grouped: bool, wgmma: bool = False, sparse: bool = False) -> in
     if grouped or not wgmma:
         return 16 if grouped else 32
     return 8 if sparse else 16  # mma.sp takes x in small pieces, which are slow to load.
+
+
+def routed_gemv_rows(experts: int, shortest_k: int) -> int:
+    """The same on Hopper for a mean, where the GEMV reads a hot expert again and again."""
+    return 8 if experts <= 16 else 2 if shortest_k <= 512 else 4
 
 
 def cpu_gemv_rows(target: Target, weight: WeightType | None, integers: bool) -> int:
@@ -44,14 +51,25 @@ def gemv_k_splits(wanted: int, k: int, shortest: int) -> int:
     return min(wanted, ceil_div(k, shortest))
 
 
-def most_k_splits(k: int, shortest: int, *, grouped: bool) -> int:
-    """Among a GEMM's blocks. An expert's rows come in any order, so its tiles must sum alike."""
-    return 1 if grouped else max(1, min(_MOST_K_SPLITS, k // shortest))
+class StreamK(NamedTuple):
+    """How a GPU's GEMM splits K, for the tiles that its whole waves leave over."""
 
+    k_blocks: int
+    splits: int  # The most parts of a tile, if they are equal.
+    stagger: int  # The K blocks that it must save to cut the tiles in different places.
 
-def k_splits(tiles: Size, blocks: Size, limit: int) -> Size:
-    """As many as keep `blocks` busy."""
-    return most(1, least(div(blocks, most(tiles, 1)), limit)) if limit > 1 else 1
+    @classmethod
+    def of(cls, k_blocks: int, splits: int, stagger: int, *, grouped: bool) -> Self:
+        """An expert's rows come in any order, so all its tiles must sum alike."""
+        may_split = not grouped and k_blocks <= _MOST_K_BLOCKS
+        return cls(k_blocks, max(1, min(splits, k_blocks)) if may_split else 1, stagger)
+
+    def workers(self, tiles: Size, available: Size) -> Size:
+        """How many share out `tiles`, which are fewer than those available."""
+        splits = least(div(available, most(tiles, 1)), self.splits)
+        saving = self.k_blocks * (available - tiles * splits) - self.stagger * available * splits
+        staggers = at_most(available, tiles * self.splits) * at_most(0, saving)
+        return most(tiles * splits, available * staggers)
 
 
 def kv_splits(wanted: Size, keys: Size, shortest: int, limit: Size) -> Size:

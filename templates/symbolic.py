@@ -32,7 +32,11 @@ def _function(name: str, fold: Callable[[int, int], int]) -> Callable[[Size, Siz
         return a if name == "div" and b == 1 else None
 
     function = type(name, (sympy.Function,), {"eval": classmethod(evaluate), "is_integer": True})
-    return lambda a, b: plain(function(a, b))
+
+    def call(a: Size, b: Size) -> Size:
+        return fold(a, b) if type(a) is type(b) is int and b else plain(function(a, b))
+
+    return call
 
 
 div = _function("div", operator.floordiv)

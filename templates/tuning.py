@@ -39,20 +39,35 @@ def using(chosen: Mapping[str, str]) -> Iterator[dict[str, Knob]]:
         _SCOPE.reset(token)
 
 
-def choose(problem: str, rule: T, others: Iterable[T], *, tokens: int, length: int = 0) -> T:
+def choose(
+    problem: str,
+    rule: T,
+    others: Iterable[T],
+    *,
+    tokens: int,
+    length: int = 0,
+    unlikely: Iterable[T] = (),
+) -> T:
     """`rule`, or the one of `others` that was measured to be faster. Each must give right results.
 
     Users' tuning files hold `problem` and the label of a number or a named tuple, so once released,
-    neither is reworded.
+    neither is reworded. A file may also name one of the `unlikely`, which are not measured.
     """
     if (scope := _SCOPE.get()) is None:
         return rule
     candidates = {_label(value): value for value in (rule, *others)}
     scope.asked[problem] = Knob(tuple(candidates), tokens, length)
+    known = {_label(value): value for value in unlikely} | candidates
     label = scope.chosen.get(problem, _label(rule))
-    if label not in candidates:
+    if label not in known:
         status.slow_path(f"the tuning of {problem}: {_unknown('choice', label, candidates)}")
-    return candidates.get(label, rule)
+    return known.get(label, rule)
+
+
+def pass_over(problem: str) -> None:
+    """Say so if a file has a choice for a problem that is no longer posed."""
+    if (scope := _SCOPE.get()) and problem in scope.chosen:
+        status.slow_path(f"the tuning of {problem}: its kernel is gone; run `kernmill tune` again")
 
 
 def _label(value: object) -> str:

@@ -13,10 +13,7 @@ NAME = "tuning.json"
 
 def read(folder: Path, target: Target) -> dict[str, str]:
     """For each problem that was measured, the label of the choice that won."""
-    stored = _targets(folder / NAME).get(target.name, {})
-    # Where wgmma has taken over from 17 rows up, a GEMV's choice holds for the rows that are left.
-    wide, narrow = ", 9 to 32 rows", ", 9 to 16 rows"
-    return {problem.replace(wide, narrow): label for problem, label in stored.items()} | stored
+    return _targets(folder / NAME).get(target.name, {})
 
 
 def record(folder: Path, target: Target, problem: str, label: str) -> None:

@@ -17,7 +17,7 @@ class Operand:
     by: Literal["row", "column", "element"]
     view: View = field(compare=False)
     # Whose rows its leading axes count. These differ only in a grouped GEMM: see `Tile`.
-    rows: Literal["result", "x", "sorted"] = "result"
+    rows: Literal["result", "x", "source"] = "result"
     type: Literal["float", "i32"] = "float"  # By row, the type in which the body gets it.
 
 
@@ -141,7 +141,7 @@ class Schedule:
     raster_group: int  # Tiles of rows that run side by side, and so share the weight in L2.
     cluster: int = 1  # Blocks that take the same rows, and adjacent columns.
     persistent: bool = False  # A block takes tile after tile.
-    may_split: bool = False  # It splits K whenever `Args.splits` is above 1.
+    stream_k: bool = False  # Blocks may share a tile's K.
 
 
 @dataclass(frozen=True)
@@ -175,10 +175,26 @@ class MmaConfig:
 class WgmmaConfig:
     """`config` of sm90/wgmma.cc.j2."""
 
-    block_m: int
+    heights: tuple[
+        int, ...
+    ]  # Each has a mainloop, and a tile takes the lowest that holds its rows.
     consumers: int  # Warpgroups,
     mma_tiles: int  # each with so many times 64 columns.
     stages: int
-    descriptors: int  # The tensors that TMA reads.
+    stored_rows: int  # That pass through shared memory at a time, on their way out.
+    descriptors: tuple[str, ...]  # What TMA reads.
     producer_registers: int
-    gathers_strided_x: bool  # `Args.gathered` has a copy of x whenever TMA cannot take its strides.
+    gather_warps: int  # That fetch x's rows one by one, in place of TMA.
+    has_copy_of_x: bool  # `Args.gathered`, whenever TMA cannot take x's strides.
+
+    @property
+    def block_m(self) -> int:
+        return self.heights[-1]
+
+    @property
+    def consumer_registers(self) -> int:
+        """What the producer's warpgroup leaves of those that the block was launched with."""
+        groups = self.consumers + 1
+        return (
+            (512 // groups // 8 * 8 * groups - self.producer_registers) // self.consumers // 8 * 8
+        )

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 from kernmill.targets import Target
-from kernmill.templates.gemm.problem import Problem
+from kernmill.templates.gemm.problem import Problem, Stack
 from kernmill.templates.kernel import SMS
 from kernmill.templates.symbolic import Size, at_most
 
@@ -39,10 +39,10 @@ def above(rows: int, ranges: Sequence[MRange]) -> tuple[MRange, ...]:
     return tuple(r._replace(low=max(r.low, rows)) for r in ranges if not r.high or r.high > rows)
 
 
-def block_m(ranges: Sequence[MRange], rows: Size, experts: int) -> Size:
+def block_m(ranges: Sequence[MRange], rows: Size, stack: Stack) -> Size:
     """For the sort. It is the first range's without rows, too."""
     least = ranges[0].block_m
-    return least + sum((r.block_m - least) * r.holds(rows, experts) for r in ranges)
+    return least + sum((r.block_m - least) * r.holds(rows, stack.experts) for r in ranges)
 
 
 class Card(NamedTuple):
@@ -75,7 +75,7 @@ class Bucket(NamedTuple):
 
     @property
     def experts(self) -> int:
-        return self.problem.weight.shape[0] if self.problem.groups else 1
+        return self.problem.groups.stack.experts if self.problem.groups else 1
 
     @property
     def _on_its_cards(self) -> Size:

@@ -109,11 +109,10 @@ class Operands(NamedTuple):
         return {**self.variables, **own, **configs}
 
 
-def prepare(problem: Problem, target: Target) -> Operands:
-    k_chunk = problem.k_chunk(BLOCK_K, longest=BLOCK_K)
+def mma_operands(problem: Problem, target: Target) -> MmaOperands:
     # Without tensor cores for fp8, both operands' codes go on as 16-bit numbers, which is exact.
     widens = byte_mode(problem) == "fp8" and "fp8_mma" not in target.instructions
-    mma = MmaOperands(
+    return MmaOperands(
         half=float_view(problem).dtype,
         bits=problem.bits * isinstance(problem.weight, Packed),
         narrow=None if widens else byte_mode(problem),
@@ -122,6 +121,11 @@ def prepare(problem: Problem, target: Target) -> Operands:
         sparse=is_sparse(problem),
         block_scaled=has_blocks(problem),
     )
+
+
+def prepare(problem: Problem, target: Target, when: Size = 1, sorts: bool = True) -> Operands:
+    """Unless it `sorts`, each token is quantized once, and not for each of its experts."""
+    mma, k_chunk = mma_operands(problem, target), problem.k_chunk(BLOCK_K, longest=BLOCK_K)
     decoder = None
     if isinstance(weight := problem.weight, Packed):
         scales_first = k_chunk < 32 or weight.type.spec.super_scales
@@ -129,10 +133,12 @@ def prepare(problem: Problem, target: Target) -> Operands:
     preparation: tuple[Launch, ...] = ()
     x = {"x": problem.x}
     if problem.act_quant:
-        launch, x = gather(problem, when=1, widens=widens)
+        launch, x = gather(problem, when, bool(mma.narrow), sorts)
         preparation = (launch,)
     scales = _late_scales(problem, x.pop("terms", None), target)
-    return Operands(preparation, x, problem.config(bool(preparation), scales), mma, decoder)
+    return Operands(
+        preparation, x, problem.config(bool(preparation) and sorts, scales), mma, decoder
+    )
 
 
 def _late_scales(problem: Problem, terms: View | None, target: Target) -> Hook:
@@ -151,10 +157,11 @@ def _late_scales(problem: Problem, terms: View | None, target: Target) -> Hook:
     return hook
 
 
-def gather(problem: Problem, when: Size, widens: bool = False) -> tuple[Launch, dict[str, Any]]:
+def gather(
+    problem: Problem, when: Size, in_bytes: bool = False, sorts: bool = True
+) -> tuple[Launch, dict[str, Any]]:
     """Copy or quantize x to aligned rows, in the order of the tiles. Also gives the operands."""
-    rows, padded, groups = problem.out.rows, round_up(problem.k, BLOCK_K), problem.groups
-    in_bytes = byte_mode(problem) and not widens
+    rows, padded = (problem.out if sorts else problem.x).rows, round_up(problem.k, BLOCK_K)
     dtype = problem.quantized_dtype if in_bytes else float_view(problem).dtype
     values, scales = temporary(dtype, rows * when, padded), {}
     if has_blocks(problem):
@@ -162,14 +169,15 @@ def gather(problem: Problem, when: Size, widens: bool = False) -> tuple[Launch, 
     elif byte_mode(problem):
         scales["terms"] = temporary("f32", rows, 2)
     kind: Any = "block" if has_blocks(problem) else "row" if scales else None
-    order = groups.order if groups and groups.fanout else None
+    fanout = problem.fanout * sorts
+    order = problem.groups.order if problem.groups and fanout else None
     launch = Launch(
         "gemm/prologue/gather.cc.j2",
         units=rows,
         args={"x": problem.x, "order": order, "values": values} | scales | problem.quantizer_args(),
         writes=("values", *scales),
         constants={
-            "config": GatherConfig(problem.k, padded, problem.fanout, kind),
+            "config": GatherConfig(problem.k, padded, fanout, kind),
             "quantizer": problem.quantizer,
         },
         team=team_for(padded // 4),

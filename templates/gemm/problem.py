@@ -14,9 +14,21 @@ from kernmill.templates.operands import Packed, View
 from kernmill.templates.symbolic import Size, ceil_div, round_up
 
 
+class Stack(NamedTuple):
+    """What the height of a sort's tiles is chosen for."""
+
+    weights: tuple[View | Packed, ...]  # Of all the GEMMs that take those tiles.
+    routed: bool = True  # Otherwise every matrix has as many rows.
+
+    @property
+    def experts(self) -> int:
+        return self.weights[0].shape[0]
+
+
 class Groups(NamedTuple):
     """Rows sorted by expert: see moe/sort.cc.j2."""
 
+    stack: Stack
     order: View
     tiles: View
     choices: int  # Of an expert, by each token.
@@ -154,7 +166,7 @@ class Backend(NamedTuple):
     """One family of kernels that can solve a `Problem`."""
 
     launches: Callable[[Problem, Target], Iterable[Launch]]
-    block_m: Callable[[Size, int], Size]  # For a grouped GEMM of so many rows and experts.
+    block_m: Callable[[Size, Stack], Size]  # For a grouped GEMM of so many rows.
     unmet: Callable[[Problem, Target], Iterable[str]]
     # Whether it arranges x itself: see prologue/.
     arranges: Callable[[Problem, Target], bool] = lambda problem, target: False

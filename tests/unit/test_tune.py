@@ -8,13 +8,21 @@ import torch
 import kernmill as km
 from kernmill import ops
 from kernmill._cli import main
-from kernmill.runtime.artifact.archive import Artifact
 
 SPEC = """
 [kernels.up]
 op = "linear"
 x = "bf16[{rows}, 256]"
 weight = "bf16[384, 256]"
+"""
+EXPERTS = """
+[kernels.experts]
+op = "fused_experts"
+x = "bf16[tokens, 64]"
+w13 = "bf16[32, 128, 64]"
+w2 = "bf16[32, 64, 64]"
+topk_weights = "f32[tokens, 2]"
+topk_ids = "i32[tokens, 2]"
 """
 PROBLEM = "wgmma: bf16 by bf16[384, 256], 193 to 256 rows"
 # As version 1 of the file was released. Every later release must build by it.
@@ -49,16 +57,23 @@ def test_a_stored_choice_shapes_explanations_and_libraries(cache, tmp_path, caps
     assert "256 x 128" in capsys.readouterr().out
 
 
-def test_a_stored_gemv_holds_where_wgmma_serves_more_rows(cache, tmp_path):
-    problem = "GEMV: bf16 by int4[384, 1024] group=32 act_quant=int8, 9 to 32 rows"
-    weight = {"format": "int4", "shape": [384, 1024], "group": 32}
-    entry = {"op": "linear", "x": "bf16[12, 1024]", "weight": weight, "act_quant": "int8"}
-    for warps in (2, 8):
-        choices = {problem: f"panels=1 warps={warps} depth=1"}
-        document = {"format": 1, "targets": {"cuda-sm90": choices}}
-        (cache / "tuning.json").write_text(json.dumps(document))
-        (path,) = km.compile({"kernels": {"up": entry}}, targets="cuda-sm90", out=tmp_path / "dist")
-        assert Artifact.read(path).manifest.entries["up"].plan.steps[-1].block[0] == 32 * warps
+@pytest.mark.parametrize("splits", [1, 3])
+def test_a_stored_count_of_splits_bounds_stream_k(cache, tmp_path, capsys, splits):
+    label = f"rows=64 multipliers=1 bands=1 cluster=1 splits={splits}"
+    document = {"format": 1, "targets": {"cuda-sm90": {PROBLEM: label}}}
+    (cache / "tuning.json").write_text(json.dumps(document))
+    assert main(["explain", spec_file(tmp_path), "--target", "cuda-sm90"]) == 0
+    expected = ", stream-K by up to 3" if splits > 1 else ""
+    assert f"wgmma, 64 x 64{expected}, for" in capsys.readouterr().out
+
+
+def test_a_choice_for_a_kernel_that_is_gone_is_passed_over_with_a_note(cache, tmp_path):
+    problem = "wgmma: bf16 by bf16[32, 128, 64], 17 to 48 rows an expert"
+    choices = {problem: "rows=64 multipliers=1 bands=1 cluster=2 splits=1"}
+    (cache / "tuning.json").write_text(json.dumps({"format": 1, "targets": {"cuda-sm90": choices}}))
+    (spec := tmp_path / "spec.toml").write_text(EXPERTS)
+    with pytest.warns(km.SlowPathWarning, match="17 to 48 rows an expert: its kernel is gone"):
+        assert main(["explain", str(spec), "--target", "cuda-sm90"]) == 0
 
 
 def test_the_jit_cache_is_keyed_by_the_targets_choices(cache, monkeypatch):
@@ -78,7 +93,7 @@ def test_an_unknown_choice_warns_and_leaves_the_rule(cache, tmp_path, capsys):
     (cache / "tuning.json").write_text(json.dumps(document))
     with pytest.warns(km.SlowPathWarning, match="unknown choice 'rows=7'"):
         assert main(["explain", spec_file(tmp_path), "--target", "cuda-sm90"]) == 0
-    assert "wgmma, 64 x 64" in capsys.readouterr().out
+    assert "wgmma, 32 x 64" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from functools import partial
 
 from kernmill.targets import Target
 from kernmill.templates import gemm
-from kernmill.templates.gemm.problem import Backend, Groups, Problem
+from kernmill.templates.gemm.problem import Backend, Groups, Problem, Stack
 from kernmill.templates.kernel import Call, Kernel, Launch, bad_index
 from kernmill.templates.moe.grouped_gemm import _tiles
 from kernmill.templates.operands import temporary
@@ -45,7 +45,8 @@ def _ids_of_blocks(call: Call, target: Target) -> Iterator[Launch]:
 
 def _ranged_linear(backend: Backend, call: Call, target: Target) -> Iterator[Launch]:
     rows, (count, n, k), scale = call["x"].rows, call["weight"].shape, call["x_scale"]
-    block_m = backend.block_m(rows, count)
+    stack = Stack((call["weight"],))
+    block_m = backend.block_m(rows, stack)
     order, tiles = temporary("i32", rows), _tiles(rows, block_m, count)
     expected = "ranges of rows by the weight's shape that do not overlap"
     yield Launch(
@@ -58,7 +59,7 @@ def _ranged_linear(backend: Backend, call: Call, target: Target) -> Iterator[Lau
         faults={"BAD_RANGE": bad_index(call.op, "sizes", expected)},
         team=1024,
     )
-    groups, mode = Groups(order, tiles, 1, first=True), "fp8" if scale else None
+    groups, mode = Groups(stack, order, tiles, 1, first=True), "fp8" if scale else None
     problem = Problem(call["x"], call["weight"], None, call["y"], mode, groups, x_scale=scale)
     yield from backend.launches(problem, target)
 

@@ -101,4 +101,4 @@ def _unmet(problem: Problem, target: Target) -> Iterable[str]:
     return decoder.unmet(problem.weight.type) if isinstance(problem.weight, Packed) else ()
 
 
-BACKEND = Backend(_launches, lambda rows, experts: EXPERT_BLOCK_M, _unmet)
+BACKEND = Backend(_launches, lambda rows, stack: EXPERT_BLOCK_M, _unmet)

@@ -19,7 +19,7 @@ def _by_column(name: str, view: View) -> Operand:
 
 def weight_zero_point(zeros: View | None, offset: int, x_sums: View) -> Hook:
     """Takes zeros + offset off every code of the weight. It comes first, and is exact."""
-    operands = [Operand("x_sum", "row", x_sums, "sorted", "i32")]
+    operands = [Operand("x_sum", "row", x_sums, "source", "i32")]
     operands += [_by_column("weight_zero", zeros)] if zeros else []
     zero = f"(i32(column.weight_zero) + {offset})" if zeros else offset
     return Hook((f"acc = dot - {zero} * row.x_sum;",), tuple(operands))
@@ -37,7 +37,7 @@ def global_scale(scales: View) -> Hook:
 
 
 def activation_scale(scales: View) -> Hook:
-    operand = Operand("activation_scale", "row", scales, "sorted")
+    operand = Operand("activation_scale", "row", scales, "source")
     return Hook(("acc *= row.activation_scale;",), (operand,))
 
 

@@ -14,10 +14,10 @@ from kernmill.templates.gemm.gpu_operands import BLOCK_K, Operands
 from kernmill.templates.gemm.mma import fp4
 from kernmill.templates.gemm.problem import Backend, Problem
 from kernmill.templates.kernel import SMS, Launch
-from kernmill.templates.operands import Packed, temporary
-from kernmill.templates.symbolic import Size, at_most, ceil_div, round_up
+from kernmill.templates.operands import Packed
+from kernmill.templates.symbolic import ceil_div, round_up
 
-_SHORTEST_SPLIT = 512  # Of K.
+_MOST_SPLITS, _SHORTEST_SPLIT = 8, 8  # Of K. The latter counts blocks.
 
 
 class Gemv(NamedTuple):
@@ -150,39 +150,29 @@ def gemv(
     )
 
 
-def _splits(problem: Problem, tiles: Size, columns: int, target: Target) -> Size:
-    """Of K, to give each multiprocessor two blocks. Beside wgmma, this GEMM has only odd cases."""
-    if "wgmma" in target.instructions or ceil_div(problem.n, columns) > target.processors:
-        return 1
-    limit = policy.most_k_splits(problem.k, _SHORTEST_SPLIT, grouped=bool(problem.groups))
-    return policy.k_splits(tiles, 2 * SMS, limit)
-
-
-def gemm(bucket: Bucket, operands: Operands, config: MmaConfig, target: Target) -> Iterator[Launch]:
-    problem = bucket.problem
-    tiles = problem.tiles(config.block_m) * ceil_div(problem.n, config.block_n)
-    splits = _splits(problem, tiles, config.block_n, target)
-    is_split = at_most(2, splits) * bucket.when
-    sizes = problem.out.rows * is_split, splits, round_up(problem.n, 8)
-    partials = None if is_split == 0 else temporary(operands.mma.acc, *sizes)
+def gemm(bucket: Bucket, operands: Operands, config: MmaConfig, target: Target) -> Launch:
+    problem, k_blocks = bucket.problem, ceil_div(operands.gemm.k, BLOCK_K)
+    splits = min(_MOST_SPLITS, k_blocks // _SHORTEST_SPLIT)
+    splitting = policy.StreamK.of(k_blocks, splits, _SHORTEST_SPLIT, grouped=bool(problem.groups))
+    schedule = Schedule(raster_group=16, stream_k=splitting.splits > 1)
+    tiles = problem.tiles(config.block_m), ceil_div(problem.n, config.block_n)
+    accumulators = operands.mma.acc, config.block_m * config.block_n
+    grid = scheduler.grid(schedule, *tiles, 2 * SMS, splitting, accumulators, bucket.when)
     staged = config.stages * config.block_m * 2 * (BLOCK_K + config.padding)
-    schedule = Schedule(raster_group=16, may_split=partials is not None)
     constants = operands.constants(config=config, schedule=schedule)
     if target.device == "cuda" and (decoder := operands.decoder) and decoder.k_chunk < BLOCK_K:
         constants["decoder"] = decoder._replace(scales_first=True)  # Or accumulators would spill.
-    yield Launch(
+    return Launch(
         "gemm/mma/gemm.cc.j2",
-        units=tiles * splits,
-        args=operands.args(problem, config.block_m) | {"splits": splits, "partials": partials},
-        writes=("out", "partials"),
+        units=grid.blocks,
+        args=operands.args(problem, config.block_m) | grid.args,
+        writes=("out", *scheduler.WRITES),
         constants=constants,
         team=32 * config.warps,
         scratch=max(staged, 4 * config.stored_rows * (config.block_n + 4)),
         when=bucket.when,
         form=f"GEMM for {bucket.sizes}",
     )
-    if partials:
-        yield scheduler.reduce_split_k(operands.gemm, partials, problem.out, is_split)
 
 
 def _unmet(problem: Problem, target: Target) -> Iterator[str]:
@@ -197,7 +187,7 @@ def _launches(problem: Problem, target: Target) -> Iterator[Launch]:
     *few, more = _ranges(bool(problem.groups))
     yield from gemvs(gpu.buckets(problem, few), operands, target)
     for bucket in gpu.buckets(problem, [more]):
-        yield from gemm(bucket, operands, _GEMM, target)
+        yield gemm(bucket, operands, _GEMM, target)
 
 
 BACKEND = Backend(_launches, partial(gpu.block_m, _ranges(True)), _unmet, arranges=fp4.applies)

@@ -48,7 +48,7 @@ def _launches(problem: Problem, target: Target) -> Iterator[Launch]:
     # Operands that hold whole rows take twice the registers.
     config = replace(_GEMM, panels=1 if "wmma_whole_rows" in target.instructions else 2)
     for bucket in gpu.buckets(problem, [more]):
-        yield from mma.gemm(bucket, operands, config, target)
+        yield mma.gemm(bucket, operands, config, target)
 
 
 BACKEND = Backend(_launches, partial(gpu.block_m, _ranges(True)), gpu_operands.unmet)

@@ -65,4 +65,4 @@ def _launches(problem: Problem, target: Target) -> Iterator[Launch]:
     )
 
 
-BACKEND = Backend(_launches, lambda rows, experts: _BLOCK_M, lambda problem, target: ())
+BACKEND = Backend(_launches, lambda rows, stack: _BLOCK_M, lambda problem, target: ())

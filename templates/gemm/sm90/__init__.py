@@ -7,22 +7,23 @@ from dataclasses import replace
 from operator import itemgetter
 
 from kernmill.targets import Target
-from kernmill.templates import policy
+from kernmill.templates import policy, tuning
 from kernmill.templates.gemm import gpu, gpu_operands, mma, scheduler
-from kernmill.templates.gemm.config import MmaOperands, Schedule, WgmmaConfig
+from kernmill.templates.gemm.config import Schedule
 from kernmill.templates.gemm.gpu import Bucket, MRange
 from kernmill.templates.gemm.gpu_operands import Operands
-from kernmill.templates.gemm.problem import Backend, Problem
-from kernmill.templates.gemm.sm90 import heuristics
-from kernmill.templates.gemm.sm90.heuristics import Tile
+from kernmill.templates.gemm.problem import Backend, Problem, Stack
+from kernmill.templates.gemm.sm90 import heuristics, resources
+from kernmill.templates.gemm.sm90.heuristics import Model, Tile
 from kernmill.templates.kernel import SMS, Launch, hopper
-from kernmill.templates.operands import View, temporary
-from kernmill.templates.symbolic import Size, at_most, div, least, mod, most, round_up
+from kernmill.templates.operands import Packed, View, temporary
+from kernmill.templates.symbolic import Size, at_most, ceil_div, div, mod, most
 
 _ENDS = (0, 64, 128, 192, 256, 384, 512, 768, 1024, 2048, None)
 _RANGES = tuple(itertools.starmap(MRange, itertools.pairwise(_ENDS)))
-_RANGES_AN_EXPERT = (MRange(0, 48, 64), MRange(48, None, 128))
-_MOST_STAGES = 12
+_WORTH_ORDERING = 4096  # From this N on, a pass that sorts x costs little beside the GEMM.
+# An expert's ranges that tuning files may name.
+_ONCE_TUNED = ("GEMV", 0, 4), ("GEMV", 4, 16), ("wgmma", 16, 48), ("wgmma", 48, None)
 
 
 def _unmet(problem: Problem, target: Target) -> Iterator[str]:
@@ -34,33 +35,29 @@ def _unmet(problem: Problem, target: Target) -> Iterator[str]:
         yield f"needs a dense weight's K to be a multiple of 8, not {problem.k}"
 
 
-def _descriptors(mma: MmaOperands) -> int:
-    """How many tensors TMA reads."""
-    return 1 + max(len(mma.per_block + mma.per_group), 1) + mma.block_scaled
+def _ranges(stack: Stack | None, sparse: bool = False) -> tuple[Sequence[MRange], Sequence[MRange]]:
+    """The GEMV's, and wgmma's."""
+    if not stack:
+        limit = policy.gemv_rows(grouped=False, wgmma=True, sparse=sparse)
+        return mma.gemv_ranges(False, limit), gpu.above(limit, _RANGES)
+    first, shortest = stack.weights[0], min(weight.shape[-1] for weight in stack.weights)
+    limit = policy.routed_gemv_rows(stack.experts, shortest) if stack.routed else 16
+    bits = {weight.type.bits if isinstance(weight, Packed) else 16 for weight in stack.weights}
+    tallest = 256 if first.shape[-2] >= _WORTH_ORDERING and 8 not in bits else 128
+    more = MRange(limit, 32, 64), MRange(32, 96, 128), MRange(96, None, tallest)
+    return mma.gemv_ranges(True, limit), more
 
 
-def _shared_memory(operands: Operands, tile: Tile, target: Target) -> tuple[int, int]:
-    """The stages that fit, and the bytes of `Shared` with them."""
-    mma, hook = operands.mma, operands.gemm.hook
-    panels, blocks = tile.columns // 16, 2 if mma.narrow else 1
-    sizes = [blocks * panels * array.bytes for array in mma.per_block] or [128 * tile.columns]
-    sizes += [panels * array.bytes for array in mma.per_group]
-    sizes += [128 * tile.rows, (4 * tile.rows + 16) * mma.block_scaled]
-    stage = round_up(sum(round_up(size, 128) for size in sizes), 1024)
-    rest = 2 * tile.rows * tile.columns if tile.splits == 1 else 0
-    rest += max(4 * len(hook.by("row")), 1) * tile.rows
-    rest += max(4 * len(hook.by("column")), 1) * tile.columns
-    rest = round_up(rest + 128 * _descriptors(mma) + 256, 1024)
-    stages = min(_MOST_STAGES, (target.shared_bytes - rest) // stage)
-    return stages, stages * stage + rest
+def _block_m(rows: Size, stack: Stack) -> Size:
+    return gpu.block_m([*itertools.chain(*_ranges(stack))], rows, stack)
 
 
-def _by_tile(buckets: list[Bucket], target: Target) -> dict[Tile, list[Bucket]]:
+def _by_tile(model: Model, buckets: list[Bucket], target: Target) -> dict[Tile, list[Bucket]]:
     """Buckets that take the same tile share a launch, and neighbouring ranges become one."""
     runs = []
-    for card, tiles in heuristics.choose(buckets, target).items():
-        for tile, group in itertools.groupby(zip(buckets, tiles, strict=True), itemgetter(1)):
-            ranges = [bucket.range for bucket, _ in group]
+    for card, tiles in heuristics.choose(model, buckets, target).items():
+        for tile, group in itertools.groupby(tiles.items(), itemgetter(1)):
+            ranges = [rows for rows, _ in group]
             runs.append(((tile, ranges[0]._replace(high=ranges[-1].high)), card))
     found: dict[Tile, list[Bucket]] = {}
     for (tile, rows), cards in gpu.by_choice(runs).items():
@@ -68,39 +65,37 @@ def _by_tile(buckets: list[Bucket], target: Target) -> dict[Tile, list[Bucket]]:
     return found
 
 
+def _when(*served: list[Bucket]) -> Size:
+    return sum(bucket.when for buckets in served for bucket in buckets)
+
+
+def _gathers(problem: Problem, tile: Tile) -> bool:
+    """Whether the loader brings tokens to their experts. Multicast needs them sorted beforehand."""
+    return problem.fanout > 0 and tile.cluster == 1
+
+
 def _gemm(
-    buckets: list[Bucket], tile: Tile, operands: Operands, target: Target
-) -> Iterator[Launch]:
-    problem, when = buckets[0].problem, sum(bucket.when for bucket in buckets)
-    stages, smem = _shared_memory(operands, tile, target)
-    config = WgmmaConfig(
-        tile.rows,
-        tile.multipliers,
-        tile.bands,
-        stages,
-        descriptors=_descriptors(operands.mma),
-        producer_registers=40 if operands.mma.narrow == "fp8" else 56,
-        gathers_strided_x="gathered" in operands.x,
-    )
-    raster_group = 1 if problem.groups else 2048 // tile.rows
-    schedule = Schedule(raster_group, tile.cluster, persistent=True, may_split=tile.splits > 1)
-    clusters = most(1, div(SMS, tile.cluster))
-    blocks = least(problem.tiles(tile.rows) * tile.across(problem.n), clusters * tile.cluster)
-    sizes = problem.out.rows * when, tile.splits, round_up(problem.n, 8)
-    partials = temporary(operands.mma.acc, *sizes) if schedule.may_split else None
+    model: Model, buckets: list[Bucket], tile: Tile, operands: Operands, target: Target
+) -> Launch:
+    problem, when, stream_k = buckets[0].problem, _when(buckets), model.stream_k(tile)
+    config, smem = resources.plan(operands, tile, model.k_blocks, _gathers(problem, tile), target)
+    raster_group = (1024 if problem.groups else 2048) // config.block_m
+    schedule = Schedule(raster_group, tile.cluster, persistent=True, stream_k=stream_k.splits > 1)
+    height, workers = tile.height(problem.out.rows), most(1, div(SMS, tile.cluster))
+    tiles = problem.tiles(tile.rows), ceil_div(problem.n, tile.columns * tile.cluster)
+    accumulators = operands.mma.acc, config.block_m * tile.columns
+    grid = scheduler.grid(schedule, *tiles, workers, stream_k, accumulators, when)
     args = {
-        "descriptors": temporary("u8", (config.descriptors * blocks + 1) * 128 * when),
-        "blocks": blocks,
-        "splits": tile.splits,
-        "partials": partials,
+        "descriptors": temporary("u8", (len(config.descriptors) * (SMS + 1) + 1) * 128 * when),
+        "box_rows": max(16, config.block_m // 8) if problem.groups else div(height, tile.cluster),
     }
-    split = f", split-K by {tile.splits}" * schedule.may_split
+    split = f", stream-K by up to {stream_k.splits}" * schedule.stream_k
     served = "; ".join(bucket.sizes for bucket in buckets)
-    yield Launch(
+    return Launch(
         "gemm/sm90/wgmma.cc.j2",
-        units=blocks,
-        args=operands.args(problem, tile.rows) | args,
-        writes=("out", "partials", "descriptors"),
+        units=grid.blocks,
+        args=operands.args(problem, height) | grid.args | args,
+        writes=("out", "descriptors", *scheduler.WRITES),
         constants=operands.constants(
             config=config, schedule=schedule, resident=1, looks_ahead=True
         ),
@@ -110,8 +105,6 @@ def _gemm(
         when=when,
         form=f"wgmma, {tile.rows} x {tile.columns}{split}, for {served}",
     )
-    if partials:
-        yield scheduler.reduce_split_k(operands.gemm, partials, problem.out, when)
 
 
 def _as_matrix(problem: Problem, operands: Operands, when: Size) -> Operands:
@@ -129,29 +122,33 @@ def _as_matrix(problem: Problem, operands: Operands, when: Size) -> Operands:
     return operands._replace(preparation=(launch,), x=x)
 
 
-def _ranges(grouped: bool, sparse: bool = False) -> tuple[Sequence[MRange], Sequence[MRange]]:
-    """The GEMV's, and wgmma's."""
-    limit = policy.gemv_rows(grouped=grouped, wgmma=True, sparse=sparse)
-    more = _RANGES_AN_EXPERT if grouped else _RANGES
-    return mma.gemv_ranges(grouped, limit), gpu.above(limit, more)
-
-
-def _block_m(rows: Size, experts: int) -> Size:
-    return gpu.block_m([*itertools.chain(*_ranges(True))], rows, experts)
-
-
 def _launches(problem: Problem, target: Target) -> Iterator[Launch]:
-    operands = gpu_operands.prepare(problem, target)
+    stack = problem.groups.stack if problem.groups else None
+    few, more = _ranges(stack, gpu_operands.is_sparse(problem))
+    for kernel, low, high in _ONCE_TUNED if stack else ():
+        if (low, high) not in (rows[:2] for rows in few):
+            tuning.pass_over(Bucket(problem, MRange(low, high)).tuning_key(kernel))
+    taken = gpu_operands.mma_operands(problem, target)
+    model = Model(problem.n, problem.k, stack.experts if stack else 0, taken)
+    by_gemv = list(gpu.buckets(problem, few))
+    by_tile = _by_tile(model, list(gpu.buckets(problem, more)), target)
+    gathering = {tile: served for tile, served in by_tile.items() if _gathers(problem, tile)}
+    ordered = {tile: served for tile, served in by_tile.items() if tile not in gathering}
+    gathers = _when(*gathering.values())
+
+    operands = gpu_operands.prepare(problem, target, 1 - gathers)
     yield from operands.preparation
-    few, more = _ranges(bool(problem.groups), operands.mma.sparse)
-    yield from mma.gemvs(gpu.buckets(problem, few), operands, target)
-    buckets = list(gpu.buckets(problem, more))
-    if buckets and not problem.act_quant:
-        when = Bucket(problem, buckets[0].range._replace(high=None)).when
-        operands = _as_matrix(problem, operands, when)
+    yield from mma.gemvs(by_gemv, operands, target)
+    if ordered and not problem.act_quant:
+        operands = _as_matrix(problem, operands, 1 - gathers - _when(by_gemv))
         yield from operands.preparation
-    for tile, served in _by_tile(buckets, target).items():
-        yield from _gemm(served, tile, operands, target)
+    for tile, served in ordered.items():
+        yield _gemm(model, served, tile, operands, target)
+
+    operands = gpu_operands.prepare(problem, target, gathers, sorts=False)
+    yield from operands.preparation
+    for tile, served in gathering.items():
+        yield _gemm(model, served, tile, operands, target)
 
 
 BACKEND = Backend(_launches, _block_m, _unmet)

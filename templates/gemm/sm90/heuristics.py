@@ -1,126 +1,191 @@
-"""Which tile shape Hopper's GEMM takes. The figures are cycles, as measured on an H100."""
+"""Which tile Hopper's GEMM takes. The figures are nanoseconds, fitted to sweeps on an H100."""
 
+import itertools
 import math
-from collections.abc import Sequence
-from functools import partial
+import statistics
+from collections.abc import Iterator, Sequence
+from functools import cache
 from typing import NamedTuple
 
 from kernmill.targets import Target
 from kernmill.templates import policy, tuning
-from kernmill.templates.gemm.gpu import Bucket, Card, cards
-from kernmill.templates.gemm.gpu_operands import BLOCK_K, byte_mode, has_blocks
-from kernmill.templates.gemm.problem import Problem
-from kernmill.templates.operands import Packed
-from kernmill.templates.symbolic import ceil_div, round_up
+from kernmill.templates.gemm.config import MmaOperands
+from kernmill.templates.gemm.gpu import Bucket, Card, MRange, cards
+from kernmill.templates.symbolic import Size, ceil_div, most, round_up
 
-_TO_START_A_TILE, _TO_LAUNCH = 600, 8000
-_FEW_ROWS = 256  # Up to here DRAM is the limit, and a cluster's blocks only wait for each other.
-_DRAM_BYTES = 1600  # In a cycle.
-_ALONE = 1.2  # A tall tile has few stages, and with one warpgroup nothing fills its pauses.
-_CLEARLY = 1.15
+# The rule looks at narrower ranges of M than `kernmill tune` does.
+_ENDS = (32, 48, 96, 160, 224, 320, 448, 640, 896, 1152, 1280, 1536, 1792, 2560, 3072, 4096)
+_MULTICAST_ROWS = 2048  # With fewer, a cluster's blocks lose more by waiting for each other.
+_TO_START, _DRAM_BYTES = 2700, 2820  # The latter in a nanosecond.
 
 
 class Tile(NamedTuple):
     """Tuning files hold the names of these fields."""
 
-    rows: int  # BLOCK_M
+    rows: int  # The most that a tile has.
     multipliers: int  # Consumer warpgroups,
     bands: int  # each with so many MMA tiles of 64 columns.
     cluster: int
-    splits: int  # Split-K.
+    splits: int  # The most equal parts into which stream-K cuts a tile.
 
     @property
     def columns(self) -> int:
         return 64 * self.multipliers * self.bands
 
-    def across(self, n: int) -> int:
-        """How many serve the same rows."""
-        return round_up(ceil_div(n, self.columns), self.cluster) * self.splits
+    @property
+    def block_m(self) -> int:
+        return round_up(self.rows, 64)
+
+    @property
+    def kernel(self) -> tuple[int, ...]:
+        """Tiles that agree in this differ only in their arguments."""
+        return self.block_m, self.multipliers, self.bands, self.cluster, self.splits > 1
+
+    def height(self, m: Size) -> Size:
+        """The tiles of a call are equally tall."""
+        return 16 * most(1, ceil_div(m, 16 * most(1, ceil_div(m, self.rows))))
 
 
-def _is_decoded(problem: Problem) -> bool:
-    return isinstance(problem.weight, Packed) and not byte_mode(problem)
+class Model(NamedTuple):
+    """The time that a problem takes."""
+
+    n: int
+    k: int
+    experts: int  # Or 0.
+    mma: MmaOperands
+
+    @property
+    def k_blocks(self) -> int:
+        return ceil_div(self.k, 128 if self.mma.narrow else 64)
+
+    def k_block(self, tile: Tile, height: int) -> float:
+        """About as long as the slowest of the tensor cores, the loads and decoding."""
+        area = tile.columns * (tile.block_m if self.mma.block_scaled else height)
+        loads = height / tile.cluster + tile.columns * (
+            self.mma.bits / 16 if self.mma.decoded else 1
+        )
+        decoding = self.mma.decoded * (77 + 1.03 * tile.columns + 0.008 * area)
+        return ((0.0168 * area) ** 4 + (0.95 * loads) ** 4 + decoding**4) ** 0.25 + 0.19 * loads
+
+    @staticmethod
+    def fixup(tile: Tile, height: int, splits: int) -> float:
+        return (splits > 1) * (1440 + height * tile.columns * (0.05 + 0.047 * splits))
+
+    def best_splits(self, tile: Tile) -> int:
+        whole = self.k_blocks * self.k_block(tile, tile.rows)
+        return min(range(1, 9), key=lambda n: whole / n + self.fixup(tile, tile.rows, n))
+
+    def stream_k(self, tile: Tile) -> policy.StreamK:
+        stagger = math.ceil(self.fixup(tile, tile.rows, 2) / self.k_block(tile, tile.rows))
+        stagger += 0 if self.mma.decoded else self.k_blocks // 6  # Less is then shared in L2.
+        return policy.StreamK.of(self.k_blocks, tile.splits, stagger, grouped=self.experts > 0)
+
+    def time(self, tile: Tile, m: int, sms: int) -> float:
+        height, workers, matrices = tile.height(m), sms // tile.cluster, max(self.experts, 1)
+        tiles = matrices * ceil_div(m, tile.rows) * ceil_div(self.n, tile.columns * tile.cluster)
+        waves, left = divmod(tiles, workers)
+        sharers = self.stream_k(tile).workers(left, workers) if tile.splits > 1 else left
+        share = left / sharers if left else 0
+        if left and sharers % left:
+            share *= 1.1 if self.mma.decoded else 1.4
+        # Idle SMs leave their power and bandwidth to the others.
+        mainloops = (
+            (0.65 * (waves + share) + 0.35 * tiles / workers)
+            * self.k_blocks
+            * self.k_block(tile, height)
+        )
+        reading = matrices * self.n * self.k * (self.mma.bits or 16) / 8 / _DRAM_BYTES
+        epilogues = ceil_div(tiles, workers) * (410 + 0.135 * height * tile.columns)
+        fixup = self.fixup(tile, height, ceil_div(sharers, max(left, 1)))
+        total = _TO_START + (mainloops**6 + reading**6) ** (1 / 6) + epilogues + fixup
+        return total * (1.03 if tile.splits > 1 and self.mma.narrow else 1)  # Its mere code costs.
+
+    def tiles(self, block_m: int = 0) -> Iterator[Tile]:
+        """All that fit a thread's registers. fp8 doubles the accumulators; decoding takes some."""
+        for rows, (multipliers, bands), cluster in itertools.product(
+            [block_m] if block_m else range(32, 257, 32), ((1, 1), (2, 1), (2, 2), (3, 1)), (1, 2)
+        ):
+            tile = Tile(rows, multipliers, bands, cluster, 1)
+            tallest = 128 if self.mma.narrow == "fp8" else 192 if multipliers == 3 else 256
+            fits = tile.block_m <= tallest and tile.block_m * bands <= 256
+            fits &= multipliers < 3 or not (self.mma.bits or self.experts)
+            if fits and (not self.mma.block_scaled or rows in (64, 64 * multipliers)):
+                splits = {1, 2, 3, 4, self.best_splits(tile)}
+                asked = (tile._replace(splits=count) for count in sorted(splits))
+                yield from (each for each in asked if self.stream_k(each).splits == each.splits)
 
 
-def choose(buckets: Sequence[Bucket], target: Target) -> dict[Card, list[Tile]]:
-    """On each card, a tile for each bucket. A tuned one serves every card."""
-    compiled: list[Tile] = []
-    chosen = {card: _rules(buckets, card.sms, compiled) for card in cards(target)}
-    largest, *_ = chosen.values()
-    for number, (bucket, rule) in reversed([*enumerate(zip(buckets, largest, strict=True))]):
-        others = _candidates(bucket, target.processors)
-        if (
-            tile := tuning.choose(bucket.tuning_key("wgmma"), rule, others, tokens=bucket.tokens)
-        ) != rule:
-            for tiles in chosen.values():
-                tiles[number] = tile
-    return chosen
+def _suits(model: Model, rows: MRange, tile: Tile) -> bool:
+    """Whether the rule considers it. The others never won a sweep, whatever the model says."""
+    mma = model.mma
+    multicasts = rows.block_m == 256 if model.experts else rows.low >= _MULTICAST_ROWS
+    if tile.cluster != 1 + multicasts or tile.splits not in (1, model.best_splits(tile)):
+        return False
+    if model.experts:
+        return True
+    if rows.low >= _MULTICAST_ROWS or not rows.high:
+        return (tile.rows, tile.columns) == ((128, 256) if mma.narrow == "fp8" else (256, 128))
+    height = tile.height(rows.high)
+    if tile.block_m != round_up(height, 64):  # It would waste its stages.
+        return False
+    if mma.block_scaled:
+        return True
+    if mma.decoded:  # Nothing fills a lone warpgroup's pauses.
+        return tile.multipliers > 1 or tile.block_m == 128
+    return tile.block_m > 64 or tile.columns == 64 or (tile.columns == 128 and height >= rows.high)
 
 
-def _rules(buckets: Sequence[Bucket], sms: int, compiled: list[Tile]) -> list[Tile]:
-    """A tile that is not yet among those to be `compiled` has to be clearly better."""
+@cache
+def _times(model: Model, rows: MRange, sms: int) -> dict[Tile, float]:
+    """For each tile that suits, the geometric mean over some counts of rows."""
+    low, high = (rows.low, rows.high) if rows.high else (2 * rows.low, 4 * rows.low)
+    samples = [rows.typical * 5 // 4] if model.experts else [(low + high) // 2, high]
+    return {
+        tile: statistics.geometric_mean(model.time(tile, m, sms) for m in samples)
+        for tile in model.tiles(rows.block_m)
+        if _suits(model, rows, tile)
+    }
+
+
+def _rules(model: Model, ranges: Sequence[MRange], sms: int, taken: list[Tile]) -> list[Tile]:
+    """Beside the tiles already `taken`, another launch must pay, and another kernel more so."""
     rules = []
-    for bucket in reversed(buckets):
-        suited = [tile for tile in _candidates(bucket, sms) if _suits(bucket, tile)]
-        best = min(suited, key=(cycles := partial(_cycles, bucket, sms)))
-        kept = [t for t in compiled if t in suited and cycles(t) < _CLEARLY * cycles(best)]
-        rules.append(min(kept, key=cycles, default=best))
-        compiled.append(rules[-1])
+    for rows in reversed(ranges):
+        costs, kernels = {}, {tile.kernel for tile in taken}
+        for tile, time in _times(model, rows, sms).items():
+            novelty = 0 if tile in taken else 0.3 if tile.kernel in kernels else 1
+            costs[tile] = time + novelty * (0.02 * time + 500)
+        rules.append(min(costs, key=costs.__getitem__))
+        taken.append(rules[-1])
     return rules[::-1]
 
 
-def _candidates(bucket: Bucket, sms: int) -> list[Tile]:
-    """Those that fit a thread's registers: fp8 doubles the accumulators; decoding takes some."""
-    problem, typical = bucket.problem, bucket.range.typical
-    heights = [bucket.range.block_m] if problem.groups else [64, 128, 192, 256]
-    tallest = min(128 if byte_mode(problem) == "fp8" else 256, 2 * typical)
-    tiles = (
-        Tile(rows, multipliers, bands, cluster, splits)
-        for rows in heights
-        for multipliers, bands in ((1, 1), (2, 1), (2, 2))
-        for cluster, splits in ((2, 1), (2, 2), (1, 1), (1, 2), (1, 3), (1, 4))
-        if rows <= tallest and rows * bands <= (128 if _is_decoded(problem) and bands > 1 else 256)
-        if rows <= 64 * multipliers or not has_blocks(problem)
-    )
-
-    block_k = BLOCK_K * (2 if byte_mode(problem) else 1)
-    limit = policy.most_k_splits(problem.k, block_k, grouped=bool(problem.groups))
-
-    def may_split(tile: Tile) -> bool:
-        fits = ceil_div(typical, tile.rows) * tile.across(problem.n) <= sms
-        return fits and tile.splits <= limit and bucket.range.high is not None
-
-    return [tile for tile in tiles if tile.splits == 1 or may_split(tile)]
+def _narrower(rows: MRange) -> list[MRange]:
+    inside = [end for end in _ENDS if rows.low < end < (rows.high or math.inf) and not rows.block_m]
+    ends = itertools.pairwise([rows.low, *inside, rows.high])
+    return [rows._replace(low=low, high=high) for low, high in ends]
 
 
-def _suits(bucket: Bucket, tile: Tile) -> bool:
-    problem = bucket.problem
-    if not problem.groups and tile.rows > bucket.range.typical:
-        return False
-    if problem.groups or bucket.range.typical > _FEW_ROWS:
-        return tile.cluster == 2 or tile.splits > 1
-    # A larger tile leaves too few stages to hide DRAM, unless its K blocks are slow anyway.
-    is_slow = _is_decoded(problem) or byte_mode(problem) == "fp8"
-    return tile.cluster == 1 and (is_slow or tile.rows * tile.columns <= 128**2)
-
-
-def _cycles(bucket: Bucket, sms: int, tile: Tile) -> float:
-    """A K block takes as long as the slowest of the tensor cores, L2 and decoding."""
-    problem, rows = bucket.problem, bucket.range.typical
-    if bucket.range.high is None and not problem.groups:
-        rows *= 16  # So many that the last wave does not count.
-    decoded, area = _is_decoded(problem), tile.rows * tile.columns
-    loading = 3 * (tile.rows / tile.cluster + tile.columns * (problem.bits / 16 if decoded else 1))
-    decoding = (150 + 2.4 * tile.columns + 0.7 * tile.rows) * decoded
-    reading = (64 + tile.rows) * tile.columns / 64  # Of shared memory.
-    step = max(area / 32, loading, decoding) + 0.1 * (loading + reading) + 50
-    if tile.multipliers == 1 and tile.rows > 128:
-        step *= _ALONE
-
-    steps = ceil_div(problem.k, BLOCK_K * (2 if byte_mode(problem) else 1) * tile.splits)
-    tiles = bucket.experts * ceil_div(rows, tile.rows) * tile.across(problem.n)
-    total = ceil_div(tiles, sms) * (steps * step + area / 32 + _TO_START_A_TILE)
-    total = math.hypot(total, problem.n * problem.k * problem.bits / 8 / _DRAM_BYTES)
-    traffic = rows * problem.n * tile.splits / 250
-    summing = max(_TO_LAUNCH, traffic) if rows > _FEW_ROWS else _TO_LAUNCH + traffic
-    return total + summing * (tile.splits > 1)
+def choose(
+    model: Model, buckets: Sequence[Bucket], target: Target
+) -> dict[Card, dict[MRange, Tile]]:
+    """On each card, a tile for each range of M. A tuned one serves every card."""
+    parts = {
+        bucket: [r for r in _narrower(bucket.range) if bucket._replace(range=r).when != 0]
+        for bucket in buckets
+    }
+    ranges, taken = [*itertools.chain(*parts.values())], list[Tile]()
+    chosen = {
+        card: dict(zip(ranges, _rules(model, ranges, card.sms, taken), strict=True))
+        for card in cards(target)
+    }
+    largest, *_ = chosen.values()
+    for bucket, own in parts.items():
+        rule, tiles = largest[own[-1]], [*model.tiles(bucket.range.block_m)]
+        times = {t: model.time(t, own[-1].typical, target.processors) for t in tiles}
+        likely = sorted(tiles, key=times.__getitem__)[:24]
+        key = bucket.tuning_key("wgmma")
+        if (tile := tuning.choose(key, rule, likely, tokens=bucket.tokens, unlikely=tiles)) != rule:
+            for of_card in chosen.values():
+                of_card |= dict.fromkeys(own, tile)
+    return chosen
