@@ -20,7 +20,7 @@ from typing import NamedTuple
 import torch
 from torch.testing import assert_close
 from torch.testing._comparison import default_tolerances
-from torch.testing._internal.common_methods_invocations import op_db
+from torch.testing._internal.common_methods_invocations import SampleInput, op_db
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 import kernmill as km
@@ -106,13 +106,17 @@ class _Trial:
 
     def __init__(self, name, sample):
         self.function, self.tensors = as_function(name, sample)
+        self._reference = self.function
+        if name in ("sort", "argsort"):  # Otherwise torch may put equal values in any order.
+            stable = SampleInput(sample.input, *sample.args, **sample.kwargs | {"stable": True})
+            self._reference, _ = as_function(name, stable)
         self.expected = self.eager(self.tensors)
         self.counts = is_counted(name) and all(map(_is_real, tree_leaves(self.expected)))
 
     def eager(self, tensors, change=None):
         given = [*map(change or _twin, tensors)]
         with contextlib.suppress(Exception):
-            return tree_leaves(self.function(*given)), given
+            return tree_leaves(self._reference(*given)), given
 
     def with_extremes(self):
         spoiled = [*map(_spoiled, self.tensors)]
