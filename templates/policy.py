@@ -56,10 +56,10 @@ class StreamK(NamedTuple):
 
     k_blocks: int
     splits: int  # The most parts of a tile, if they are equal.
-    stagger: int  # The K blocks that it must save to cut the tiles in different places.
+    stagger: int | None  # The K blocks that it must save to cut the tiles in different places.
 
     @classmethod
-    def of(cls, k_blocks: int, splits: int, stagger: int, *, grouped: bool) -> Self:
+    def of(cls, k_blocks: int, splits: int, stagger: int | None, *, grouped: bool) -> Self:
         """An expert's rows come in any order, so all its tiles must sum alike."""
         may_split = not grouped and k_blocks <= _MOST_K_BLOCKS
         return cls(k_blocks, max(1, min(splits, k_blocks)) if may_split else 1, stagger)
@@ -67,6 +67,8 @@ class StreamK(NamedTuple):
     def workers(self, tiles: Size, available: Size) -> Size:
         """How many share out `tiles`, which are fewer than those available."""
         splits = least(div(available, most(tiles, 1)), self.splits)
+        if self.stagger is None:
+            return tiles * splits
         saving = self.k_blocks * (available - tiles * splits) - self.stagger * available * splits
         staggers = at_most(available, tiles * self.splits) * at_most(0, saving)
         return most(tiles * splits, available * staggers)

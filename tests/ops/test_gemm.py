@@ -41,7 +41,7 @@ def test_a_hook_reads_operands_by_row_by_column_and_by_element(backend, monkeypa
 
 
 def test_stream_k_leaves_no_worker_idle_and_none_more_than_a_tile():
-    for k_blocks, splits, stagger in itertools.product((1, 2, 7, 64), (2, 3, 8), (0, 5)):
+    for k_blocks, splits, stagger in itertools.product((1, 2, 7, 64), (2, 3, 8), (0, 5, None)):
         rule = policy.StreamK.of(k_blocks, splits, stagger, grouped=False)
         for available in (1, 2, 7, 66, 132):
             for tiles in range(available):
@@ -55,7 +55,7 @@ def test_an_experts_sums_are_never_split():
 @pytest.mark.targets
 @pytest.mark.parametrize("target", ["cuda-sm80", "hip-gfx942"])
 def test_integer_sums_are_the_same_however_stream_k_cuts_them(target):
-    """Its six tiles are whole, cut in equal parts, and cut in different places."""
+    """Of its tiles none, some or all are cut, in two to five parts."""
     weight = km.quantize(torch.randn(300, 2560), "int8", symmetric=False)
     args = {"x": torch.randn(70, 2560).half(), "weight": weight, "act_quant": "int8"}
     artifact, values = backends.artifact_for("linear", args, target)

@@ -153,7 +153,7 @@ def gemv(
 def gemm(bucket: Bucket, operands: Operands, config: MmaConfig, target: Target) -> Launch:
     problem, k_blocks = bucket.problem, ceil_div(operands.gemm.k, BLOCK_K)
     splits = min(_MOST_SPLITS, k_blocks // _SHORTEST_SPLIT)
-    splitting = policy.StreamK.of(k_blocks, splits, _SHORTEST_SPLIT, grouped=bool(problem.groups))
+    splitting = policy.StreamK.of(k_blocks, splits, None, grouped=bool(problem.groups))
     schedule = Schedule(raster_group=16, stream_k=splitting.splits > 1)
     tiles = problem.tiles(config.block_m), ceil_div(problem.n, config.block_n)
     accumulators = operands.mma.acc, config.block_m * config.block_n
@@ -162,6 +162,8 @@ def gemm(bucket: Bucket, operands: Operands, config: MmaConfig, target: Target) 
     constants = operands.constants(config=config, schedule=schedule)
     if target.device == "cuda" and (decoder := operands.decoder) and decoder.k_chunk < BLOCK_K:
         constants["decoder"] = decoder._replace(scales_first=True)  # Or accumulators would spill.
+    elif target.device == "cuda" and operands.mma.decoded and operands.mma.bits == 4:
+        constants["resident"] = 3  # Left alone, the compiler takes a few registers too many for it.
     return Launch(
         "gemm/mma/gemm.cc.j2",
         units=grid.blocks,
