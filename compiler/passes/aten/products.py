@@ -59,7 +59,12 @@ def _trilinear(out: Tensor, *args: Any) -> Tensor:
 
 @rule("_cdist_forward")
 def _distances(out: Tensor, a: Tensor, b: Tensor, order: float, *_: Any) -> Tensor:
-    return torch.linalg.vector_norm(a.unsqueeze(-2) - b.unsqueeze(-3), order, -1)
+    """Unlike torch's norms, it keeps NaN at order 0, and passes over it at infinity."""
+    gaps = a.unsqueeze(-2) - b.unsqueeze(-3)
+    if order == 0:
+        return gaps.abs().ceil().clamp(max=1).sum(-1)
+    gaps = gaps.masked_fill(gaps.isnan(), 0) if order == torch.inf else gaps
+    return torch.linalg.vector_norm(gaps, order, -1)
 
 
 @rule("_scaled_dot_product_flash_attention_for_cpu")

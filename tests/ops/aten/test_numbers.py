@@ -313,3 +313,11 @@ def test_an_assertion_is_checked(compiled):
 
     with pytest.raises(km.ArgumentError, match="x is positive"):
         compiled(function, torch.arange(5.0))
+
+
+def test_distances_treat_nan_as_torchs_do(compiled):
+    def function(a, b):
+        return {str(order): torch.cdist(a, b, order) for order in (0, math.inf)}
+
+    a, b = torch.tensor([[1.0, math.nan], [3, 5]]), torch.tensor([[1.0, 2], [0, 0]])
+    assert_same(compiled(function, a, b), function(a, b))
