@@ -21,7 +21,7 @@ def gemv_rows(*, grouped: bool, wgmma: bool = False, sparse: bool = False) -> in
 
 def routed_gemv_rows(experts: int, shortest_k: int) -> int:
     """The same on Hopper for a mean, where the GEMV reads a hot expert again and again."""
-    return 8 if experts <= 16 else 2 if shortest_k <= 512 else 4
+    return 8 if experts <= 16 else 1 if shortest_k <= 512 else 4
 
 
 def cpu_gemv_rows(target: Target, weight: WeightType | None, integers: bool) -> int:

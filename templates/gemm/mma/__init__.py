@@ -157,13 +157,14 @@ def gemm(bucket: Bucket, operands: Operands, config: MmaConfig, target: Target) 
     schedule = Schedule(raster_group=16, stream_k=splitting.splits > 1)
     tiles = problem.tiles(config.block_m), ceil_div(problem.n, config.block_n)
     accumulators = operands.mma.acc, config.block_m * config.block_n
-    grid = scheduler.grid(schedule, *tiles, 2 * SMS, splitting, accumulators, bucket.when)
     staged = config.stages * config.block_m * 2 * (BLOCK_K + config.padding)
     constants = operands.constants(config=config, schedule=schedule)
     if target.device == "cuda" and (decoder := operands.decoder) and decoder.k_chunk < BLOCK_K:
         constants["decoder"] = decoder._replace(scales_first=True)  # Or accumulators would spill.
     elif target.device == "cuda" and operands.mma.decoded and operands.mma.bits == 4:
         constants["resident"] = 3  # Left alone, the compiler takes a few registers too many for it.
+    workers = constants.get("resident", 2) * SMS
+    grid = scheduler.grid(schedule, *tiles, workers, splitting, accumulators, bucket.when)
     return Launch(
         "gemm/mma/gemm.cc.j2",
         units=grid.blocks,

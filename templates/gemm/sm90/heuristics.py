@@ -121,8 +121,8 @@ def _suits(model: Model, rows: MRange, tile: Tile) -> bool:
     multicasts = rows.block_m == 256 if model.experts else rows.low >= _MULTICAST_ROWS
     if tile.cluster != 1 + multicasts or tile.splits not in (1, model.best_splits(tile)):
         return False
-    if model.experts:
-        return True
+    if model.experts:  # Dense weights are bound by DRAM until the tiles are tall.
+        return mma.bits > 0 or tile.bands == 1 or rows.high is None
     if rows.low >= _MULTICAST_ROWS or not rows.high:
         return (tile.rows, tile.columns) == ((128, 256) if mma.narrow == "fp8" else (256, 128))
     height = tile.height(rows.high)
