@@ -163,8 +163,7 @@ def gemm(bucket: Bucket, operands: Operands, config: MmaConfig, target: Target) 
         constants["decoder"] = decoder._replace(scales_first=True)  # Or accumulators would spill.
     elif target.device == "cuda" and operands.mma.decoded and operands.mma.bits == 4:
         constants["resident"] = 3  # Left alone, the compiler takes a few registers too many for it.
-    workers = constants.get("resident", 2) * SMS
-    grid = scheduler.grid(schedule, *tiles, workers, splitting, accumulators, bucket.when)
+    grid = scheduler.grid(schedule, *tiles, 2 * SMS, splitting, accumulators, bucket.when)
     return Launch(
         "gemm/mma/gemm.cc.j2",
         units=grid.blocks,
