@@ -154,7 +154,7 @@ def _rules(model: Model, ranges: Sequence[MRange], sms: int, taken: list[Tile]) 
         costs, kernels = {}, {tile.kernel for tile in taken}
         for tile, time in _times(model, rows, sms).items():
             novelty = 0 if tile in taken else 0.3 if tile.kernel in kernels else 1
-            costs[tile] = time + novelty * (0.02 * time + 500)
+            costs[tile] = time + novelty * (0.02 * time + (500 if rows.low >= 128 else 100))
         rules.append(min(costs, key=costs.__getitem__))
         taken.append(rules[-1])
     return rules[::-1]
