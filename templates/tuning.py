@@ -67,7 +67,7 @@ def choose(
 def pass_over(problem: str) -> None:
     """Say so if a file has a choice for a problem that is no longer posed."""
     if (scope := _SCOPE.get()) and problem in scope.chosen:
-        status.slow_path(f"the tuning of {problem}: its kernel is gone; run `kernmill tune` again")
+        status.slow_path(f"the tuning of {problem}: its kernel is gone, so delete that entry")
 
 
 def _label(value: object) -> str:
