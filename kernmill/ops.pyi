@@ -267,6 +267,7 @@ def paged_attention(
     v_scales: _Array | None = None,
     first_key: _Array | None = None,
     value_size: int | None = None,
+    shared_prefix: int | None = None,
     return_lse: Literal[False] = False,
     out: _Array | None = None,
 ) -> _A:
@@ -276,7 +277,8 @@ def paged_attention(
     `query_start[s + 1]` of q, or just row s. `window` hides keys that many or more positions before
     the query, and `first_key[s]` those before it. A page of -1 holds no keys, and a row that sees
     none, or is in no sequence, is zero. The scales are those that an fp8 cache was written with.
-    If `v_cache` is None, a value is the first `value_size` columns of its key, as in MLA.
+    If `v_cache` is None, a value is the first `value_size` columns of its key, as in MLA. All
+    sequences take their first `shared_prefix` keys from sequence 0's pages, which are read once.
 
     q: T[tokens, heads, head_size]; k_cache: T|fp8|e5m2[blocks, block_size, kv_heads, head_size];
     v_cache: T|fp8|e5m2[blocks, block_size, kv_heads, value_size]; block_table: index[seqs, pages];
@@ -306,6 +308,7 @@ def paged_attention(
     v_scales: _Array | None = None,
     first_key: _Array | None = None,
     value_size: int | None = None,
+    shared_prefix: int | None = None,
     return_lse: Literal[True],
     out: _Array | None = None,
 ) -> tuple[_A, _A]: ...
@@ -330,6 +333,7 @@ def paged_attention(
     v_scales: _Array | None = None,
     first_key: _Array | None = None,
     value_size: int | None = None,
+    shared_prefix: int | None = None,
     return_lse: bool,
     out: _Array | None = None,
 ) -> _A | tuple[_A, _A]: ...

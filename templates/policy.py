@@ -1,6 +1,6 @@
 """The one place that decides the order of a sum: which kernel adds it up, and in how many parts.
 
-The order depends on the call's sizes and its count of SMs or threads, so results repeat.
+The order depends on the call's sizes, lengths, and count of SMs or threads, so results repeat.
 """
 
 from typing import NamedTuple, Self
@@ -75,5 +75,8 @@ class StreamK(NamedTuple):
 
 
 def kv_splits(wanted: Size, keys: Size, shortest: int, limit: Size) -> Size:
-    """Of attention's `keys` in one sequence, at most, where `wanted` would fill the machine."""
+    """Of attention's `keys` in one sequence, at most, where `wanted` would fill the machine.
+
+    A GPU's scheduler picks each sequence's count up to this, from the batch's lengths.
+    """
     return most(1, least(wanted, least(ceil_div(keys, shortest), limit)))

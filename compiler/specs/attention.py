@@ -97,7 +97,7 @@ def attention_op(
     results=_RESULTS,
     result_flags={"lse": "return_lse"},
     dynamic=_DYNAMIC,
-    scalars=kv_cache.SCALES,
+    scalars={**kv_cache.SCALES, "shared_prefix": Scalar("i32", positive=True)},
     rules=attention_rules,
 )
 def paged_attention(
@@ -120,6 +120,7 @@ def paged_attention(
     v_scales: Tensor | None = None,
     first_key: Tensor | None = None,
     value_size: int | None = None,
+    shared_prefix: int | None = None,
     return_lse: bool = False,
     **options: Any,
 ) -> Tensor | tuple[Tensor, Tensor]:
@@ -129,7 +130,8 @@ def paged_attention(
     `query_start[s + 1]` of q, or just row s. `window` hides keys that many or more positions before
     the query, and `first_key[s]` those before it. A page of -1 holds no keys, and a row that sees
     none, or is in no sequence, is zero. The scales are those that an fp8 cache was written with.
-    If `v_cache` is None, a value is the first `value_size` columns of its key, as in MLA.
+    If `v_cache` is None, a value is the first `value_size` columns of its key, as in MLA. All
+    sequences take their first `shared_prefix` keys from sequence 0's pages, which are read once.
     """
     given = dict(locals())
     return _attention.definition(**given.pop("options"), **given)
@@ -228,6 +230,8 @@ def _attention(
         mask = mask if shown is None else mask & shown
     seen = mask[:, 0, 0] if mask.shape[1:3] == (1, 1) else mask.any(2).any(1)  # By any head.
     page, is_new = keys.clamp(max=room - 1) // block_size, keys >= cached
+    if (shared := options.get("shared_prefix")) is not None:
+        row = row * ((keys >= shared) | (keys >= seq_lens[torch.zeros_like(seq)]))
     block = page if block_table is None else block_table.flatten()[row * pages + page]
     block = checked(block.where(seen & ~is_new, -1), blocks, "block_table", "a block of the cache")
     seen, slots = seen & (is_new | (block >= 0)), block * block_size + keys % block_size

@@ -23,7 +23,8 @@ class Problem:
     dtype: str = "bf16"
     hooks: tuple[Hook, ...] = ()
     top_left: bool = False
-    # Which of the optional tensors the call has.
+    cascade: str = ""  # Which of its two passes this is: "prefix" or "rest". See launches.py.
+    # Which of the optional arguments the call has.
     block_table: bool = True
     table_rows: bool = False
     query_counts: bool = False
@@ -31,6 +32,7 @@ class Problem:
     k_new: bool = False
     sinks: bool = False
     lse: bool = False
+    shared_prefix: bool = False
 
     def __str__(self) -> str:
         heads = f"{self.heads}/{self.kv_heads} heads of {self.head_size}/{self.value_size}"
@@ -50,8 +52,20 @@ class Problem:
         return DTYPES[self.cache_dtype].size
 
     @property
+    def operand(self) -> str:
+        """What a GPU multiplies. An fp8 cache widens to f16 in one instruction, whatever q is."""
+        return "f16" if self.cached_bytes == 1 else self.dtype
+
+    @property
     def row_operands(self) -> list[RowOperand]:
         return [operand for hook in self.hooks for operand in hook.operands]
+
+    @property
+    def can_cascade(self) -> bool:
+        """Whether all queries that see a shared prefix see all of it alike, wherever they are."""
+        scores = " ".join([*self.parts("scale"), *self.parts("score_mod")])
+        by_row = self.row_operands or self.parts("kv_begin") or self.parts("mask_mod")
+        return self.shared_prefix and not by_row and "q_index" not in scores
 
     def parts(self, name: str) -> list[str]:
         """One field of all the hooks that have it."""
@@ -63,13 +77,17 @@ class Schedule:
     """How a kernel wants the work cut into units: see scheduler/work.h.j2."""
 
     block_m: int
-    wanted_units: Size  # Keys are split until there are about this many.
+    wanted_units: Size  # Keys are split to give about so many. On a GPU, those that run at once.
     most_splits: Size = MOST_SPLITS
     shortest_split: int = 256
     heads_together: int = 1  # KV heads in a unit.
     gathered_rows: int = 0  # In a mixed batch, a unit of so few rows may take all KV heads.
-    balanced: bool = False  # Decode on a GPU: see scheduler/balance.h.j2.
-    persistent: bool = False  # At most `wanted_units` GPU blocks stay, and claim unit after unit.
+    persistent: bool = False  # A GPU's blocks stay, and claim unit after unit.
+
+    @property
+    def most_waves(self) -> int:
+        """That a GPU's split tiles may fill. Where each unit is a block, spare ones cost time."""
+        return 4 if self.persistent else 2
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,14 +5,19 @@ from dataclasses import replace
 from typing import Any
 
 from kernmill.targets import Target
-from kernmill.templates import kv_cache, policy
-from kernmill.templates.attention import variants
-from kernmill.templates.attention.config import MOST_SPLITS, Config, Problem, Schedule
-from kernmill.templates.kernel import Call, Launch, bad_index, team_for
+from kernmill.templates import kv_cache
+from kernmill.templates.attention import scheduler, variants
+from kernmill.templates.attention.config import MOST_SPLITS, Config, Problem
+from kernmill.templates.attention.scheduler import Bounds
+from kernmill.templates.kernel import SMS, Call, Launch, bad_index
 from kernmill.templates.operands import View, temporary
-from kernmill.templates.symbolic import Size, at_most, ceil_div, div, least, most, round_up
+from kernmill.templates.symbolic import at_most, ceil_div, least, round_up
 
+_Args = dict[str, Any]
+_Choose = Callable[[Problem, Target], Config]
+_OPTIONAL: tuple[str, ...]
 _OPTIONAL = ("block_table", "table_rows", "query_counts", "first_key", "k_new", "sinks", "lse")
+_OPTIONAL += ("shared_prefix",)
 _INPUTS = ("q", "k_cache", "v_cache", "v_new", "seq_lens", "query_start", *_OPTIONAL)
 _FAULTS = {  # By the argument that can have them.
     "block_table": ("BAD_PAGE", "-1 or a block of the cache"),
@@ -30,6 +35,7 @@ def problem_of(call: Call) -> Problem:
     else:
         layout, (_, block_size, kv_heads, _) = "rows" if call["v_cache"] else "latent", cache.shape
     sizes = {"heads": heads, "kv_heads": kv_heads, "head_size": head_size, "block_size": block_size}
+    given: _Args = {name: call[name] is not None for name in _OPTIONAL}
     return Problem(
         value_size=call["out"].shape[2],
         mixed=call["query_start"] is not None,
@@ -38,14 +44,14 @@ def problem_of(call: Call) -> Problem:
         dtype=call["q"].dtype,
         hooks=tuple(variant.hook() for variant in variants.chosen(call.args, sizes)),
         top_left=bool(call["top_left"]),
-        **sizes | {name: call[name] is not None for name in _OPTIONAL},
+        **sizes | given,
     )
 
 
-def _inputs(call: Call, problem: Problem) -> dict[str, Any]:
+def _inputs(call: Call, problem: Problem) -> _Args:
     """In every layout, a cache is indexed by block, offset and head to where a row starts."""
     of_variants = (n for n, each in variants.arguments(call.op).items() if not each.is_constant)
-    args = {name: call[name] for name in (*_INPUTS, *of_variants)}
+    args = {name: call[name] for name in (*_INPUTS, "prefix_out", "prefix_lse", *of_variants)}
     if problem.layout == "latent":
         args |= {"v_cache": args["k_cache"], "v_new": args["k_new"]}
     if problem.layout == "split":
@@ -58,65 +64,46 @@ def _inputs(call: Call, problem: Problem) -> dict[str, Any]:
     return args | kv_cache.scales(call, problem.kv_heads)
 
 
-def _cuts(call: Call, problem: Problem, schedule: Schedule) -> tuple[Size, Size, dict[str, Size]]:
-    """The counts of units and of all tokens' partials, at most, and the scheduler's arguments."""
-    tokens, seqs, table = call["q"].shape[0], call["seq_lens"].shape[0], call["block_table"]
-    keys = (table.shape[1] if table else call["k_cache"].shape[0]) * problem.block_size
-    across = problem.kv_heads // schedule.heads_together
-    tiles_a_token = ceil_div(problem.group, schedule.block_m)
-    limit = least(schedule.most_splits, MOST_SPLITS)
+def attention(choose: _Choose, call: Call, target: Target) -> Iterator[Launch]:
+    """A shared prefix is read once, as in Ye et al., "Cascade Inference" (2024).
 
-    def splits_for(wanted: Size) -> Size:
-        return policy.kv_splits(wanted, keys, schedule.shortest_split, limit)
-
-    if schedule.balanced:
-        wave = most(1, div(schedule.wanted_units, across * tiles_a_token))
-        # A few sequences more would make a thin second wave. Long ones are split to fill it.
-        wanted = wave * (1 + at_most(wave + 1, tokens) * at_most(3 * tokens, 4 * wave))
-        args = {"splits": splits_for(wanted), "wave": wave, "wanted": wanted}
-        partials = least(tokens * args["splits"], tokens + wanted)
-        return partials * tiles_a_token * across, partials, args
-    tiles = spared = tokens * tiles_a_token
-    if problem.mixed:  # However the tokens are shared out: see scheduler/varlen.h.j2.
-        tiles = div(tokens * problem.group, schedule.block_m) + seqs + 1
-        spared = tiles + seqs if problem.query_counts else tiles
-    splits = splits_for(div(schedule.wanted_units, most(tiles * across, 1)))
-    args = {"tiles": spared}
-    if schedule.gathered_rows:
-        for_decode = ceil_div(4 * schedule.wanted_units, most(seqs, 1)) * at_most(tokens, seqs)
-        splits = most(splits, splits_for(for_decode))
-        args["gathers"] = at_most(schedule.wanted_units, seqs * splits)  # If enough units remain.
-    return spared * across * splits, tokens * splits, args | {"splits": splits}
+    A first pass takes all tokens as the queries of one sequence, which is that prefix. The second
+    starts each row from the result, and takes the rest of its keys.
+    """
+    problem = problem_of(call)
+    if problem.can_cascade:
+        out, lens = temporary("f32", *call["out"].shape), call["seq_lens"]
+        results = {"out": out, "lse": temporary("f32", *out.shape[:2])}
+        args = {**call.args, **results, "seq_lens": replace(lens, shape=(least(lens.shape[0], 1),))}
+        first = replace(call, args=args | dict.fromkeys(("query_start", "first_key", "sinks")))
+        hooks = tuple(replace(hook, kv_end="") for hook in problem.hooks)
+        prefix = replace(problem_of(first), mixed=True, hooks=hooks, cascade="prefix")
+        yield from _pass(choose, first, prefix, target)
+        call = replace(call, args={**call.args, **{f"prefix_{n}": v for n, v in results.items()}})
+        problem = replace(problem, cascade="rest")
+    yield from _pass(choose, call, problem, target)
 
 
-def attention(
-    choose: Callable[[Problem, Target], Config], call: Call, target: Target
-) -> Iterator[Launch]:
-    problem, tokens = problem_of(call), call["q"].shape[0]
-    config = choose(problem, target)
-    schedule, constants = config.schedule, {"problem": problem, "config": config}
-
-    units, partials, args = _cuts(call, problem, schedule)
-    is_split = at_most(2, args["splits"])
-    partials *= problem.heads * is_split
+def _pass(choose: _Choose, call: Call, problem: Problem, target: Target) -> Iterator[Launch]:
+    config, on_cpu = choose(problem, target), target.device == "cpu"
+    form = "prefill and mixed batches" if problem.mixed else "decode"
+    bounds = (scheduler.even if on_cpu else scheduler.balanced)(call, problem, config)
+    is_split = at_most(2, bounds.args["splits"])
+    partials = bounds.partials * problem.heads * is_split
     outputs = {
         **{name: call[name] for name in ("sinks", "out", "lse")},
         "partials": temporary("f32", partials, round_up(problem.value_size, 8)),
         "partial_lses": temporary("f32", partials),
-        "split_ranges": temporary("i32", tokens, 2) if schedule.balanced else None,
-        "splits": args["splits"],
     }
-    if schedule.persistent:
-        blocks, claimed = least(units, schedule.wanted_units), {"claimed": temporary("i32", 1)}
-        more = 1 - at_most(units, schedule.wanted_units)
-        yield Launch("attention/scheduler/reset.cc.j2", 1, claimed, writes=("claimed",), when=more)
-        units, args = blocks, args | claimed | {"all_units": units, "blocks": blocks}
-    yield Launch(
+    units = bounds.units
+    if config.schedule.persistent:
+        units = least(units, config.schedule.wanted_units)
+    main = Launch(
         config.template,
         units=units,
-        args=_inputs(call, problem) | args | outputs,
-        writes=("out", "lse", "partials", "partial_lses", "split_ranges", "claimed"),
-        constants=constants | config.entry,
+        args=_inputs(call, problem) | bounds.args | outputs | {"blocks": None if on_cpu else units},
+        writes=("out", "lse", "partials", "partial_lses", "merges", "merge_count", "claimed"),
+        constants={"problem": problem, "config": config} | config.entry,
         faults={
             fault: bad_index(call.op, name, expected)
             for name, (fault, expected) in _FAULTS.items()
@@ -124,18 +111,50 @@ def attention(
         },
         team=config.team,
         scratch=config.scratch,
-        form="prefill and mixed batches" if problem.mixed else "decode",
+        form="the shared prefix" if problem.cascade == "prefix" else form,
     )
+    if not on_cpu:
+        yield replace(
+            main,
+            template="attention/scheduler/plan.cc.j2",
+            units=1,
+            writes=(*main.writes, "items", "item_count"),
+            constants={"problem": problem, "config": config},
+            team=256,
+            scratch=0,
+            brief=True,
+            when=bounds.args["is_planned"],
+            form="plan, of which block takes which keys",
+        )
+    yield main
     yield Launch(
-        "attention/epilogue/merge.cc.j2",
-        units=tokens * problem.heads,
-        args=outputs,
         writes=("out", "lse"),
-        constants=constants,
-        work=8 * problem.value_size,
-        team=team_for(problem.value_size),
-        scratch=4 * MOST_SPLITS,
+        constants={"problem": problem, "resident": 4},  # With registers for many loads at once.
         brief=True,
         when=is_split,
-        form="merge, where too few sequences make it split their keys",
+        form="merge, where keys are split",
+        **(_cpu_merge if on_cpu else _gpu_merge)(call, problem, bounds, outputs),
     )
+
+
+def _cpu_merge(call: Call, problem: Problem, bounds: Bounds, outputs: _Args) -> _Args:
+    return {
+        "template": "attention/epilogue/merge_cpu.cc.j2",
+        "units": call["q"].shape[0] * problem.heads,
+        "args": outputs | {"splits": bounds.args["splits"]},
+        "work": 8 * problem.value_size,
+        "scratch": 4 * MOST_SPLITS,
+    }
+
+
+def _gpu_merge(call: Call, problem: Problem, bounds: Bounds, outputs: _Args) -> _Args:
+    team, lanes = 128, least(ceil_div(bounds.args["splits"], 2), 16)
+    cells = call["q"].shape[0] * problem.heads * ceil_div(problem.value_size, 8)
+    blocks = ceil_div(least(cells * lanes, 4 * team * SMS), team)
+    lists = {name: bounds.args[name] for name in ("merges", "merge_count")}
+    return {
+        "template": "attention/epilogue/merge_gpu.cc.j2",
+        "units": blocks,
+        "args": outputs | lists | {"blocks": blocks},
+        "team": team,
+    }

@@ -143,7 +143,8 @@ class Attention(Problem):
         return torch.einsum("hgqk,khd->qhgd", (scores - total).exp(), values).flatten(1, 2)
 
     def ours(self) -> Contenders:
-        return {"kernmill": self._call}
+        cascade = {"shared_prefix": self.shared} if self.shared else {}
+        return {"kernmill": partial(self._call, **cascade)}
 
     def _call(self, copy: int, **options: object) -> Run:
         keys, values = self.caches(copy)

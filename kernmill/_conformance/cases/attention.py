@@ -17,6 +17,9 @@ EXTEND = Named(
     "extend", [[(1, 2), (17, 18), (0, 3), (33, 34), (1, 34), (17, 50), (33, 66)], [(70, 400)]]
 )
 LONG = Named("long", [[(90, 700), (150, 150)]])
+# Queries after, across and within a prefix of 70 keys; and a first sequence that is shorter.
+SHARING = Named("sharing", [[(1, 600), (3, 72), (9, 75), (2, 30), (0, 90)], [(1, 50), (4, 99)]])
+SHARING_DECODE = Named("decode", [[90, 700, 0, 70, 69], []])
 
 
 def paged_attention(
@@ -139,10 +142,15 @@ CASES = [
     case(paged_attention, F16, 3, 1, 72, 5, MIXED, value_size=40, **SCALES, strided=True),
     case(paged_attention, F32, 4, 2, 48, 16, MIXED, **SCALES),
     case(paged_attention, BF16, 2, 1, 320, 16, MIXED, value_size=264, **SCALES),
+    case(paged_attention, BF16, 4, 1, 128, 16, LONG, **SCALES),
+    case(paged_attention, BF16, 8, 2, 64, 16, SHARING_DECODE, shared_prefix=70, portable=True),
+    case(paged_attention, F16, 3, 1, 44, 8, SHARING, shared_prefix=70, sinks=..., softcap=2.0),
+    case(paged_attention, BF16, 2, 1, 64, 16, SHARING, shared_prefix=70, window=40),
     case(merge_attention, F16, 3, 8),
     case(merge_attention, F32, 3, 100, return_lse=True, strided=True),
     case(_attention, BF16, "pooled", 16, 1, 576, 1, DECODE, latent=512),
     case(_attention, F16, "paged", 40, 1, 576, 16, DECODE, latent=512, return_lse=True),
+    case(_attention, BF16, "paged", 24, 1, 576, 16, SHARING, latent=512, **SCALES),
     case(_attention, BF16, "extending", 4, 1, 64, 1, EXTEND, softcap=2.0, portable=True),
     case(_attention, F16, "extending", 3, 1, 576, 1, EXTEND, latent=512, strided=True),
     case(_attention, BF16, "packed", 4, 2, 72, 1, MIXED, value_size=40, top_left=True),

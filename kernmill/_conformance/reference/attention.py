@@ -12,7 +12,7 @@ def paged_attention(
     sinks: Array = None, k_scale: float = 1, v_scale: float = 1, first_key: Array = None,
     value_size: int | None = None, return_lse: bool = False, table_rows: Array = None,
     query_counts: Array = None, k_new: Array = None, v_new: Array = None, top_left: bool = False,
-    lookahead: int = 0,
+    lookahead: int = 0, shared_prefix: int = 0,
 ) -> Array | tuple[Array, ...]:  # fmt: skip
     """It has the further options of `_attention` too."""
     (tokens, heads, size), (_, block_size, kv_heads, _) = q.shape, k_cache.shape
@@ -32,7 +32,8 @@ def paged_attention(
             keys = np.arange(max(first, 0, position - window + 1 if window else 0), end)
             old, new = keys[keys < cached], keys[keys >= cached]
             pages = old // block_size
-            pages = pages if block_table is None else block_table[row, pages]
+            rows = np.where(old < min(shared_prefix, seq_lens[0]), 0, row)
+            pages = pages if block_table is None else block_table[rows, pages]
             pages, old = pages[pages >= 0], old[pages >= 0]
             k, v = k_cache[pages, old % block_size], v_cache[pages, old % block_size]
             if len(new):

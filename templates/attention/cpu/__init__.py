@@ -8,14 +8,15 @@ from typing import NamedTuple
 
 from kernmill.targets import Target
 from kernmill.templates import tuning
-from kernmill.templates.attention.config import Config, Problem, Schedule
-from kernmill.templates.symbolic import round_up, symbol
+from kernmill.templates.attention.config import MOST_SPLITS, Config, Problem, Schedule
+from kernmill.templates.symbolic import least, round_up, symbol
 
 _THREADS = symbol("cpu.threads")
 _MOST_ROW_STATES = 256  # They stay in L2.
 _MATRIX_BLOCK = 32  # A matrix unit takes multiples of so many rows, keys and columns.
 # Many units even out a ragged batch, but each split starts with nothing fetched.
-_schedule = partial(Schedule, wanted_units=16 * _THREADS, most_splits=4 * _THREADS)
+_MOST_SPLITS = least(4 * _THREADS, MOST_SPLITS)
+_schedule = partial(Schedule, wanted_units=16 * _THREADS, most_splits=_MOST_SPLITS)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -80,13 +80,15 @@ class Tiling(NamedTuple):
         return self.scratch + 1024 <= target.shared_bytes  # The rest is for static variables.
 
     def resident(self, target: Target) -> int:
-        return min(12 // self.warps, target.shared_bytes // (self.scratch + 2048))
+        problem = self.problem  # With short 16-bit heads, decode needs under 128 registers.
+        is_light = problem.head_size + problem.value_size <= 128 and problem.cached_bytes == 2
+        warps = 16 if is_light and not problem.mixed and self.pipeline.keys <= 64 else 12
+        return min(warps // self.warps, target.shared_bytes // (self.scratch + 2048))
 
     def config(self, resident: int, bound: int = 0) -> MmaConfig:
-        block_m, balanced = 16 * self.row_warps, not self.problem.mixed
         fewest_copied = 16 if self.problem.layout == "split" else 8
         return MmaConfig(
-            schedule=Schedule(block_m, resident * SMS, shortest_split=128, balanced=balanced),
+            schedule=Schedule(16 * self.row_warps, resident * SMS, shortest_split=128),
             team=32 * self.warps,
             scratch=self.scratch,
             block_n=self.pipeline.keys,
@@ -138,7 +140,10 @@ def config(problem: Problem, target: Target) -> MmaConfig:
     if not (problem.is_wide or problem.mixed):
         tiling = _tuned(tiling, target)
     resident = max(1, tiling.resident(target))
-    return tiling.config(resident, _prefill_bound(resident, target) if problem.mixed else resident)
+    if not problem.mixed:
+        return tiling.config(resident, bound=resident)
+    by_registers = 3 if problem.head_size + problem.value_size <= 128 else 2
+    return tiling.config(min(resident, by_registers), _prefill_bound(resident, target))
 
 
 def _prefill_bound(resident: int, target: Target) -> int:

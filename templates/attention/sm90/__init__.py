@@ -1,4 +1,4 @@
-"""Sizes Hopper's prefill kernel."""
+"""Sizes Hopper's kernel for prefill, mixed batches and MLA."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,14 +17,15 @@ class WgmmaConfig(Config):
     template = "attention/sm90/wgmma.cc.j2"
     block_n: int
     stages: int
-    shares_columns: bool  # The consumers have the same rows, and half of the values' columns each.
+    producer_registers: int  # Of a thread. The consumers get the rest.
+    is_latent: bool  # The consumers have the same rows, and half of the values' columns each.
 
     @property
     def entry(self) -> dict[str, Any]:
         return {"resident": 1}
 
 
-def _shares_columns(problem: Problem) -> bool:
+def _is_latent(problem: Problem) -> bool:
     """MLA's accumulators need two warpgroups, and its values fit only as part of its keys."""
     fits = round_up(problem.value_size, 128) <= round_up(problem.head_size, 64)
     return problem.is_wide and problem.layout == "latent" and fits
@@ -34,22 +35,28 @@ def unmet(call: Call, target: Target) -> Iterator[str]:
     problem = problem_of(call)
     yield from hopper(target)
     yield from tensor_core_dtype(call["q"])
-    if not (problem.mixed or (_shares_columns(problem) and problem.group > 32)):
+    if not (problem.mixed or problem.can_cascade or (_is_latent(problem) and problem.group > 32)):
         yield "needs query_start: with one query a sequence, memory is the limit"
-    if problem.cache_dtype != call["q"].dtype:
-        yield "needs a 16-bit cache"
-    if problem.is_wide and not _shares_columns(problem):
+    if problem.is_wide and not _is_latent(problem):
         yield "needs heads of at most 256, unless values are the start of their keys"
+
+
+def _producer_registers(problem: Problem) -> int:
+    """Widening fp8 takes some. A hook on every score needs them more, in the consumers."""
+    if problem.parts("score_mod") or problem.parts("mask_mod"):
+        return 40
+    return 88 if problem.cached_bytes == 1 and problem.value_size <= 128 else 72
 
 
 def config(problem: Problem, target: Target) -> WgmmaConfig:
     head, value = round_up(problem.head_size, 64), round_up(problem.value_size, 64)
-    if shares_columns := _shares_columns(problem):
-        rows, keys, value = 64, 32, 0
+    if is_latent := _is_latent(problem):
+        rows, keys, value = 64, 64, 0
     else:
         rule = 128 if head <= 192 and value <= 128 else 64  # As many as registers and stages allow.
         rows, keys = 128, tuning.choose(f"prefill: {problem}", rule, [64], tokens=4096, length=2048)
-    rest, stage = 2 * rows * head + 1024, 2 * keys * (head + value)
+    handed_over = 2 * rows * keys + 1024 if is_latent else 0  # P and its rescales.
+    rest, stage = 2 * rows * head + handed_over + 1024, 2 * keys * (head + value)
     stages = min(4, (target.shared_bytes - rest) // stage)
     return WgmmaConfig(
         schedule=Schedule(rows, wanted_units=SMS, persistent=True),
@@ -57,5 +64,6 @@ def config(problem: Problem, target: Target) -> WgmmaConfig:
         scratch=rest + stages * stage,
         block_n=keys,
         stages=stages,
-        shares_columns=shares_columns,
+        producer_registers=_producer_registers(problem),
+        is_latent=is_latent,
     )
