@@ -162,7 +162,7 @@ def _rules(model: Model, ranges: Sequence[MRange], sms: int, taken: list[Tile]) 
 
 def _narrower(rows: MRange) -> list[MRange]:
     inside = [end for end in _ENDS if rows.low < end < (rows.high or math.inf) and not rows.block_m]
-    ends = itertools.pairwise([rows.low, *inside, rows.high])
+    ends = zip([rows.low, *inside], [*inside, rows.high], strict=True)
     return [rows._replace(low=low, high=high) for low, high in ends]
 
 
