@@ -1,7 +1,7 @@
 """The program between tracing and code generation: calls and regions, in order, over views."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -59,6 +59,8 @@ class Region:
     instructions: list[Instruction] = field(default_factory=list)
     outputs: list[Output] = field(default_factory=list)
     types: dict[Ref, TensorType] = field(default_factory=dict)  # Of values, once decomposed.
+    origins: dict[Ref, str] = field(default_factory=dict)  # The torch ops that they are parts of.
+    source: "Region | None" = None  # The region that this one was decomposed from.
 
     def input(self, operand: Any) -> Ref:
         if operand not in self.inputs:
@@ -72,9 +74,38 @@ class Region:
     def views(self) -> list[View]:
         return [operand for operand in self.inputs if isinstance(operand, View)]
 
-    def summary(self) -> str:
+    def operands(self, value: Ref) -> list[Ref]:
+        found: list[Ref] = []
+        if value.kind == "value":
+            self.instructions[value.number].arguments(found.append)
+        return found
+
+    def ancestors(self, values: Iterable[Ref], known: Container[Ref] = ()) -> list[Ref]:
+        """These and all that they are computed from, in order. The search ends at `known` ones."""
+        found, pending = set[Ref](), list(values)
+        while pending:
+            if (value := pending.pop()) not in found:
+                found.add(value)
+                pending += () if value in known else self.operands(value)
+        return sorted(found)
+
+    def part(self, outputs: list[Output], given: Mapping[Ref, View]) -> "Region":
+        """A decomposed region for some of the outputs, with `given` values as inputs."""
+        part, refs = Region(source=self.source), dict[Ref, Ref]()
+        for value in self.ancestors((output.value for output in outputs), given):
+            if value in given or value.kind == "in":
+                refs[value] = part.input(given.get(value) or self.inputs[value.number])
+                continue
+            instruction = self.instructions[value.number]
+            args, kwargs = instruction.arguments(refs.__getitem__)
+            refs[value] = ref = part.add(instruction.function, *args, **kwargs)
+            part.types[ref], part.origins[ref] = self.types[value], self.origins[value]
+        part.outputs = [output._replace(value=refs[output.value]) for output in outputs]
+        return part
+
+    def summary(self, without: Container[str] = ()) -> str:
         names = dict.fromkeys(getattr(i.function, "_opname", "") for i in self.instructions)
-        return f"torch({', '.join(filter(None, names))})"
+        return f"torch({', '.join(name for name in names if name and name not in without)})"
 
     def body(self) -> str:
         """Equal for regions that compute the same function of inputs of the same types."""

@@ -25,7 +25,7 @@ class Placement:
 
 
 def place(graph: Graph) -> Placement:
-    steps = _without_dead_values(graph)
+    steps = without_dead_values(graph)
     regions = [step for step in steps if isinstance(step, Region)]
     written = {s[name].storage for s in steps if isinstance(s, Call) for name in s.writes}
     generated = {output.storage for region in regions for output in region.outputs}
@@ -85,7 +85,7 @@ def covers(view: View) -> bool:
     return view.is_dense and view.offset == 0 and view.size == View.whole(view.storage).size
 
 
-def _without_dead_values(graph: Graph) -> list[Call | Region]:
+def without_dead_values(graph: Graph) -> list[Call | Region]:
     """Keep of each region only the outputs that something else uses."""
     used, steps = {view.storage for view in graph.returned}, []
     for step in reversed(graph.steps):

@@ -2,11 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 from kernmill.compiler.backend.spirv import support
 from kernmill.compiler.frontend.indexing import copy
 from kernmill.compiler.graph import Graph, Output, Region
 from kernmill.compiler.passes.aten import decompose
+from kernmill.compiler.passes.fuse import Fusion, fuse
 from kernmill.compiler.specs import OPS
 from kernmill.errors import SpecError, UnsupportedError, _unknown
 from kernmill.runtime.artifact.manifest import Choice
@@ -31,25 +34,49 @@ class Selection:
 
 def select(graph: Graph, target: Target) -> Selection:
     steps: list[Call | Region] = []
-    choices: list[Choice | None] = []
+    choices: dict[int, Choice | None] = {}  # By the id of a step.
     for step in graph.steps:
         if target.device in spirv.DEVICES:
             steps.append(step)
-            choices.append(_spirv_choice(step, graph, target))
+            choices[id(step)] = _spirv_choice(step, graph, target)
         elif isinstance(step, Region):
             steps.append(step)
-            choices.append(_region_choice(step))
+            choices[id(step)] = _region_choice(step)
         else:
             kernel, passed_over = kernel_for(step, target, graph.kernel)
             steps += [step] if kernel else _generate(step)
             if step.op in OPS:
-                choices.append(_call_choice(step, kernel, passed_over, target))
+                choices[id(step)] = _call_choice(step, kernel, passed_over, target)
     decomposed = decompose(replace(graph, steps=steps), target)
+    if target.device not in spirv.DEVICES:
+        decomposed, fusions = fuse(decomposed, partial(_serves_both, target, graph.kernel))
+        for fusion in fusions:
+            _report(fusion, decomposed, choices)
+    listed = list(filter(None, choices.values()))
     if target.device != "cpu" and any(map(_is_serial_scatter, decomposed.steps)):
         reason = "would add in no fixed order, so one thread takes each column's updates in turn"
         call, passed_over = "torch's scatter with a reduction", (("atomics", reason),)
-        choices.append(Choice(call, "aten", "portable", passed_over=passed_over, slow=True))
-    return Selection(decomposed, tuple(dict.fromkeys(filter(None, choices))))
+        listed.append(Choice(call, "aten", "portable", passed_over=passed_over, slow=True))
+    return Selection(decomposed, tuple(dict.fromkeys(listed)))
+
+
+def _serves_both(target: Target, wanted: str | None, call: Call, fused: Call) -> bool:
+    kernels = (kernel_for(each, target, wanted)[0] for each in (call, fused))
+    return len({kernel and kernel.name for kernel in kernels}) == 1
+
+
+def _report(fusion: Fusion, graph: Graph, choices: dict[int, Any]) -> None:
+    """A fused group is one item. What is left of its region says why."""
+    call, source, fused, reason = fusion
+    if fused:
+        group = f"{choices[id(call)].call} + torch({', '.join(fused)})"
+        choices[id(call)] = replace(choices[id(call)], call=group)
+    left = [step for step in graph.steps if isinstance(step, Region) and step.source is source]
+    gone = set(fused).difference(*(region.origins.values() for region in left))
+    choice = replace(choices[id(source)], call=source.summary(without=gone))
+    if reason:
+        choice = replace(choice, passed_over=(*choice.passed_over, ("linear's epilogue", reason)))
+    choices[id(source)] = choice if left else None
 
 
 def _is_serial_scatter(step: Call | Region) -> bool:

@@ -84,7 +84,7 @@ def problems_of(spec: Source, target: Target) -> list[Problem]:
     source, found = Spec(spec), dict[str, Problem]()
     for function in source.functions(target):
         with source.located(function.name):
-            steps = select(read(function, trace(function, target)), target).graph.steps
+            steps = read(function, trace(function, target)).steps
         for call in (step for step in steps if isinstance(step, Call) and step.op in _TUNED):
             kernel, _ = kernel_for(call, target, function.kernel)
             assert kernel is not None

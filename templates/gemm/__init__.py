@@ -1,11 +1,13 @@
 """`linear`, and the grouped GEMMs that `fused_experts` is made of."""
 
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Literal
 
 from kernmill.targets import Target
 from kernmill.templates.gemm import cpu, mma, plain, prologue, sm90
+from kernmill.templates.gemm.config import NO_HOOK
 from kernmill.templates.gemm.mma import hip
 from kernmill.templates.gemm.problem import Backend, Problem
 from kernmill.templates.kernel import Call, Kernel, Launch, vector_isa
@@ -53,7 +55,7 @@ def kernels(
 
 def _linear(backend: Backend, call: Call, target: Target) -> Iterable[Launch]:
     problem = Problem(call["x"], call["weight"], call["bias"], call["out"], call["act_quant"])
-    return backend.launches(problem, target)
+    return backend.launches(replace(problem, fused=call["hook"] or NO_HOOK), target)
 
 
-KERNELS = kernels("linear", _linear)
+KERNELS = kernels("linear", _linear) + kernels("fused_linear", _linear)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Self
 
-from kernmill.templates.operands import View
+from kernmill.templates.operands import Real, View
 
 
 @dataclass(frozen=True)
@@ -15,7 +15,7 @@ class Operand:
 
     name: str
     by: Literal["row", "column", "element"]
-    view: View = field(compare=False)
+    view: View | Real = field(compare=False)  # A number counts as by row.
     # Whose rows its leading axes count. These differ only in a grouped GEMM: see `Tile`.
     rows: Literal["result", "x", "source"] = "result"
     type: Literal["float", "i32"] = "float"  # By row, the type in which the body gets it.
@@ -31,15 +31,17 @@ class Hook:
 
     body: tuple[str, ...] = ()
     operands: tuple[Operand, ...] = ()
+    generated: bool = False  # From PyTorch, so it calls the functions of common/elementwise.h.j2.
 
     def __add__(self, later: Self) -> "Hook":
-        return Hook(self.body + later.body, self.operands + later.operands)
+        generated = self.generated or later.generated
+        return Hook(self.body + later.body, self.operands + later.operands, generated)
 
     def by(self, axis: str) -> tuple[Operand, ...]:
         return tuple(operand for operand in self.operands if operand.by == axis)
 
     @property
-    def args(self) -> dict[str, View]:
+    def args(self) -> dict[str, View | Real]:
         return {operand.name: operand.view for operand in self.operands}
 
 

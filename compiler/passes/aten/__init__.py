@@ -60,7 +60,8 @@ class _Decomposed(NamedTuple):
                 yield replace(step, args={name: moved(arg) for name, arg in step.args.items()})
             elif step.outputs:
                 stored = [o._replace(storage=storage(o.storage)) for o in step.outputs]
-                yield replace(step, inputs=list(map(moved, step.inputs)), outputs=stored)
+                inputs = list(map(moved, step.inputs))
+                yield replace(step, inputs=inputs, outputs=stored, source=other)
 
 
 def decompose(graph: Graph, target: Target) -> Graph:
@@ -92,7 +93,9 @@ def _decompose(region: Region, device: str) -> _Decomposed:
                 recorder.input(value, region.inputs[number])
         with recorder:
             for number, instruction in enumerate(region.instructions):
+                recorder.origin = instruction.name
                 values[Ref("value", number)] = _run(instruction, values, shape_env)
+            recorder.origin = "permute"
             for output in region.outputs:
                 if not table.is_empty(value := values[output.value]):
                     recorder.output(value.permute(output.order), output.storage)

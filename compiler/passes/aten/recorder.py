@@ -55,6 +55,7 @@ class Recorder(TorchDispatchMode):
     def __init__(self, shapes: Any, sizes: Sizes, device: str) -> None:
         super().__init__()
         self.device = device
+        self.origin = ""  # The torch op that is being decomposed.
         self.wide = torch.float32 if device in spirv.DEVICES else torch.float64
         self._shapes, self._sizes = shapes, sizes
         self._values: dict[Tensor, _Value] = {}
@@ -77,7 +78,7 @@ class Recorder(TorchDispatchMode):
         if not is_empty(result := self.blank(*like)):
             kind = self._type(result)
             ref = self._region.add(op, *map(self._argument, args), **options)
-            self._region.types[ref] = kind
+            self._region.types[ref], self._region.origins[ref] = kind, self.origin
             self._values[result] = _Value(kind, self._region, ref, may_fold=self._folds(op, args))
         return result
 

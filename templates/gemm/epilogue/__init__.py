@@ -17,6 +17,22 @@ def _by_column(name: str, view: View) -> Operand:
     return Operand(name, "column", view)
 
 
+def operand(name: str, view: View) -> Operand | None:
+    """For a view that has been broadcast to the result's shape, unless its rows are strided."""
+    *leading, step = view.strides
+    if step not in (0, 1):
+        return None
+    if step == 1 and all(stride == 0 for stride in leading):
+        return _by_column(name, view.drop_axes(0, -1))
+    return Operand(name, "element" if step else "row", by_rows(view))
+
+
+def by_rows(view: View) -> View:
+    """With two axes if it is dense, which spares the kernel a division for each of the others."""
+    width = view.shape[-1]
+    return replace(view, shape=(view.rows, width), strides=(width, 1)) if view.is_dense else view
+
+
 def weight_zero_point(zeros: View | None, offset: int, x_sums: View) -> Hook:
     """Takes zeros + offset off every code of the weight. It comes first, and is exact."""
     operands = [Operand("x_sum", "row", x_sums, "source", "i32")]
