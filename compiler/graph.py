@@ -74,6 +74,15 @@ class Region:
     def views(self) -> list[View]:
         return [operand for operand in self.inputs if isinstance(operand, View)]
 
+    def dtype_of(self, value: Ref) -> str:
+        """In a decomposed region."""
+        if value.kind == "value":
+            return self.types[value].dtype
+        given = self.inputs[value.number]
+        return (
+            given.dtype if isinstance(given, View) else "f32" if isinstance(given, Real) else "i64"
+        )
+
     def operands(self, value: Ref) -> list[Ref]:
         found: list[Ref] = []
         if value.kind == "value":
@@ -160,6 +169,8 @@ class Graph:
             if isinstance(value, Packed):
                 first = value.buffers[0]
                 return f"{value.type} in {show(first) if with_layouts else first.storage.name}"
+            if isinstance(value, Region):
+                return f"{value.body()} of {', '.join(map(show, value.inputs))}"
             if not isinstance(value, View):
                 return repr(value)
             name = value.storage.name or names.setdefault(value.storage, f"%{len(names)}")

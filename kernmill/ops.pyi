@@ -269,6 +269,8 @@ def paged_attention(
     value_size: int | None = None,
     shared_prefix: int | None = None,
     return_lse: Literal[False] = False,
+    score_mod: Callable[..., Tensor] | None = None,
+    mask_mod: Callable[..., Tensor] | None = None,
     out: _Array | None = None,
 ) -> _A:
     """Attention over a paged cache, for decode, prefill or a mix of them.
@@ -279,6 +281,8 @@ def paged_attention(
     none, or is in no sequence, is zero. The scales are those that an fp8 cache was written with.
     If `v_cache` is None, a value is the first `value_size` columns of its key, as in MLA. All
     sequences take their first `shared_prefix` keys from sequence 0's pages, which are read once.
+    `score_mod(score, seq, head, q_index, kv_index)` and `mask_mod(seq, head, q_index, kv_index)`
+    are as in FlexAttention, and are compiled into the kernel.
 
     q: T[tokens, heads, head_size]; k_cache: T|fp8|e5m2[blocks, block_size, kv_heads, head_size];
     v_cache: T|fp8|e5m2[blocks, block_size, kv_heads, value_size]; block_table: index[seqs, pages];
@@ -310,6 +314,8 @@ def paged_attention(
     value_size: int | None = None,
     shared_prefix: int | None = None,
     return_lse: Literal[True],
+    score_mod: Callable[..., Tensor] | None = None,
+    mask_mod: Callable[..., Tensor] | None = None,
     out: _Array | None = None,
 ) -> tuple[_A, _A]: ...
 @overload
@@ -335,6 +341,8 @@ def paged_attention(
     value_size: int | None = None,
     shared_prefix: int | None = None,
     return_lse: bool,
+    score_mod: Callable[..., Tensor] | None = None,
+    mask_mod: Callable[..., Tensor] | None = None,
     out: _Array | None = None,
 ) -> _A | tuple[_A, _A]: ...
 @overload

@@ -36,7 +36,7 @@ def _parameters(op: Op, **fixed: str) -> Iterator[str]:
         if formal.kind == formal.KEYWORD_ONLY and not keyword_only:
             keyword_only = True
             yield "*"
-        if name in op.types or name in op.outputs:
+        if name in (*op.types, *op.outputs) and name not in op.hooks:
             kind = "_A" if name == first and op.results else "_Array"
             kind += " | Weight" * (name in op.quantizable) + " | None" * op.is_optional(name)
         else:
@@ -51,7 +51,11 @@ def _results(count: int) -> str:
 
 
 def _function(op: Op) -> str:
-    types = "; ".join(f"{name}:\0{kind}" for name, kind in {**op.types, **op.results}.items())
+    types = "; ".join(
+        f"{name}:\0{kind}"
+        for name, kind in {**op.types, **op.results}.items()
+        if name not in op.hooks
+    )
     types = textwrap.fill(types.replace(", ", ",\0"), 96).replace("\0", " ")
     body = textwrap.indent(f'"""{inspect.getdoc(op.definition)}\n\n{types}\n"""', "    ")
 

@@ -1,10 +1,12 @@
 """Prints a region's elementwise primitives as C++, for a kernel's hook.
 
-A float of any dtype is an `F`, and templates/common/elementwise.h.j2 has the functions.
+A float of any dtype is an `F`, and templates/common/elementwise.h.j2 has its functions. Code with
+other dtypes also needs lanes.h.j2 there, and `I` for a 32-bit integer.
 """
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,55 +15,95 @@ from kernmill.compiler.graph import Ref, Region
 from kernmill.runtime.dtypes import FLOATS
 
 aten = torch.ops.aten
+SCALARS = {"f64": "double", "i64": "i64", **dict.fromkeys(FLOATS, "float")}  # Any other is an int.
+_TYPES = {"float": "F", "int": "I", "i64": "Lanes<I, i64>", "double": "double"}
 _FUNCTIONS = aten.abs, aten.erf, aten.exp, aten.sqrt, aten.tanh
+_ARITHMETIC = {aten.add.Tensor: "+", aten.sub.Tensor: "-", aten.mul.Tensor: "*"}
+_COMPARISONS = {aten.lt.Tensor: "<", aten.le.Tensor: "<=", aten.ne.Tensor: "!="}
+_OPERATORS = {
+    **_ARITHMETIC,
+    **_COMPARISONS,
+    aten.div.Tensor: "/",
+    aten.div.Tensor_mode: "/",
+    aten.bitwise_and.Tensor: "&",
+    aten.bitwise_or.Tensor: "|",
+    aten.bitwise_xor.Tensor: "^",
+    aten.bitwise_left_shift.Tensor: "<<",
+    aten.bitwise_right_shift.Tensor: ">>",
+}
 _FORMS = {
-    aten.add.Tensor: "{} + {}",
-    aten.sub.Tensor: "{} - {}",
-    aten.mul.Tensor: "{} * {}",
-    aten.div.Tensor: "{} / {}",
-    aten.neg.default: "-{}",
-    aten.lt.Tensor: "{} < {}",
-    aten.le.Tensor: "{} <= {}",
-    aten.ne.Tensor: "{} != {}",
-    aten.logical_not.default: "!{}",
-    aten.bitwise_and.Tensor: "{} & {}",
-    aten.bitwise_or.Tensor: "{} | {}",
-    aten.bitwise_xor.Tensor: "{} ^ {}",
-    aten.where.self: "{} ? {} : {}",
+    **{op: f"{{}} {operator} {{}}" for op, operator in _OPERATORS.items()},
     **{op.default: f"aten_{op.__name__}({{}})" for op in _FUNCTIONS},
+    aten.neg.default: "-{}",
+    aten.logical_not.default: "!{}",
+    aten.where.self: "{} ? {} : {}",
 }
 _CONVERSION, _CONSTANT = aten.to.dtype, aten.scalar_tensor.default
 
 
-def obstacle(region: Region, value: Ref) -> str | None:
-    """What keeps one instruction from being printed, given that its operands are."""
+def scalar_type(dtype: str) -> str:
+    return SCALARS.get(dtype, "int")
+
+
+def type_of(dtype: str) -> str:
+    return "auto" if dtype == "bool" else _TYPES[scalar_type(dtype)]
+
+
+def obstacle(region: Region, value: Ref, dtypes: Iterable[str] = FLOATS) -> str | None:
+    """What keeps one instruction from being printed for a hook that computes in `dtypes`."""
     function, dtype = region.instructions[value.number].function, region.types[value].dtype
-    if dtype not in FLOATS and (dtype != "bool" or function not in _FORMS):
+    is_function = _FORMS.get(function, "").startswith("aten_")
+    is_truth = dtype == "bool" and function in _FORMS
+    if not is_truth and (dtype not in dtypes or (is_function and dtype not in FLOATS)):
         return f"computes in {dtype}"
     is_known = function in _FORMS or function in (_CONVERSION, _CONSTANT)
     return None if is_known else "is no elementwise function that a hook has"
 
 
-def statements(region: Region, values: Iterable[Ref], inputs: Mapping[Ref, str]) -> Iterator[str]:
-    """Of some values, in order. They leave the last in `acc`."""
-    names = dict(inputs)
-    for number, value in enumerate(values):
-        function, args, _ = region.instructions[value.number]
-        dtype, operands = region.types[value].dtype, [names[a] for a in args if isinstance(a, Ref)]
-        if function is _CONSTANT:
-            names[value] = f"F({_literal(args[0])})"
-        elif function is _CONVERSION and dtype == "f32":
-            names[value] = operands[0]
+def statements(region: Region, values: Iterable[Ref], names: dict[Ref, str]) -> Iterator[str]:
+    """Of some values, in order. `names` has their operands, and gets them too."""
+    for value in values:
+        function, dtype = region.instructions[value.number].function, region.types[value].dtype
+        text = _expression(region, value, names)
+        if function is _CONSTANT or text.isidentifier():
+            names[value] = text
         else:
-            form = f"aten_to_{dtype}({{}})" if function is _CONVERSION else _FORMS[function]
-            names[value], kind = f"v{number}", "auto" if dtype == "bool" else "F"
-            yield f"const {kind} v{number} = {form.format(*operands)};  // {region.origins[value]}"
-    yield f"acc = {names[value]};"
+            name = names[value] = f"v{len(names)}"
+            yield f"const {type_of(dtype)} {name} = {text};  // {region.origins[value]}"
 
 
-def _literal(number: float) -> str:
+def _expression(region: Region, value: Ref, names: Mapping[Ref, str]) -> str:
+    (function, args, _), dtype = region.instructions[value.number], region.types[value].dtype
+    refs = region.operands(value)
+    operands, scalar = [names[ref] for ref in refs], scalar_type(dtype)
+    if function is _CONSTANT:
+        return f"{type_of(dtype)}({operands[0] if refs else _literal(args[0], scalar)})"
+    source = region.dtype_of(refs[-1])
+    if function is _CONVERSION:
+        return _conversion(operands[0], source, dtype)
+    if function in _ARITHMETIC and scalar in ("int", "i64"):
+        unsigned = "u64" if scalar == "i64" else "u32"
+        return f"wrapping_{function._opname}<{scalar}, {unsigned}>({', '.join(operands)})"
+    if scalar_type(source) == "i64" and function is aten.where.self:
+        return f"choose({', '.join(operands)})"
+    text = _FORMS[function].format(*operands)
+    return f"truth({text})" if scalar_type(source) == "i64" and function in _COMPARISONS else text
+
+
+def _conversion(operand: str, source: str, dtype: str) -> str:
+    if dtype in ("f16", "bf16"):
+        return f"aten_to_{dtype}({operand})"
+    if source == "bool":
+        return f"{operand} ? I(1) : I(0)"
+    is_same = scalar_type(source) == scalar_type(dtype)
+    return operand if is_same else f"cast<{scalar_type(dtype)}>({operand})"
+
+
+def _literal(number: Any, scalar: str) -> str:
+    if scalar in ("int", "i64"):
+        return str(number) if abs(number) < 2**31 else f"{scalar}({number % 2**64}ull)"
     with np.errstate(over="ignore"):
-        rounded = np.float32(number)
-    if math.isnan(rounded):
-        return "as_float(0x7fc00000)"
-    return f"{rounded!s}f".replace("inff", "INF")
+        rounded = np.float32(number) if scalar == "float" else number
+    if math.isfinite(rounded):
+        return f"{rounded!s}{'f' * (scalar == 'float')}"
+    return "as_float(0x7fc00000)" if math.isnan(rounded) else str(rounded).upper()

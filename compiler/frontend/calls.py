@@ -16,7 +16,8 @@ from kernmill.templates.symbolic import to_expr
 def append_call(graph: Graph, op: Op, given: Mapping[str, Any], results: list[View]) -> None:
     """`results` are the op's results in order, but for outputs that are among the arguments."""
     args = {name: given.get(name, p.default) for name, p in op.signature.parameters.items()}
-    found = op.infer({k: v.type if isinstance(v, View | Packed) else v for k, v in args.items()})
+    types = {k: v.type if isinstance(v, View | Packed) else v for k, v in args.items()}
+    found = op.infer(types | dict.fromkeys(op.hooks))
     for expected, actual, message in found.deferred:
         if (check := Check(to_expr(expected), to_expr(actual), message)) not in graph.checks:
             graph.checks.append(check)
@@ -63,8 +64,6 @@ def _scalar(op: Op, name: str, value: Any, sizes: Mapping[str, Any]) -> Any:
 
 def _may_clobber_input(op: Op, output: str, args: Mapping[str, Any]) -> bool:
     out, may_be = args[output], op.out_may_be if output == "out" else None
-    return any(
-        isinstance(view, View) and view.storage is out.storage
-        for name, view in args.items()
-        if name != output and not (name == may_be and view == out)
-    )
+    read = [v for name, v in args.items() if name != output and not (name == may_be and v == out)]
+    read += [view for name in op.hooks if args[name] for view in args[name].views()]
+    return any(isinstance(view, View) and view.storage is out.storage for view in read)

@@ -10,6 +10,7 @@ from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from kernmill.errors import UnsupportedError
 from kernmill.runtime.dtypes import DTYPES, short_name
 
+PLACEMENT = ("device", "pin_memory", "layout", "non_blocking")
 _NAMESPACES = ("aten", "prims", "kernmill")
 _BIT_VIEWS = ("aten::_neg_view", "aten::_conj")  # They share memory, but not values.
 

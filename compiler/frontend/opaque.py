@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
-from kernmill.compiler.frontend import torch_schema
+from kernmill.compiler.frontend import hooks, torch_schema
 from kernmill.compiler.specs import Op
 from kernmill.errors import ArgumentError
 from kernmill.runtime.call import gradients
@@ -71,6 +71,8 @@ def call(op: Op, values: tuple[Any, ...]) -> Any:
             args[f"{name}_descriptor"] = value.descriptor
         elif isinstance(value, Tensor | np.generic) and name in op.scalars:
             args[name] = value.item()
+        elif value is not None and name in op.hooks:
+            args[name] = hooks.record(op.name, name, value, values[0])
     chosen = [name for name in switches if args[name] is not None and args[name] is not False]
     given = {name: v for name, v in args.items() if name in chosen or name not in switches}
     overload = getattr(getattr(torch.ops.kernmill, op.name), "_".join(chosen) or "default")

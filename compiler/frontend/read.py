@@ -5,6 +5,7 @@ that write a view. Runs of pure torch ops between calls become regions.
 """
 
 import operator
+from collections.abc import Container
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -18,7 +19,8 @@ from torch.fx.experimental.symbolic_shapes import has_free_symbols, has_free_unb
 from kernmill.compiler.frontend import aliasing, indexing, small_sizes, views
 from kernmill.compiler.frontend.calls import append_call
 from kernmill.compiler.frontend.function import Function
-from kernmill.compiler.frontend.nodes import admit, by_name, schema_of, tags_of
+from kernmill.compiler.frontend.nodes import PLACEMENT, admit, by_name, schema_of, tags_of
+from kernmill.compiler.frontend.read_hooks import Hooks
 from kernmill.compiler.frontend.trace import Trace
 from kernmill.compiler.graph import Graph, Output, Ref, Region
 from kernmill.compiler.specs import OPS
@@ -31,7 +33,6 @@ from kernmill.templates.symbolic import Size, symbol
 
 _EMPTY = ("empty", "empty_like", "new_empty", "empty_strided")
 _RELABELS = ("detach_", "requires_grad_", "squeeze_", "unsqueeze_", "t_", "transpose_")
-_PLACEMENT = ("device", "pin_memory", "layout", "non_blocking")
 
 
 class _Root(NamedTuple):
@@ -57,7 +58,7 @@ def read(function: Function, trace: Trace) -> Graph:
             reader.captured(node, constants[node])
         elif node.op == "placeholder":
             reader.argument(node, *next(inputs))
-        elif node.op == "call_function":
+        elif node.op == "call_function" and not reader.hooks.take(node):
             admit(node)
             reader.instruction(node)
     returned: Any = nodes.output_node().args[0]
@@ -88,7 +89,7 @@ def _dtype(tensor: Tensor) -> str:
 
 class _Reader:
     def __init__(self, graph: Graph) -> None:
-        self._graph, self.sizes = graph, views.Sizes()
+        self._graph, self.sizes, self.hooks = graph, views.Sizes(), Hooks()
         self._roots: dict[Node, _Root] = {}
         self._scalars: dict[Node, Any] = {}
         self._literals: dict[Node, Tensor] = {}
@@ -239,13 +240,14 @@ class _Reader:
             result = source.meta["results"][node.args[1]]
             self._roots[node] = _Root(result.storage, node.meta["val"])
 
-    def _arguments(self, node: Node) -> dict[str, Any]:
-        def convert(value: Node) -> Any:
-            if isinstance(value.meta["val"], Tensor):
-                return self.view(value)
-            return self._scalars[value] if value in self._scalars else self._size(value)
+    def _arguments(self, node: Node, without: Container[str] = ()) -> dict[str, Any]:
+        named = {name: value for name, value in by_name(node).items() if name not in without}
+        return dict(torch.fx.map_arg(named, self._argument))
 
-        return dict(torch.fx.map_arg(by_name(node), convert))
+    def _argument(self, node: Node) -> Any:
+        if isinstance(node.meta["val"], Tensor):
+            return self.view(node)
+        return self._scalars[node] if node in self._scalars else self._size(node)
 
     def _size(self, node: Node) -> Size:
         if not isinstance(value := node.meta["val"], torch.SymInt | int):
@@ -255,7 +257,11 @@ class _Reader:
         return self.sizes(value)
 
     def _kernmill_op(self, node: Node, name: str) -> None:
-        op, args, value = OPS[name], self._arguments(node), node.meta.get("val")
+        op, value = OPS[name], node.meta.get("val")
+        args = self._arguments(node, without=op.hooks)
+        for key in op.hooks:
+            if result := by_name(node).get(key):
+                args[key] = self.hooks.region(result, self._hook_operand)
         for weight in op.quantizable:
             if descriptor := args.get(f"{weight}_descriptor"):
                 buffers = (args[weight], *args[f"{weight}_buffers"])
@@ -269,6 +275,9 @@ class _Reader:
             results = node.meta["results"] = [self._dense(tensor) for tensor in value or ()]
         self.close_region()
         append_call(self._graph, op, args, results)
+
+    def _hook_operand(self, node: Node) -> Any:
+        return self._scalars[node] if node in self._scalars else self._argument(node)
 
     def _restrict(self, scalar: Any, positive: bool) -> None:
         """An op's scalar is checked as in a call of the op itself."""
@@ -326,7 +335,7 @@ class _Reader:
         return size if isinstance(size, int) else self._region.input(size)
 
     def _add(self, node: Node, substitutes: dict[Node, Ref] | None = None) -> Ref:
-        kwargs = {key: value for key, value in node.kwargs.items() if key not in _PLACEMENT}
+        kwargs = {key: value for key, value in node.kwargs.items() if key not in PLACEMENT}
         args = tuple(torch.device("cpu") if isinstance(a, torch.device) else a for a in node.args)
         known = substitutes or {}
         args, kwargs = torch.fx.map_arg((args, kwargs), lambda n: known.get(n) or self._operand(n))

@@ -167,6 +167,7 @@ def _split(call: Call, region: Region, result: View, values: list[Ref]) -> tuple
     rounded = "acc" if result.dtype == "f32" else f"aten_to_{result.dtype}(acc)"
     names[Ref("in", region.inputs.index(result))] = "result"
     body = f"const F result = {rounded};", *scalar_body.statements(region, values, names)
+    body += (f"acc = {names[values[-1]]};",)
     hook = Hook(body, tuple(operands.values()), generated=True)
     out = replace(call["out"], storage=whole.storage)
     fused = Call("fused_linear", {**call.args, **hook.args, "hook": hook, "out": out}, call.writes)

@@ -8,6 +8,7 @@ from typing import Any
 from kernmill.compiler.backend.spirv import support
 from kernmill.compiler.frontend.indexing import copy
 from kernmill.compiler.graph import Graph, Output, Region
+from kernmill.compiler.passes import hooks
 from kernmill.compiler.passes.aten import decompose
 from kernmill.compiler.passes.fuse import Fusion, fuse
 from kernmill.compiler.specs import OPS
@@ -43,6 +44,7 @@ def select(graph: Graph, target: Target) -> Selection:
             steps.append(step)
             choices[id(step)] = _region_choice(step)
         else:
+            step = hooks.compiled(step)
             kernel, passed_over = kernel_for(step, target, graph.kernel)
             steps += [step] if kernel else _generate(step)
             if step.op in OPS:

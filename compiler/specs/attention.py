@@ -93,7 +93,8 @@ def attention_op(
 
 
 @attention_op(
-    types=_TYPES,
+    types={**_TYPES, "score_mod": "f32[]", "mask_mod": "bool[]"},
+    hooks=("score_mod", "mask_mod"),
     results=_RESULTS,
     result_flags={"lse": "return_lse"},
     dynamic=_DYNAMIC,
@@ -122,6 +123,8 @@ def paged_attention(
     value_size: int | None = None,
     shared_prefix: int | None = None,
     return_lse: bool = False,
+    score_mod: Callable[..., Tensor] | None = None,
+    mask_mod: Callable[..., Tensor] | None = None,
     **options: Any,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attention over a paged cache, for decode, prefill or a mix of them.
@@ -132,6 +135,8 @@ def paged_attention(
     none, or is in no sequence, is zero. The scales are those that an fp8 cache was written with.
     If `v_cache` is None, a value is the first `value_size` columns of its key, as in MLA. All
     sequences take their first `shared_prefix` keys from sequence 0's pages, which are read once.
+    `score_mod(score, seq, head, q_index, kv_index)` and `mask_mod(seq, head, q_index, kv_index)`
+    are as in FlexAttention, and are compiled into the kernel.
     """
     given = dict(locals())
     return _attention.definition(**given.pop("options"), **given)
@@ -249,6 +254,10 @@ def _attention(
     logits = torch.einsum("tgrd,tkgd->tgrk", q.float().unflatten(1, groups), k)
     for variant in chosen:
         logits = variant.score_mod(logits, *indices)
+    if score_mod := options.get("score_mod"):
+        logits = _hooked(score_mod, logits, mask, logits, *indices)
+    if mask_mod := options.get("mask_mod"):
+        mask = _hooked(mask_mod, mask.expand_as(logits), mask, *indices)
     logits = logits.where(mask & seen[:, None, None], -math.inf)
     lse = logits.logsumexp(-1)
     if sinks is not None:
@@ -257,6 +266,14 @@ def _attention(
     out = torch.einsum("tgrk,tkgd->tgrd", shares, v.where(seen[..., None, None], 0))
     out = out.flatten(1, 2).to(q.dtype)
     return (out, lse.flatten(1)) if return_lse else out
+
+
+def _hooked(hook: Callable[..., Tensor], old: Tensor, where: Tensor, *arguments: Tensor) -> Tensor:
+    """A hook sees one score at a time, and only those that are still visible."""
+    where = where.expand_as(old)
+    given = (each.expand_as(old)[where] for each in arguments)
+    new = torch.vmap(hook)(*(each if each.is_floating_point() else each.int() for each in given))
+    return old.masked_scatter(where, new.to(old.dtype))
 
 
 def _owners(

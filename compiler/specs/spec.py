@@ -72,6 +72,7 @@ class Op:
     writes: tuple[str, ...] = ()
     pinned: tuple[str, ...] = ()  # Caches and weights, which are never copied.
     quantizable: tuple[str, ...] = ()  # May be a `Weight`, for the definition too.
+    hooks: tuple[str, ...] = ()  # Functions. Their types are those of what a trace of them returns.
     result_flags: Mapping[str, str] = field(default_factory=dict)  # Result -> the option for it.
     out_may_be: str | None = None
     rules: Callable[[Inference], None] | None = None
@@ -138,11 +139,20 @@ class Op:
         )
         return TensorType(tensor.dtype, tuple(shape))
 
+    def dynamic_axes(self, name: str) -> dict[int, str]:
+        """Of a tensor without leading axes, as `km.jit` takes them."""
+        labels = enumerate(_parse({**self.types, **self.results}[name])[1])
+        return {axis: label for axis, label in labels if _terms(label)[1] in self.dynamic}
+
     def _match(self, found: Inference, name: str, pattern: str) -> None:
         value, (dtype, sizes) = found.args[name], _parse(pattern)
         quantized = isinstance(value, WeightType) and name in self.quantizable
         if not (quantized or isinstance(value, TensorType)):
             kind = "Weight" if isinstance(value, WeightType) else type(value).__name__
+            if name in self.hooks:
+                raise ArgumentError(
+                    f"{name}: expected None: give it in a function that calls the op"
+                )
             raise ArgumentError(f"{name}: expected a tensor {pattern}, got {kind}")
         classes = _DTYPE_CLASSES | {kind: (known,) for kind, known in found.dtypes.items()}
         allowed = [each for kind in dtype.split("|") for each in classes.get(kind, (kind,))]

@@ -3,7 +3,7 @@
 import inspect
 import numbers
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from kernmill import _cache
@@ -27,21 +27,38 @@ def publish(op: Op) -> Callable[..., Any]:
     """The op's public function. It is written out, because `inspect` binds arguments slowly."""
     run = memo.memoized(partial(_check, op))
     opaque.define(op, run)
+    hooked = " or ".join(f"{name} is not None" for name in op.hooks)
+    runner = f"(with_hooks(spec) if {hooked} else run)" if hooked else "run"
     parameters = [p.replace(annotation=p.empty) for p in op.signature.parameters.values()]
     # A closure, since torch.compile takes the globals of equally named modules to be the same.
     source = (
-        "def enclose(spec, run, record, is_tracing):\n"
+        "def enclose(spec, run, with_hooks, record, is_tracing):\n"
         f"    def {op.name}{inspect.Signature(parameters)}:\n"
         f"        values = ({', '.join(op.signature.parameters)},)\n"
-        "        return record(spec, values) if is_tracing() else run(values)\n"
+        f"        return record(spec, values) if is_tracing() else {runner}(values)\n"
         f"    return {op.name}\n"
     )
     scope: dict[str, Any] = {"__name__": "kernmill.ops"}
     exec(source, scope)
-    function = scope["enclose"](op, run, opaque.call, opaque.is_tracing)
+    function = scope["enclose"](op, run, _with_hooks, opaque.call, opaque.is_tracing)
     function.__qualname__, function.__doc__ = op.name, op.definition.__doc__
     function.__annotations__ = op.definition.__annotations__
     return function
+
+
+@cache
+def _with_hooks(op: Op) -> Callable[[tuple[Any, ...]], Any]:
+    """A hook has a closure to follow, so such a call is compiled as a function is."""
+    from kernmill._jit.guarded import Guarded
+
+    def call(*values: Any) -> Any:
+        return opaque.call(op, values)
+
+    kind = inspect.Parameter.POSITIONAL_ONLY
+    formals = [inspect.Parameter(name, kind) for name in op.signature.parameters]
+    call.__name__, vars(call)["__signature__"] = op.name, inspect.Signature(formals)
+    tensors = (name for name in (*op.types, *op.outputs) if name not in op.hooks)
+    return partial(Guarded(call, {name: op.dynamic_axes(name) for name in tensors}), kwargs={})
 
 
 def common_device(name: str, values: dict[str, Any]) -> str:

@@ -36,13 +36,14 @@ def problem_of(call: Call) -> Problem:
         layout, (_, block_size, kv_heads, _) = "rows" if call["v_cache"] else "latent", cache.shape
     sizes = {"heads": heads, "kv_heads": kv_heads, "head_size": head_size, "block_size": block_size}
     given: _Args = {name: call[name] is not None for name in _OPTIONAL}
+    compiled = filter(None, (call["score_mod"], call["mask_mod"]))
     return Problem(
         value_size=call["out"].shape[2],
         mixed=call["query_start"] is not None,
         cache_dtype=cache.dtype,
         layout=layout,
         dtype=call["q"].dtype,
-        hooks=tuple(variant.hook() for variant in variants.chosen(call.args, sizes)),
+        hooks=(*(variant.hook() for variant in variants.chosen(call.args, sizes)), *compiled),
         top_left=bool(call["top_left"]),
         **sizes | given,
     )
@@ -51,7 +52,9 @@ def problem_of(call: Call) -> Problem:
 def _inputs(call: Call, problem: Problem) -> _Args:
     """In every layout, a cache is indexed by block, offset and head to where a row starts."""
     of_variants = (n for n, each in variants.arguments(call.op).items() if not each.is_constant)
-    args = {name: call[name] for name in (*_INPUTS, "prefix_out", "prefix_lse", *of_variants)}
+    of_hooks = (name for hook in problem.hooks for name in hook.args)
+    names = *_INPUTS, "prefix_out", "prefix_lse", *of_variants, *of_hooks
+    args = {name: call[name] for name in names}
     if problem.layout == "latent":
         args |= {"v_cache": args["k_cache"], "v_new": args["k_new"]}
     if problem.layout == "split":
@@ -108,7 +111,8 @@ def _pass(choose: _Choose, call: Call, problem: Problem, target: Target) -> Iter
             fault: bad_index(call.op, name, expected)
             for name, (fault, expected) in _FAULTS.items()
             if call[name]
-        },
+        }
+        | {fault: message for hook in problem.hooks for fault, message in hook.faults},
         team=config.team,
         scratch=config.scratch,
         form="the shared prefix" if problem.cascade == "prefix" else form,

@@ -56,6 +56,8 @@ def _unmet_by_op(call: Call, graph: Graph) -> Iterator[str]:
     for weight in (each.type for each in call.args.values() if isinstance(each, Packed)):
         if weight.sparse or weight.permuted:
             yield "a sparse or permuted Weight would be decoded into memory at every call"
+    if any(call[name] for name in op.hooks):
+        yield "only microkernels take score_mod and mask_mod"
     if call["act_quant"]:
         yield "only microkernels round activations for act_quant: leave it out"
     call = on_device(call, graph)

@@ -94,7 +94,7 @@ def _decompose(region: Region, device: str) -> _Decomposed:
         with recorder:
             for number, instruction in enumerate(region.instructions):
                 recorder.origin = instruction.name
-                values[Ref("value", number)] = _run(instruction, values, shape_env)
+                values[Ref("value", number)] = run(instruction, values, shape_env)
             recorder.origin = "permute"
             for output in region.outputs:
                 if not table.is_empty(value := values[output.value]):
@@ -109,7 +109,7 @@ def _excludes_0_or_1(condition: Any) -> bool:
     return condition.is_Relational and condition.rel_op == "!=" and condition.rhs in (0, 1)
 
 
-def _run(instruction: Instruction, values: dict[Ref, Any], shape_env: Any) -> Any:
+def run(instruction: Instruction, values: dict[Ref, Any], shape_env: Any) -> Any:
     args, kwargs = instruction.arguments(values.__getitem__)
     try:
         result = table.on_any_strides(instruction.function)(*args, **kwargs)

@@ -54,6 +54,9 @@ class Hook:
     kv_begin: str = ""
     kv_end: str = ""
     mask_mod: str = ""  # Whether the row sees a key within that range.
+    functions: str = ""  # C++ for the others to call. It may use common/elementwise.h.j2.
+    faults: tuple[tuple[str, str], ...] = ()  # The constants that it reports, with their messages.
+    args: tuple[str, ...] = ()  # The call's arguments that it reads, beside the variants' own.
     by_page: bool = False  # `mask_mod` shows or hides whole pages, so decode skips the hidden ones.
 
 
