@@ -101,7 +101,9 @@ def _check_backward(function, writes, args):
                 torch.autograd.grad(result, source, torch.ones_like(result), retain_graph=True)
 
 
-def _watched(name, adapter, function, config):
+@functools.cache
+def _watched(name, engine, function, config):
+    adapter = engine.adapters[name]
     mutated, opchecked = set(), any(word in name for word in _NO_OPCHECK)
 
     @functools.wraps(function)
@@ -132,11 +134,12 @@ def _watched(name, adapter, function, config):
     return call
 
 
-@pytest.fixture(autouse=True, scope="session")
+@pytest.fixture(autouse=True, scope="module")
 def _watch(pytestconfig):
+    """It ends with each module, so that tests elsewhere get the adapters themselves."""
     with pytest.MonkeyPatch.context() as patch:
         for module, engine in ((vllm, _engine.vllm), (sglang, _engine.sglang)):
-            for name, adapter in engine.adapters.items():
-                watched = _watched(name, adapter, getattr(module, name), pytestconfig)
+            for name in engine.adapters:
+                watched = _watched(name, engine, getattr(module, name), pytestconfig)
                 patch.setattr(module, name, watched)
         yield

@@ -82,7 +82,7 @@ def test_the_config_alone_names_every_artifact_that_the_model_uses(name, tmp_pat
         ('{"model_type": "no_such_model"}', [], "Write its spec by hand"),
         ("{", [], "config.json"),
         ("{}", [], "model_type"),
-        ('{"model_type": "llama", "num_hidden_layers": 1}', ["--quantize", "int5"], "int5"),
+        ('{"model_type": "llama", "num_hidden_layers": 1}', ["--quantize", "int7"], "int7"),
         ("{}", ["--emit", "stages"], "--emit needs a spec"),
     ],
 )

@@ -342,8 +342,8 @@ def test_dropout_is_an_error():
 
 def test_bad_arguments_leave_the_model_as_it_was():
     model = tiny.model("qwen2")
-    for args, options in [(["int5"], {}), ([], {"group": 32}), (["int4"], {"act_quant": "fp8"})]:
-        with pytest.raises(km.Error, match=r"int5|group|act_quant"):
+    for args, options in [(["int7"], {}), ([], {"group": 32}), (["int4"], {"act_quant": "fp8"})]:
+        with pytest.raises(km.Error, match=r"int7|group|act_quant"):
             accelerate(model, *args, **options)
     model.lm_head.weight[3, 5] = torch.nan
     with pytest.raises(km.ArgumentError, match=r"lm_head\.weight: expected finite"):

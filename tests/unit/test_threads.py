@@ -12,6 +12,7 @@ from torch.testing import assert_close
 
 import kernmill as km
 from kernmill import ops
+from kernmill.compiler.frontend.opaque import is_tracing
 from kernmill.runtime.workers import thread_map
 from kernmill.targets import host
 
@@ -179,7 +180,7 @@ def test_a_trace_in_one_thread_does_not_send_another_to_eager_torch():
 
     @km.jit
     def warm(x):
-        if type(x) is torch.Tensor:  # Not a trace's stand-in.
+        if not is_tracing():
             runs.append(x)
         return x + 1
 
