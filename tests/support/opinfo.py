@@ -67,7 +67,7 @@ def samples(name, dtype, seed=0):
     )
 
 
-def as_function(name, sample):
+def as_function(name, sample, exact=False):
     """A function of the sample's tensors, and those tensors."""
     leaves, structure = tree_flatten(((sample.input, *sample.args), sample.kwargs))
     # Without any tensor among the arguments, the results would be NumPy's.
@@ -76,7 +76,7 @@ def as_function(name, sample):
     def function(*given):
         remaining = iter(given)
         values = [next(remaining) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
-        if any(tensor.dtype == torch.float64 for tensor in given):  # For the exact result.
+        if exact:
             values = [torch.float64 if _is_half(value) else value for value in values]
         args, kwargs = tree_unflatten(values, structure)
         op = OPS[name].inplace_variant if name.endswith(" in place") else OPS[name].op
@@ -106,17 +106,17 @@ class _Trial:
 
     def __init__(self, name, sample):
         self.function, self.tensors = as_function(name, sample)
-        self._reference = self.function
         if name in ("sort", "argsort"):  # Otherwise torch may put equal values in any order.
-            stable = SampleInput(sample.input, *sample.args, **sample.kwargs | {"stable": True})
-            self._reference, _ = as_function(name, stable)
+            sample = SampleInput(sample.input, *sample.args, **sample.kwargs | {"stable": True})
+        self._name, self._sample = name, sample
         self.expected = self.eager(self.tensors)
         self.counts = is_counted(name) and all(map(_is_real, tree_leaves(self.expected)))
 
-    def eager(self, tensors, change=None):
-        given = [*map(change or _twin, tensors)]
+    def eager(self, tensors, exact=False):
+        function, _ = as_function(self._name, self._sample, exact)
+        given = [*map(_in_f64 if exact else _twin, tensors)]
         with contextlib.suppress(Exception):
-            return tree_leaves(self._reference(*given)), given
+            return tree_leaves(function(*given)), given
 
     def with_extremes(self):
         spoiled = [*map(_spoiled, self.tensors)]
@@ -160,7 +160,7 @@ def _verdict(name, trials, dynamic):
         groups = [[*map(_twin, tensors)] for tensors, _ in cases]
         results = compiled(groups) if len(trials) > 1 else [compiled(*groups[0])]
         for trial, (tensors, expected), *actual in zip(trials, cases, results, groups, strict=True):
-            _compare(name, actual, expected, partial(trial.eager, tensors, _in_f64))
+            _compare(name, actual, expected, partial(trial.eager, tensors, exact=True))
 
     axes, label = _dynamic_axes(trials[0].tensors) if dynamic else None, ""
     compiled = km.jit(together if len(trials) > 1 else trials[0].function, dynamic=axes)
