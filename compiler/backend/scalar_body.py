@@ -38,6 +38,7 @@ _FORMS = {
     aten.logical_not.default: "!{}",
     aten.where.self: "{} ? {} : {}",
 }
+_LOGISTIC = "sigmoid", "silu"  # They divide by a number from 1 to 2, which needs no special case.
 _CONVERSION, _CONSTANT = aten.to.dtype, aten.scalar_tensor.default
 
 
@@ -81,6 +82,8 @@ def _expression(region: Region, value: Ref, names: Mapping[Ref, str]) -> str:
     source = region.dtype_of(refs[-1])
     if function is _CONVERSION:
         return _conversion(operands[0], source, dtype)
+    if function is aten.div.Tensor and region.origins[value] in _LOGISTIC:
+        return f"quick_quotient({', '.join(operands)})"
     if function in _ARITHMETIC and scalar in ("int", "i64"):
         unsigned = "u64" if scalar == "i64" else "u32"
         return f"wrapping_{function._opname}<{scalar}, {unsigned}>({', '.join(operands)})"

@@ -14,7 +14,9 @@ import kernmill as km
 from kernmill import _emulator as emulator
 from kernmill import ops
 from kernmill.compiler.frontend.function import Function, parameter
-from kernmill.compiler.pipeline import back_end, front_end
+from kernmill.compiler.frontend.read import read
+from kernmill.compiler.frontend.trace import trace
+from kernmill.compiler.passes.select import select
 from kernmill.runtime.dtypes import TensorType, short_name
 from kernmill.runtime.program import Program
 from kernmill.targets.host import resolve
@@ -45,7 +47,8 @@ def selected(function, *values, target="host"):
 
     target = resolve(target)
     formals = tuple(parameter(f"a{n}", kind(value), target) for n, value in enumerate(values))
-    return front_end(Function("f", formals, len(formals), function), target)
+    function = Function("f", formals, len(formals), function)
+    return select(read(function, trace(function, target)), target)
 
 
 def steps(selection):
@@ -73,6 +76,8 @@ def drawn(draw, dtype, tokens):
 
 
 def assert_fused_exactly(draw, dtype, target):
+    from kernmill.compiler.pipeline import back_end  # The GPU's tests need no compiler.
+
     function, values = drawn(draw, dtype, 5)
     selection = selected(function, *values, target=target)
     assert steps(selection) == ["fused_linear"]

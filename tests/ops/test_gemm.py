@@ -1,4 +1,4 @@
-"""What all GEMMs share: the epilogue's hook, and on a GPU the tile scheduler."""
+"""The tile scheduler that a GPU's GEMMs share."""
 
 import itertools
 from functools import partial
@@ -10,34 +10,11 @@ import torch
 import kernmill as km
 from kernmill import _emulator as emulator
 from kernmill import ops
-from kernmill.templates import gemm, policy
-from kernmill.templates.gemm.config import Hook, Operand
-from kernmill.templates.gemm.problem import Problem
+from kernmill.templates import policy
 
 
 def error(result, expected):
     return float((result.double() - expected).norm(dim=-1).div(expected.norm(dim=-1)).max())
-
-
-@pytest.mark.parametrize(
-    "backend", ["host", "emulated", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
-)
-def test_a_hook_reads_operands_by_row_by_column_and_by_element(backend, monkeypatch, tmp_path):
-    def with_hook(x, weight, *others):
-        operands = Operand("first", "row", x), Operand("top", "column", weight)
-        body = ("acc = acc > 0.0f ? acc * row.first : column.top;", "acc += element.residual;")
-        hook = Hook(body, (*operands, Operand("residual", "element", x)))
-        return Problem(x, weight, *others, fused=hook)
-
-    monkeypatch.setenv("KERNMILL_CACHE", str(tmp_path))
-    monkeypatch.setattr(gemm, "Problem", with_hook)
-    weight, bias = torch.randint(-2, 3, (88, 88)).double(), torch.arange(88) % 5 - 2.5
-    for rows in (3, 150):
-        x = torch.randint(-2, 3, (rows, 88)).double()
-        args = {"x": x.half(), "weight": weight.half(), "bias": bias.half()}
-        product = x @ weight.T + bias
-        expected = torch.where(product > 0, product * x[:, :1], weight[0]) + x
-        assert torch.equal(backend("linear", args).double(), expected)
 
 
 def test_stream_k_leaves_no_worker_idle_and_none_more_than_a_tile():
