@@ -321,3 +321,11 @@ def test_distances_treat_nan_as_torchs_do(compiled):
 
     a, b = torch.tensor([[1.0, math.nan], [3, 5]]), torch.tensor([[1.0, 2], [0, 0]])
     assert_same(compiled(function, a, b), function(a, b))
+
+
+def test_a_logspace_rounds_its_bounds_and_steps_as_torchs_does():
+    def function(start):
+        return torch.logspace(start, -3, 2, dtype=torch.bfloat16)
+
+    for start in torch.tensor([4.3, math.inf]):
+        assert_same(km.jit(function)(start), function(start))
