@@ -26,7 +26,7 @@ MODEL = """
 from kernmill import ops
 
 def block(x, weight):
-    return x + ops.linear(x, weight)
+    return ops.linear(x + 1, weight)
 """
 
 
@@ -50,7 +50,7 @@ def test_compile_emit_and_inspect(kernmill, tmp_path):
         str(out / f"{target}.vmfb") for target in targets
     ]
     x, weight = torch.randn(3, 8), torch.randn(8, 8)
-    assert_close(km.load(out).block(x, weight), x + x @ weight.T)
+    assert_close(km.load(out).block(x, weight), (x + 1) @ weight.T)
 
     for target, suffix in zip(targets, ("cu", "cc"), strict=True):
         stage_texts = {
@@ -82,7 +82,7 @@ def test_explain_gives_the_kernels_and_the_reasons(kernmill):
     assert (on_gpu["tier"], on_gpu["slow"]) == ("tuned", False)
     assert (on_cpu["tier"], on_cpu["slow"]) == ("portable", True)
     text = kernmill("explain", EXAMPLE, "--target", "x86-generic")
-    assert on_cpu["passed_over"] and "torch(add) -> generated" in text
+    assert on_cpu["passed_over"] and ") + torch(add) -> simd" in text
     for name, reason in on_cpu["passed_over"]:
         assert f"not {name}: it {reason}" in text
 
