@@ -52,13 +52,12 @@ def _fuse(
     copy = next((step for step in after if isinstance(step, Call) and _is_copy(step)), None)
     is_needed = bool(others) or (uses[result.storage] > 2 and not _overwrites(copy, result))
     values, reason = _plan(call["out"], result, region, is_needed)
+    apart = [call, region, *after]
     if not values:
-        return [call, region, *after], Fusion(call, source, (), reason)
+        return apart, Fusion(call, source, (), reason)
     fused, rest = _split(call, region, result, values)
     if not serves(call, fused):
-        return [call, region, *after], Fusion(
-            call, source, (), "is not open to the linear's kernel"
-        )
+        return apart, Fusion(call, source, (), "is not open to the linear's kernel")
     fusion = Fusion(call, source, tuple({region.origins[v]: None for v in values}), reason)
     if rest.outputs:
         return [fused, rest, *after], fusion

@@ -26,7 +26,7 @@ _OF_ROW = "(a, seq, head, q_index)"
 
 def compiled(call: Call) -> Call:
     """With a `Hook` for each hook's region, and the tensors and numbers that those read."""
-    args = dict(call.args)
+    args: dict[str, Any] = {}
     for name, hook in call.args.items():
         if isinstance(hook, Region):
             try:
@@ -34,7 +34,7 @@ def compiled(call: Call) -> Call:
                 args |= {name: printer.hook()} | printer.args
             except UnsupportedError as why:
                 raise UnsupportedError(f"{call.op}: {name}: {why}") from None
-    return replace(call, args=args)
+    return replace(call, args={**call.args, **args}) if args else call
 
 
 class _Printer:
@@ -76,7 +76,7 @@ class _Printer:
         return [RowOperand("int", n, f"int({label}_of{_OF_ROW}{by})") for n, by in halves.items()]
 
     def _row_function(self, label: str, value: Ref) -> str:
-        """Padding rows report nothing, and `_key_count_function` reports for the others."""
+        """It reports no fault: `_key_count_function` does, for the rows that are not padding."""
         names: dict[Ref, str] = {}
         body = [*self._statements(self._region.ancestors([value]), names, _BY_ROW)]
         return _row_function(self._scalar(value), label, [*body, f"return {names[value]};"])

@@ -150,6 +150,19 @@ def test_they_follow_closures_and_arguments_under_jit_and_the_backend():
         torch.compile(attend, backend="eager", fullgraph=True)(*args)
 
 
+def test_a_table_that_is_an_argument_may_have_a_dynamic_size(monkeypatch):
+    def options(bias):
+        return {"score_mod": lambda x, seq, h, q, k: x + bias[-1 - (q - k) % bias.shape[0]]}
+
+    def attend(args, bias):
+        return ops.paged_attention(*args, **options(bias))
+
+    args, compiled = batch(DECODE), km.jit(attend, dynamic={"bias": {0: "period"}})
+    for bias in (torch.randn(7), torch.randn(1), torch.randn(40)):
+        close(compiled(args, bias), explicit(*args, **options(bias)))
+        monkeypatch.setenv("KERNMILL_JIT", "0")
+
+
 def test_an_index_is_checked_only_where_a_key_is_visible():
     def attend(by_key, by_query):
         def mask_mod(seq, head, q_index, kv_index):
