@@ -213,10 +213,10 @@ def _linspace(out: Tensor, start: Any, end: Any, count: Any, **_: Any) -> Tensor
 def _logspace(out: Tensor, start: Any, end: Any, count: Any, base: float = 10, **_: Any) -> Tensor:
     if not out.is_floating_point():
         raise Refused("a power is not exact enough to be cut to an integer")
+    if _same(count, 1):
+        return base ** aten.linspace(start, end, 1, dtype=current().wide)
+    # Otherwise torch rounds the bounds, and takes start + 0 * step for the first exponent.
     start, end = (as_tensor(bound, out.dtype) for bound in (start, end))
     exponents = aten.linspace(start, end, count, dtype=current().wide)
-    if not _same(count, 1):  # In torch the first is start + 0 * step.
-        exponents = exponents.where(
-            (torch.arange(count) != 0) | (end - start).isfinite(), torch.nan
-        )
-    return base**exponents
+    is_number = (torch.arange(count) != 0) | (end - start).isfinite()
+    return base ** exponents.where(is_number, torch.nan)

@@ -325,7 +325,7 @@ def test_distances_treat_nan_as_torchs_do(compiled):
 
 def test_a_logspace_rounds_its_bounds_and_steps_as_torchs_does():
     def function(start):
-        return torch.logspace(start, -3, 2, dtype=torch.bfloat16)
+        return [torch.logspace(start, -3, count, dtype=torch.bfloat16) for count in (1, 2)]
 
     for start in torch.tensor([4.3, math.inf]):
         assert_same(km.jit(function)(start), function(start))
