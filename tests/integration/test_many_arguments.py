@@ -6,6 +6,7 @@ import zipfile
 from functools import partial
 
 import backends
+import mock_gpu
 import pytest
 import ranks
 import torch
@@ -83,8 +84,6 @@ def test_a_launch_plan_passes_every_word_and_iree_spills_some(tmp_path, target):
 
 
 def _through_irees_hip_driver(folder):
-    from targets import mock_gpu
-
     many = importlib.import_module("many")
     (path,) = km.compile(SPEC, targets="hip-gfx942", out=folder)
     machine, seen = mock_gpu.Machine("gfx942"), []

@@ -353,7 +353,8 @@ def decode_grid(machine, decode, **options):
 
     def grid():
         call(placed)
-        return machine.launches()[0].grid[0]
+        (attention,) = (launch for launch in machine.launches() if "flash" in launch.kernel)
+        return attention.grid[0] - 1  # One is spare, since a tile's splits may be rounded up.
 
     return grid
 
