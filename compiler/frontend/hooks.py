@@ -41,12 +41,19 @@ class _Indexing(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is Tensor.__getitem__:
             table, indices = args[0], args[1] if isinstance(args[1], tuple) else (args[1],)
-            if all(isinstance(index, Tensor | int) for index in indices):
+            if all(_picks_one(index) for index in indices):
                 for index in indices:
                     is_tensor = isinstance(index, Tensor)
                     table = torch.ops.aten.index(table, [index]) if is_tensor else table[index]
                 return table
         return func(*args, **(kwargs or {}))
+
+
+def _picks_one(index: Any) -> bool:
+    """Only such indices may be applied one after another."""
+    if isinstance(index, Tensor):
+        return index.dim() == 0 and index.dtype in (torch.int32, torch.int64)
+    return type(index) is int
 
 
 def record(op: str, name: str, function: Any, like: Tensor) -> Tensor:

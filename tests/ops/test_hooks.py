@@ -163,6 +163,14 @@ def test_a_table_that_is_an_argument_may_have_a_dynamic_size(monkeypatch):
         monkeypatch.setenv("KERNMILL_JIT", "0")
 
 
+def test_a_hook_indexes_by_whole_tensors_as_torch_does():
+    def score_mod(score, seq, head, q_index, kv_index):
+        return score * gains[order, order][head]
+
+    args, gains, order = batch(DECODE), torch.randn(HEADS, HEADS), torch.tensor([2, 0, 3, 1])
+    close(ops.paged_attention(*args, score_mod=score_mod), explicit(*args, score_mod=score_mod))
+
+
 def test_an_index_is_checked_only_where_a_key_is_visible():
     def attend(by_key, by_query):
         def mask_mod(seq, head, q_index, kv_index):

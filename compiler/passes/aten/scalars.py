@@ -70,7 +70,8 @@ def _input(recorder: Recorder, operand: Any, numbers: dict[Any, Any]) -> Any:
         return numbers[operand]
     if operand.shape:
         return _Lookup(operand)
-    return _indexed(recorder, _Lookup(operand.insert_axes(0, [1])), 0, {1: 1})
+    only = constant(0, torch.int32)
+    return _indexed(recorder, _Lookup(operand.insert_axes(0, [1])), only, {1: 1})
 
 
 def _step(
@@ -82,13 +83,10 @@ def _step(
 ) -> Any:
     args, kwargs = instruction.arguments(values.__getitem__)
     match instruction.name, *args:
-        case ("index", _Lookup() as lookup, [Tensor() as index]) | (
-            "select",
-            _Lookup() as lookup,
-            0,
-            index,
-        ):
+        case "index", _Lookup() as lookup, [Tensor() as index]:
             return _indexed(recorder, lookup, index, numbers)
+        case "select", _Lookup() as lookup, 0, number:
+            return _indexed(recorder, lookup, constant(number, torch.int32), numbers)
     is_scalar = not any(isinstance(each, _Lookup) for each in (*args, *kwargs.values()))
     result = run(instruction, values, shape_env) if is_scalar else None
     if len(recorder.steps) > 1 or not isinstance(result, Tensor) or result.dim():
@@ -98,11 +96,8 @@ def _step(
     return result
 
 
-def _indexed(recorder: Recorder, lookup: _Lookup, index: Any, numbers: dict[Any, Any]) -> Any:
-    table, index = (
-        lookup.table,
-        index if isinstance(index, Tensor) else constant(index, torch.int32),
-    )
+def _indexed(recorder: Recorder, lookup: _Lookup, index: Tensor, numbers: dict[Any, Any]) -> Any:
+    table = lookup.table
     if index.dtype not in (torch.int32, torch.int64):
         raise UnsupportedError(f"an index must be of int32 or int64, not {index.dtype}")
     if len(indices := (*lookup.indices, index)) < len(table.shape):
