@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.fx import Node
 from torch.overrides import TorchFunctionMode
 
+from kernmill.compiler.frontend.nodes import tags_of
 from kernmill.compiler.frontend.views import memory
 from kernmill.compiler.graph import Graph
 from kernmill.errors import UnsupportedError
@@ -123,7 +124,7 @@ def _laid_out_like(node: Any, names: Mapping[int | None, str]) -> Iterator[str]:
         node = pending.pop()
         op = getattr(node.target, "overloadpacket", None)
         is_view = getattr(node.target, "is_view", False) and op not in _COMPACTS
-        is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
+        is_pointwise = torch.Tag.pointwise in tags_of(node)
         if _memory(node) in names:
             yield names[_memory(node)]
         elif is_view or is_pointwise or op in _KEEP_ORDER or str(op).endswith(("_like", "_")):
