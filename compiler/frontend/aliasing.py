@@ -44,6 +44,8 @@ class Strides(TorchFunctionMode):
             raise UnsupportedError("a compiled function cannot reshape an argument in place")
         if func in _DROPOUTS and _drops_nothing(args, kwargs):  # The tracer would make a copy.
             return args[0] if args else kwargs["input"]
+        if func is torch.cartesian_prod and len(args) == 1 and args[0].ndim == 1:
+            return args[0]
         is_plain = len(args) == 1 and not kwargs
         if is_plain and id(args[0]) in self._strided:
             if func is Tensor.is_contiguous:

@@ -6,6 +6,7 @@ import pickle
 import sys
 import weakref
 
+import numpy as np
 import pytest
 import tiny_models as tiny
 import torch
@@ -181,6 +182,7 @@ def test_a_change_of_the_cache_takes_effect(name):
     [
         lambda weight: weight[50:].neg_(),
         lambda weight: weight.data[50:].neg_(),
+        lambda weight: weight.detach().split(50)[1].data.neg_(),
         lambda weight: setattr(weight, "data", weight.flip(0)),
     ],
 )
@@ -197,6 +199,34 @@ def test_a_quantized_head_follows_the_embedding_that_it_is_tied_to(mode, write, 
                 write(model.model.embed_tokens.weight)
         accelerate(early, "int4")
         same(late(IDS).logits, early(IDS).logits)
+
+
+@torch.no_grad()
+def test_a_compiled_model_follows_its_tied_embedding():
+    model = tiny.model("qwen2", tie_word_embeddings=True)
+    accelerate(model, "int4")
+    compiled = torch.compile(model, backend="aot_eager")
+    for _ in range(2):
+        same(compiled(IDS).logits, model(IDS).logits)
+        model.model.embed_tokens.weight.data[50:].neg_()
+
+
+def test_a_tied_embedding_is_not_written_behind_its_heads_back():
+    model = tiny.model("qwen2", tie_word_embeddings=True)
+    values = model.model.embed_tokens.weight.detach().clone()
+    accelerate(model, "int4")
+    weight = model.model.embed_tokens.weight
+    for array in (weight.detach().numpy(), weight.numpy(force=True), np.asarray(weight.data[3:])):
+        with pytest.raises(ValueError, match="read-only"):
+            array[5] = 0
+    with pytest.raises(km.UnsupportedError, match="export a clone"):
+        np.from_dlpack(weight.detach())
+
+    state = model.model.embed_tokens.state_dict()
+    for copied in (copy.deepcopy(state), pickle.loads(pickle.dumps(state))):
+        assert type(copied["weight"]) is torch.Tensor
+        assert torch.equal(copied["weight"], values)
+    assert weight.detach().clone().numpy().flags.writeable
 
 
 @torch.no_grad()

@@ -33,6 +33,10 @@ def dropped(x):
     return torch.dropout(torch.nn.functional.dropout(x, 0.5, training=False), 0.0, True)
 
 
+def product_of_one(x):
+    return torch.cartesian_prod(x[0])
+
+
 def views_of_an_argument(x):
     return x[1:, 2], x.T, x.reshape(-1)
 
@@ -54,7 +58,15 @@ def observed(function, layout):
 
 @pytest.mark.parametrize("route", [km.jit, backend], ids=["jit", "backend"])
 @pytest.mark.parametrize(
-    "function", [normalize_compacted, compacted, dropped, views_of_an_argument, views_of_each_other]
+    "function",
+    [
+        normalize_compacted,
+        compacted,
+        dropped,
+        product_of_one,
+        views_of_an_argument,
+        views_of_each_other,
+    ],
 )
 def test_memory_is_shared_as_in_torch(route, function):
     compiled = route(function)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 import kernmill as km
 from kernmill import _cache, ops
 from kernmill.errors import ArgumentError, UnsupportedError
+from kernmill.integrations.transformers._watched import stamp, watch
 from kernmill.runtime.weight import Weight
 from kernmill.runtime.weights.formats import FORMATS
 
@@ -84,36 +85,15 @@ class Tied(Quantized):
         self.tie(weight)
 
     def tie(self, weight: Tensor) -> None:
-        if weight.is_inference():  # Which has no count of its writes.
-            with torch.inference_mode(False):
-                torch.utils.swap_tensors(weight, nn.Parameter(weight.clone(), weight.requires_grad))
-        if type(weight) is nn.Parameter:
-            weight.__class__ = _Counted
-        self._source = weight, _stamp(weight)
+        watch(weight)
+        self._source = weight, stamp(weight)
 
     def follow(self) -> None:
         """Quantize it again if it has been written to."""
         weight, before = self._source
-        if _stamp(weight) != before:
+        if stamp(weight) != before:
             self.value = self.rounding(weight).to(self.value.device)
             self.tie(weight)
-
-
-class _Counted(nn.Parameter):
-    """A parameter whose version counts the writes through `.data` too."""
-
-    @property
-    def data(self) -> Tensor:
-        return self.detach()
-
-    @data.setter
-    def data(self, value: Tensor) -> None:
-        vars(torch._C.TensorBase)["data"].__set__(self, value)
-        torch.autograd.graph.increment_version(self)
-
-
-def _stamp(weight: Tensor) -> tuple[object, ...]:
-    return type(weight), weight.data_ptr(), weight.is_inference() or weight._version
 
 
 def guard_loading(modules: dict[str, nn.Module]) -> None:

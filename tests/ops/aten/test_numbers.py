@@ -323,9 +323,10 @@ def test_distances_treat_nan_as_torchs_do(compiled):
     assert_same(compiled(function, a, b), function(a, b))
 
 
-def test_a_logspace_rounds_its_bounds_and_steps_as_torchs_does():
+def test_a_logspace_rounds_its_bounds_and_steps_as_torchs_does(compiled):
     def function(start):
-        return [torch.logspace(start, -3, count, dtype=torch.bfloat16) for count in (1, 2)]
+        like = {"dtype": torch.bfloat16, "device": start.device}
+        return {str(count): torch.logspace(start, -3, count, **like) for count in (1, 2)}
 
     for start in torch.tensor([4.3, math.inf]):
-        assert_same(km.jit(function)(start), function(start))
+        assert_same(compiled(function, start), function(start))
