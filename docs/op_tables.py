@@ -1,11 +1,12 @@
 """Rewrites the tables of ops.md that derive from the specs and the adapters."""
 
-import itertools
+import inspect
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from kernmill.compat import _engine
+from kernmill.compat import sglang, vllm
+from kernmill.compat._engine import Engine
 from kernmill.compiler.specs import Op, public_ops
 
 PAGE = Path(__file__).with_name("ops.md")
@@ -31,25 +32,36 @@ def _op_row(op: Op) -> tuple[str, str]:
     return f"[`{op.name}`]({_page(op)})", summary
 
 
-def _adapter_row(name: str, adapter: _engine.Adapter) -> tuple[str, str, str]:
-    ours = ", ".join(f"`{used}`" for used in adapter.uses) or "No kernel"
-    return f"`{adapter.namespace}.{name}`", ours, adapter.note.rstrip(".")
+def _ops_called(function: Callable[..., object], seen: set[object]) -> Iterator[str]:
+    """By the function itself, or by the helpers in `compat` and `distributed` that it names."""
+    function = inspect.unwrap(function)
+    if function in seen or not re.match(r"kernmill\.(compat|distributed)", function.__module__):
+        return
+    seen.add(function)
+    source = inspect.getsource(function)
+    yield from re.findall(r"\b(?:ops\.|(?=formats\.))([\w.]+)", source)
+    for name, attribute in re.findall(r"\b(\w+)(?:\.(\w+))?\(", source):
+        found = function.__globals__.get(name)
+        if inspect.isfunction(found := getattr(found, attribute, found)):
+            yield from _ops_called(found, seen)
+
+
+def _adapter_row(engine: Engine, name: str) -> tuple[str, str, str]:
+    function = engine.adapters[name].function
+    ours = ", ".join(f"`{op}`" for op in dict.fromkeys(_ops_called(function, set())))
+    note = " ".join((function.__doc__ or "").split()).rstrip(".")
+    return f"`{engine.namespace_of(name)}.{name}`", ours or "No kernel", note
 
 
 def _lines() -> Iterator[str]:
     yield "\n## The ops\n"
     ops = sorted(public_ops().values(), key=_page)
     yield from table("Op | What it computes", map(_op_row, ops))
-    for engine in (_engine.vllm, _engine.sglang):
-        engine.functions()
-        rows = (_adapter_row(*item) for item in engine.adapters.items())
-        yield f"\n## {engine.title}'s names\n"
-        yield from table("Name | Runs on | Notes", rows)
-        if engine.left_out:
-            yield ""
-            groups = itertools.groupby(engine.left_out, engine.left_out.__getitem__)
-            listed = ((", ".join(f"`{name}`" for name in names), why) for why, names in groups)
-            yield from table("Left out | Why", listed)
+    for title, engine in (("vLLM", vllm._ENGINE), ("SGLang", sglang._ENGINE)):
+        yield f"\n## {title}'s names\n"
+        yield from table(
+            "Name | Runs on | Notes", (_adapter_row(engine, n) for n in engine.adapters)
+        )
 
 
 def text() -> str:

@@ -1,15 +1,19 @@
-"""Checks of the adapters' arguments, and errors that name them."""
+"""How adapters declare their arguments, checks of those, and errors that name them."""
 
 import inspect
 import numbers
 import traceback
 from collections.abc import Callable
-from typing import Any
+from typing import Annotated, Any, TypeVar, get_type_hints
 
+import torch
 from torch import Tensor
 
 from kernmill.errors import ArgumentError, Error
 from kernmill.runtime.dtypes import short_name
+
+Out = Annotated[Tensor, "written"]  # What upstream's schemas call `Tensor!`.
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # What Python and torch raise at a misfit. Their subclasses, such as for a full GPU, mean more.
 _MISFITS = {AttributeError, IndexError, OverflowError, RuntimeError, TypeError, ValueError}
@@ -20,6 +24,16 @@ _KINDS: dict[Any, tuple[Any, str]] = {
     int: (numbers.Integral, "an integer"),
     float: (numbers.Real, "a number"),
 }
+
+
+def torch_op(**facts: Any) -> Callable[[_Function], _Function]:
+    """What torch.ops needs beyond an adapter's annotations. The keywords are `Adapter`'s fields."""
+
+    def note(function: _Function) -> _Function:
+        vars(function)["facts"] = facts
+        return function
+
+    return note
 
 
 def explain(why: Exception, name: str, function: Any, args: Any, kwargs: Any) -> None:
@@ -41,7 +55,7 @@ def _cause(why: Exception, function: Callable[..., Any], args: Any, kwargs: Any)
     except TypeError:
         return None
     for name, value in given.items():
-        kind, wanted = _KINDS.get(function.__annotations__[name], (object, ""))
+        kind, wanted = _KINDS.get(get_type_hints(function)[name], (object, ""))
         if not isinstance(value, kind):
             return f"{name}: expected {wanted}, got {type(value).__name__}"
     modules = (frame.f_globals["__name__"] for frame, _ in traceback.walk_tb(why.__traceback__))
@@ -73,6 +87,10 @@ def view(name: str, tensor: Tensor, *shape: int) -> Tensor:
             f"{name}: expected a tensor that can be viewed as {list(shape)},"
             f" got shape {list(tensor.shape)} with strides {list(tensor.stride())}"
         ) from None
+
+
+def copy_of(tensor: Tensor) -> Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)
 
 
 def per_row(name: str, values: Tensor, x: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from kernmill.compat._arguments import copy_of
 from kernmill.compat._weights import (
     Stored,
     from_packed,
@@ -25,10 +26,6 @@ Encoding = tuple[WeightType, dict[str, Stored]]
 
 _BYTES = {torch.int8: "int8", torch.float8_e4m3fn: "fp8"}
 _GGML_TYPES = {block.number: name for name, block in BLOCKS.items()}
-
-
-def _copy(tensor: Tensor) -> Tensor:
-    return tensor.clone(memory_format=torch.contiguous_format)
 
 
 def _is_packed(name: str, codes: Tensor, rank: int) -> bool:
@@ -90,6 +87,7 @@ def byte_weight(
 
 
 def convert_weight_packed(weight: Tensor) -> Tensor:
+    """int8 and fp8 get the device's layout. Floats are copied as they are."""
     if weight.dim() < 2:
         raise ArgumentError(f"weight: expected [N, K] or [E, N, K], got {list(weight.shape)}")
     if weight.dtype in _BYTES:
@@ -97,7 +95,7 @@ def convert_weight_packed(weight: Tensor) -> Tensor:
         if is_whole_tiles(kind, layout := layout_on(weight)):
             codes = laid_out(kind, layout, "codes", Stored(weight))
             return packed_form(kind, codes).view(weight.dtype)
-    return _copy(weight)
+    return copy_of(weight)
 
 
 def awq_encoding(codes: Tensor, zeros: Tensor, scales: Tensor, *, rank: int = 2) -> Encoding:
@@ -113,15 +111,6 @@ def awq_encoding(codes: Tensor, zeros: Tensor, scales: Tensor, *, rank: int = 2)
     if is_packed:
         return kind, {part: from_packed(part, kind, part, data) for part, data in named.items()}
     return kind, {p: Stored(t, "columns" if p == "scales" else "awq") for p, t in named.items()}
-
-
-def packed_awq(qweight: Tensor, qzeros: Tensor, scales: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    rank, layout = min(max(qweight.dim(), 2), 3), layout_on(qweight)
-    kind, parts = awq_encoding(qweight, qzeros, scales, rank=rank)
-    if not is_whole_tiles(kind, layout):
-        return _copy(qweight), _copy(qzeros), _copy(scales)
-    made = {name: packed_form(kind, laid_out(kind, layout, name, parts[name])) for name in parts}
-    return made["codes"], made["zeros"], made["scales"]
 
 
 def ggml_type(number: int) -> str:

@@ -1,36 +1,54 @@
-"""An engine's adapters: what they are called, what they run on, and their place in `torch.ops`."""
+"""An engine's adapters, and their place in `torch.ops`.
+
+Each public function in the modules of an engine's package is an adapter. Its annotations are its
+schema, and its docstring says where it differs from upstream, or chooses for it.
+"""
 
 import functools
-import importlib
 import importlib.metadata
 import importlib.util
 import inspect
 import pkgutil
 import re
 import warnings
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, get_args, get_type_hints
 
 import torch
 from torch.autograd import forward_ad
 from torch.utils._pytree import tree_leaves
 
-from kernmill.compat._arguments import explain
+from kernmill.compat import _encodings, _gemm, _pinning
+from kernmill.compat._arguments import Out, explain
 from kernmill.runtime.call import gradients
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
+_OF_BOTH: list[Any] = [_gemm.weight_packed_linear, _gemm.int8_scaled_mm_with_quant]
+_OF_BOTH += _encodings.convert_weight_packed, _pinning.init_cpu_threads_env
 
 
 class Adapter(NamedTuple):
     function: Callable[..., Any]
-    namespace: str
-    uses: tuple[str, ...]
-    writes: tuple[str, ...]
-    note: str
-    fake: Callable[..., Any] | None
-    schema: str | None
-    view: Callable[..., torch.Tensor] | None
-    composite: bool
+    schema: str | None = None  # If torch cannot infer it.
+    fake: Callable[..., Any] | None = None  # Gives its results' shapes, if it cannot be traced.
+    # Makes its last result from the others and the arguments, if it is a view. `fake` omits that.
+    view: Callable[..., torch.Tensor] | None = None
+    composite: bool = False  # torch traces into it, so it may return its arguments.
+
+    @property
+    def writes(self) -> tuple[str, ...]:
+        kinds = self.function.__annotations__.items()
+        return tuple(name for name, kind in kinds if Out in (kind, *get_args(kind)))
+
+
+def adapters_in(package: str) -> Iterator[tuple[str, Adapter]]:
+    """With those that both engines have."""
+    functions = {function.__name__: function for function in _OF_BOTH}
+    for found in pkgutil.iter_modules(importlib.import_module(package).__path__, f"{package}."):
+        for name, value in vars(importlib.import_module(found.name)).items():
+            if inspect.isfunction(value) and value.__module__ == found.name and name[0] != "_":
+                functions[name] = value
+    return ((name, Adapter(f, **getattr(f, "facts", {}))) for name, f in functions.items())
 
 
 class Upstream(NamedTuple):
@@ -53,69 +71,41 @@ class Upstream(NamedTuple):
         return None
 
 
+@dataclass
 class Engine:
-    def __init__(self, title: str, package: str, namespace: str, upstream: Upstream) -> None:
-        self.title, self._package, self._namespace = title, package, namespace
-        self._upstream = upstream
-        self.adapters: dict[str, Adapter] = {}
-        self.left_out: dict[str, str] = {}  # Upstream's names without an adapter, and why.
-        self.keywords: dict[str, dict[str, str]] = {}  # Its names for arguments, by ours.
-        self._libraries: dict[str, torch.library.Library] = {}
-
-    def __call__(
-        self,
-        *uses: str,
-        writes: str = "",
-        also: str = "",
-        namespace: str | None = None,
-        note: str = "",
-        fake: Callable[..., Any] | None = None,
-        schema: str | None = None,
-        view: Callable[..., torch.Tensor] | None = None,
-        composite: bool = False,
-    ) -> Callable[[_Function], _Function]:
-        """Make a function an adapter. Its annotations are its schema, unless `schema` is given.
-
-        `uses` are the functions of kernmill that it calls, and `writes` the arguments that it
-        changes, separated by spaces. `also` has its further names. `note` tells users where it
-        differs from upstream or chooses for it. `fake` gives its results' shapes, if the function
-        itself cannot be traced. If its last result is a view of another, `view` makes that from
-        the other results and the arguments, and `fake` leaves it out. torch traces into a
-        `composite` one, which may therefore return its arguments.
-        """
-
-        def add(function: _Function) -> _Function:
-            home, written = namespace or self._namespace, tuple(writes.split())
-            adapter = Adapter(function, home, uses, written, note, fake, schema, view, composite)
-            self.adapters |= dict.fromkeys([function.__name__, *also.split()], adapter)
-            return function
-
-        return add
-
-    def leave_out(self, why: str, names: str) -> None:
-        self.left_out |= dict.fromkeys(names.split(), why)
+    upstream: Upstream
+    adapters: dict[str, Adapter]
+    namespace: str
+    elsewhere: Mapping[str, str] = field(default_factory=dict)  # Ops' names, by other namespaces.
+    keywords: Mapping[str, dict[str, str]] = field(default_factory=dict)  # By op: ours -> theirs.
+    _libraries: dict[str, torch.library.Library] = field(default_factory=dict)
 
     def functions(self) -> dict[str, Callable[..., Any]]:
-        """All adapters by name, from the modules of the engine's package."""
-        for module in pkgutil.iter_modules(importlib.import_module(self._package).__path__):
-            importlib.import_module(f"{self._package}.{module.name}")
         return {name: _guarded(name, own) for name, own in self.adapters.items()}
 
+    def namespace_of(self, name: str) -> str:
+        return next((n for n, ops in self.elsewhere.items() if name in ops.split()), self.namespace)
+
     def register(self) -> list[str]:
-        if not self._libraries and (conflict := self._upstream.conflict()):
-            warnings.warn(f"{conflict}, so torch.ops is left as it is", stacklevel=3)
+        """Put the adapters under `torch.ops`, and return the namespaces that hold them.
+
+        One that has such ops already is left, with a warning. So are all, if the engine is
+        installed and could then not be imported.
+        """
+        if not self._libraries and (conflict := self.upstream.conflict()):
+            warnings.warn(f"{conflict}, so torch.ops is left as it is", stacklevel=2)
             return []
-        for namespace in sorted({a.namespace for a in self.adapters.values()} - {*self._libraries}):
-            own = {name: a for name, a in self.adapters.items() if a.namespace == namespace}
+        for namespace in sorted({self.namespace, *self.elsewhere} - {*self._libraries}):
+            own = [name for name in self.adapters if self.namespace_of(name) == namespace]
             if taken := [name for name in own if hasattr(getattr(torch.ops, namespace), name)]:
                 warnings.warn(
                     f"torch.ops.{namespace} already has {taken[0]}, so it is left as it is",
-                    stacklevel=3,
+                    stacklevel=2,
                 )
                 continue
             library = self._libraries[namespace] = torch.library.Library(namespace, "FRAGMENT")
-            for name, adapter in own.items():
-                _define(library, name, adapter, self.keywords.get(name, {}))
+            for name in own:
+                _define(library, name, self.adapters[name], self.keywords.get(name, {}))
         return sorted(self._libraries)
 
 
@@ -160,7 +150,11 @@ def _refuse_gradients(name: str, given: list[torch.Tensor], made: list[torch.Ten
 
 
 def _schema(adapter: Adapter, keywords: dict[str, str], writes: tuple[str, ...]) -> str:
-    schema = adapter.schema or torch.library.infer_schema(adapter.function, mutates_args=writes)
+    plain = functools.wraps(adapter.function)(lambda: None)  # torch does not see through `Out`.
+    hints, own = get_type_hints(adapter.function), inspect.signature(adapter.function)
+    formals = [formal.replace(annotation=hints[name]) for name, formal in own.parameters.items()]
+    vars(plain)["__signature__"] = own.replace(parameters=formals)
+    schema = adapter.schema or torch.library.infer_schema(plain, mutates_args=writes)
     return re.sub(r"(?<= )\w+(?=[,)=])", lambda word: keywords.get(word[0], word[0]), schema)
 
 
@@ -211,9 +205,3 @@ def _define_op(library: torch.library.Library, schema: str, function: Any, fake:
 
 def _nothing(*args: Any, **kwargs: Any) -> None:
     pass
-
-
-vllm = Engine("vLLM", "kernmill.compat.vllm", "_C", Upstream("vllm", ("_C", "_moe_C"), "0.16."))
-sglang = Engine(
-    "SGLang", "kernmill.compat.sglang", "sgl_kernel", Upstream("sgl_kernel", ("common_ops",))
-)

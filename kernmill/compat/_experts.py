@@ -13,7 +13,6 @@ from kernmill.runtime.weight import Weight
 
 FLOAT, INT8, FP8, INT4 = range(4)  # SGLang's numbers for the methods.
 ACT_QUANT = {FLOAT: None, INT8: "int8", FP8: None, INT4: "int8"}
-IN_PLACE = "With `inplace` the result is hidden_states itself."
 
 
 def method_of(use_int8_w8a8: bool, use_fp8_w8a16: bool) -> int:

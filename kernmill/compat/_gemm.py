@@ -4,33 +4,11 @@ import torch
 from torch import Tensor
 
 from kernmill import ops
+from kernmill.compat._arguments import torch_op
 from kernmill.compat._encodings import byte_weight
 from kernmill.errors import ArgumentError
 from kernmill.runtime.dtypes import short_name
 from kernmill.runtime.weight import Weight
-
-PACKING = "int8 and fp8 [get the device's layout](#weights). Floats are copied as they are."
-
-
-def weight_packed_linear(mat1: Tensor, mat2: Tensor, bias: Tensor | None, is_vnni: bool) -> Tensor:
-    return ops.linear(mat1, mat2, bias)
-
-
-def int8_scaled_mm_with_quant(
-    mat1: Tensor,
-    mat2: Tensor,
-    scales2: Tensor,
-    bias: Tensor | None,
-    out_dtype: torch.dtype,
-    is_vnni: bool,
-) -> Tensor:
-    check_dtype(mat1, out_dtype)
-    return ops.linear(mat1, byte_weight(mat2, scales2), bias, act_quant="int8")
-
-
-def check_dtype(mat1: Tensor, out_dtype: torch.dtype) -> None:
-    if out_dtype != mat1.dtype:
-        raise ArgumentError(f"out_dtype: expected {mat1.dtype}, like mat1, got {out_dtype}")
 
 
 def product_like(x: Tensor, n: int, dtype: torch.dtype | None = None) -> Tensor:
@@ -39,6 +17,29 @@ def product_like(x: Tensor, n: int, dtype: torch.dtype | None = None) -> Tensor:
 
 def like_linear(mat1: Tensor, mat2: Tensor, *_: object) -> Tensor:
     return product_like(mat1, len(mat2))
+
+
+def weight_packed_linear(mat1: Tensor, mat2: Tensor, bias: Tensor | None, is_vnni: bool) -> Tensor:
+    return ops.linear(mat1, mat2, bias)
+
+
+@torch_op(fake=like_linear)
+def int8_scaled_mm_with_quant(
+    mat1: Tensor,
+    mat2: Tensor,
+    scales2: Tensor,
+    bias: Tensor | None,
+    out_dtype: torch.dtype,
+    is_vnni: bool,
+) -> Tensor:
+    """Slow unless the weight has been packed."""
+    check_dtype(mat1, out_dtype)
+    return ops.linear(mat1, byte_weight(mat2, scales2), bias, act_quant="int8")
+
+
+def check_dtype(mat1: Tensor, out_dtype: torch.dtype) -> None:
+    if out_dtype != mat1.dtype:
+        raise ArgumentError(f"out_dtype: expected {mat1.dtype}, like mat1, got {out_dtype}")
 
 
 def scaled_mm(

@@ -7,10 +7,9 @@ import threading
 
 import torch
 
+from kernmill.compat._arguments import torch_op
 from kernmill.errors import ArgumentError, UnsupportedError
 from kernmill.runtime import threads
-
-SCHEMA, NOTE = "(str cpu_ids) -> str", "Sets no NUMA policy for memory"
 
 
 def _cores(text: str) -> list[int]:
@@ -30,8 +29,9 @@ def _cores(text: str) -> list[int]:
     return cores
 
 
+@torch_op(schema="(str cpu_ids) -> str")
 def init_cpu_threads_env(cpu_ids: str) -> str:
-    """One thread on each of the cores. Gives a line for each."""
+    """One thread on each of the cores. Gives a line for each. Sets no NUMA policy for memory."""
     cores, (_, parallel), lines = _cores(cpu_ids), threads.pool(), {}
     if not parallel:
         raise UnsupportedError("kernels are not on torch's OpenMP threads")

@@ -22,10 +22,7 @@ from kernmill.runtime.dtypes import DTYPES, WeightType
 from kernmill.runtime.weight import GPU_ALIGNMENT, Weight, describe
 from kernmill.runtime.weights import layouts
 
-REPACKED = "Slow, since it [repacks at each call](#weights)."
 FEW_ROWS = 4  # Up to so many, a raw weight is read in place where a kernel can.
-IN_PLACE_IF_FEW = f"Slow above {FEW_ROWS} rows, where it [repacks at each call](#weights)."
-IF_PACKED = "Slow unless the weight [has been packed](#weights)."
 
 
 class Stored(NamedTuple):

@@ -16,7 +16,7 @@ from mutations import check_mutations, tensors_in
 from torch.utils._pytree import tree_map_only
 
 import kernmill as km
-from kernmill.compat import _engine, sglang, vllm
+from kernmill.compat import sglang, vllm
 
 # opcheck compares results, which new handles make differ, and its copies have other strides.
 _NO_OPCHECK = ("create_onednn", "top_k_per_row")
@@ -79,12 +79,12 @@ def _is_ordinary(tensor):
     return type(tensor) is torch.Tensor and tensor.is_cpu and small and not tensor.is_pinned()
 
 
-def _opcheck(name, adapter, args):
+def _opcheck(name, engine, args):
     vllm.register(), sglang.register()
     checks = ["test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"]
     if not any(t.is_floating_point() and t.itemsize == 1 for t in tensors_in(args)):
         checks.append("test_schema")  # It compares values, which torch cannot do for fp8.
-    op = getattr(getattr(torch.ops, adapter.namespace), name).default
+    op = getattr(getattr(torch.ops, engine.namespace_of(name)), name).default
     torch.library.opcheck(op, args, test_utils=checks)
 
 
@@ -102,7 +102,8 @@ def _check_backward(function, writes, args):
 
 
 @functools.cache
-def _watched(name, engine, function, config):
+def _watched(name, module, function, config):
+    engine = module._ENGINE
     adapter = engine.adapters[name]
     mutated, opchecked = set(), any(word in name for word in _NO_OPCHECK)
 
@@ -128,7 +129,7 @@ def _watched(name, engine, function, config):
             odd = (r.isnan().any() or any(r is t for t in tensors) for r in tensors_in(results))
             if not (opchecked or any(odd)):
                 opchecked = True
-                _opcheck(name, adapter, before)
+                _opcheck(name, engine, before)
         return results
 
     return call
@@ -138,8 +139,8 @@ def _watched(name, engine, function, config):
 def _watch(pytestconfig):
     """It ends with each module, so that tests elsewhere get the adapters themselves."""
     with pytest.MonkeyPatch.context() as patch:
-        for module, engine in ((vllm, _engine.vllm), (sglang, _engine.sglang)):
-            for name in engine.adapters:
-                watched = _watched(name, engine, getattr(module, name), pytestconfig)
+        for module in (vllm, sglang):
+            for name in module._ENGINE.adapters:
+                watched = _watched(name, module, getattr(module, name), pytestconfig)
                 patch.setattr(module, name, watched)
         yield

@@ -1,5 +1,6 @@
 """The adapters' place in `torch.ops`, beside the engines' own."""
 
+import re
 import sys
 from pathlib import Path
 
@@ -15,19 +16,25 @@ def listed(name):
     return {op: arguments for op, *arguments in map(str.split, lines)}
 
 
-@pytest.mark.parametrize(
-    ("engine", "file"), [(_engine.vllm, "vllm_ops.txt"), (_engine.sglang, "sglang_ops.txt")]
-)
-def test_every_op_is_offered_with_its_keywords_or_listed_as_left_out(engine, file):
+def left_out(title):
+    """The names in the first column of the manual's table."""
+    page = (Path(__file__).parents[2] / "docs/ops.md").read_text()
+    table = page.partition(f"### Ops that {title} has and kernmill leaves out\n\n")[2]
+    cells = (row.split("|")[1] for row in table.partition("\n\n")[0].splitlines())
+    return set(re.findall(r"`(\w+)`", " ".join(cells)))
+
+
+@pytest.mark.parametrize("title", ["vLLM", "SGLang"])
+def test_every_op_is_offered_with_its_keywords_or_listed_as_left_out(title):
     vllm.register(), sglang.register()
-    upstream = listed(file)
+    upstream, absent = listed(f"{title.lower()}_ops.txt"), left_out(title)
     for op, arguments in upstream.items():
         namespace, name = op.split(".")
-        assert hasattr(getattr(torch.ops, namespace), name) != (name in engine.left_out), op
-        if arguments and name not in engine.left_out:
+        assert hasattr(getattr(torch.ops, namespace), name) != (name in absent), op
+        if arguments and name not in absent:
             schema = getattr(getattr(torch.ops, namespace), name).default._schema
             assert [argument.name for argument in schema.arguments] == arguments, op
-    assert set(engine.left_out) <= {op.split(".")[1] for op in upstream}
+    assert absent <= {op.split(".")[1] for op in upstream}
 
 
 @pytest.fixture
@@ -46,13 +53,12 @@ def install(tmp_path, monkeypatch):
         (facts := tmp_path / f"{name}-{version}.dist-info").mkdir()
         (facts / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
         monkeypatch.syspath_prepend(tmp_path)
-        engine = _engine.Engine(name, name, name, _engine.vllm._upstream._replace(name=name))
 
-        @engine()
         def double(x: torch.Tensor) -> torch.Tensor:
             return 2 * x
 
-        return engine
+        upstream = vllm._ENGINE.upstream._replace(name=name)
+        return _engine.Engine(upstream, {"double": _engine.Adapter(double)}, namespace=name)
 
     return install
 
@@ -62,26 +68,26 @@ def install(tmp_path, monkeypatch):
 def test_an_engine_that_defines_its_ops_still_imports(install, extension, imported_first):
     engine = install("0.16.0", extension)
     if imported_first:
-        __import__(engine.title)
+        __import__(engine.namespace)
     with pytest.warns(UserWarning, match=f"{extension} is installed, and defines these ops itself"):
         assert engine.register() == []
-    assert (engine.title in sys.modules) == imported_first
-    assert getattr(__import__(engine.title), extension).library.ns == engine.title
+    assert (engine.namespace in sys.modules) == imported_first
+    assert getattr(__import__(engine.namespace), extension).library.ns == engine.namespace
 
 
 def test_without_its_extensions_only_the_same_release_gets_the_ops(install):
     with pytest.warns(UserWarning, match=r"0\.36\.0\+empty is installed, and expects other"):
         assert install("0.36.0+empty").register() == []
     engine = install("0.16.0+empty")
-    assert engine.register() == [engine.title]
-    assert getattr(torch.ops, engine.title).double(torch.ones(1)) == 2
+    assert engine.register() == [engine.namespace]
+    assert getattr(torch.ops, engine.namespace).double(torch.ones(1)) == 2
 
 
-@pytest.mark.parametrize("engine", [_engine.vllm, _engine.sglang], ids=["vllm", "sglang"])
+@pytest.mark.parametrize("engine", [vllm._ENGINE, sglang._ENGINE], ids=["vllm", "sglang"])
 def test_an_engine_can_register_its_own_fakes(engine):
     engine.register()
-    for name, adapter in engine.adapters.items():
-        with torch.library._scoped_library(adapter.namespace, "FRAGMENT") as library:
+    for name in engine.adapters:
+        with torch.library._scoped_library(engine.namespace_of(name), "FRAGMENT") as library:
             op = f"{library.ns}::{name}"
             torch.library.register_fake(op, lambda *_: None, lib=library)
             assert singleton.find(op).fake_impl.kernel.source.startswith(__file__)

@@ -2,21 +2,14 @@
 
 import typing as _typing
 
-from kernmill.compat._engine import sglang as _engine
+from kernmill.compat import _engine
 
-
-def register() -> list[str]:
-    """Put the adapters under `torch.ops.sgl_kernel`.
-
-    Returns the namespaces that hold them. One that has such ops already is left, with a warning.
-    So are all, if the engine is installed and could then not be imported.
-    """
-    return _engine.register()
-
-
-globals().update(_engine.functions())
+_UPSTREAM = _engine.Upstream("sgl_kernel", ("common_ops",))
+_ENGINE = _engine.Engine(_UPSTREAM, dict(_engine.adapters_in(__name__)), namespace="sgl_kernel")
+register = _ENGINE.register
+globals().update(_ENGINE.functions())
 __all__ = ["register"]
-__all__ += _engine.adapters
+__all__ += _ENGINE.adapters
 
 if _typing.TYPE_CHECKING:
 

@@ -5,10 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from kernmill import ops
-from kernmill.compat._arguments import with_axes
-from kernmill.compat._engine import sglang
-
-_EMPTY = "A sequence without keys gives zeros"
+from kernmill.compat._arguments import Out, with_axes
 
 
 def _paged(name: str, pool: Tensor) -> Tensor:
@@ -24,28 +21,24 @@ def _is_start_of(values: Tensor, keys: Tensor) -> bool:
     return all(size == 1 or own == other for size, own, other in axes)
 
 
-@sglang(
-    "write_kv",
-    "paged_attention",
-    writes="k_cache v_cache output attn_logits",
-    note="`attn_logits` stays unwritten. If V is a view of K, `value` is not read. The key and"
-    f" value are stored even if the attention is then refused. {_EMPTY}",
-)
 def decode_attention_cpu(
     query: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    output: Tensor,
+    k_cache: Out,
+    v_cache: Out,
+    output: Out,
     key: Tensor,
     value: Tensor,
     loc: Tensor,
-    attn_logits: Tensor,
+    attn_logits: Out,
     req_to_token: Tensor,
     req_pool_indices: Tensor,
     seq_lens: Tensor,
     sm_scale: float,
     logit_cap: float,
 ) -> None:
+    """`attn_logits` stays unwritten. If V is a view of K, `value` is not read. The key and value
+    are stored even if the attention is then refused. A sequence without keys gives zeros.
+    """
     keys, values = _paged("k_cache", k_cache), _paged("v_cache", v_cache)
     found: dict[str, Any] = {"v_cache": values}
     if _is_start_of(values, keys):
@@ -59,17 +52,11 @@ def decode_attention_cpu(
     ops._attention(query, keys, seq_lens, **found, scale=sm_scale, softcap=cap, out=output)
 
 
-@sglang(
-    "paged_attention",
-    writes="o_extend",
-    note="`logit_cap` applies. Sequences' rows must be in their order, and other rows become zero."
-    " A pool with other heads than the new keys is not read, and a prefix is then an error",
-)
 def extend_attention_cpu(
     q_extend: Tensor,
     k_extend: Tensor,
     v_extend: Tensor,
-    o_extend: Tensor,
+    o_extend: Out,
     k_buffer: Tensor,
     v_buffer: Tensor,
     req_to_token: Tensor,
@@ -81,6 +68,9 @@ def extend_attention_cpu(
     sm_scale: float,
     logit_cap: float,
 ) -> None:
+    """`logit_cap` applies. Sequences' rows must be in their order, and other rows become zero. A
+    pool with other heads than the new keys is not read, and a prefix is then an error.
+    """
     if (k_buffer.shape[1:], v_buffer.shape[1:]) != (k_extend.shape[1:], v_extend.shape[1:]):
         # DeepSeek's first prefill is unabsorbed, beside a latent pool. A prefix then has no room.
         k_buffer, v_buffer, req_to_token = k_extend, v_extend, req_to_token[:, :0]
@@ -101,7 +91,6 @@ def extend_attention_cpu(
     )
 
 
-@sglang("paged_attention", note=_EMPTY)
 def flash_attn_varlen_func(
     q: Tensor,
     k: Tensor,
@@ -112,6 +101,7 @@ def flash_attn_varlen_func(
     max_seqlen_k: int,
     causal: bool,
 ) -> Tensor:
+    """A sequence without keys gives zeros."""
     return ops._attention(
         *(q, _paged("k", k), cu_seqlens_k[1:], cu_seqlens_q),
         v_cache=_paged("v", v),

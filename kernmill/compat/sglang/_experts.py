@@ -5,28 +5,22 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from kernmill import ops
+from kernmill.compat._arguments import Out, torch_op
 from kernmill.compat._encodings import byte_weight
-from kernmill.compat._engine import sglang
-from kernmill.compat._experts import ACT_QUANT, IN_PLACE, like_first, method_of, weight_for
-from kernmill.compat._weights import IF_PACKED
+from kernmill.compat._experts import ACT_QUANT, like_first, method_of, weight_for
 
 
-@sglang("batched_linear", writes="out", note=f"With `scale`, mat2 is fp8. {IF_PACKED}")
 def bmm_cpu(
-    out: Tensor, mat1: Tensor, mat2: Tensor, is_vnni: bool, scale: Tensor | None = None
+    out: Out, mat1: Tensor, mat2: Tensor, is_vnni: bool, scale: Tensor | None = None
 ) -> None:
+    """With `scale`, mat2 is fp8. Slow unless the weight has been packed."""
     weight = mat2 if scale is None else byte_weight(mat2, scale, rank=3)
     ops.batched_linear(mat1, weight, out=out)
 
 
-@sglang(
-    "fused_experts",
-    writes="hidden_states",
-    note=f"An id of -1 adds nothing. Method 3 takes stacks of AWQ. {IN_PLACE} {IF_PACKED}",
-    fake=like_first,
-)
+@torch_op(fake=like_first)
 def fused_experts_cpu(
-    hidden_states: Tensor,
+    hidden_states: Out,
     w1: Tensor,
     w2: Tensor,
     topk_weights: Tensor,
@@ -40,6 +34,9 @@ def fused_experts_cpu(
     block_size: Sequence[int] | None,
     is_vnni: bool,
 ) -> Tensor:
+    """An id of -1 adds nothing. Method 3 takes stacks of AWQ. With `inplace` the result is
+    hidden_states itself. Slow unless the weight has been packed.
+    """
     return ops.fused_experts(
         hidden_states,
         weight_for(moe_comp_method, w1, w1_scale, w1_zero, block_size, topk_ids),
@@ -51,15 +48,9 @@ def fused_experts_cpu(
     )
 
 
-@sglang(
-    "linear",
-    "silu_and_mul",
-    writes="hidden_states",
-    note=f"{IN_PLACE} {IF_PACKED}",
-    fake=like_first,
-)
+@torch_op(fake=like_first)
 def shared_expert_cpu(
-    hidden_states: Tensor,
+    hidden_states: Out,
     w1: Tensor,
     w2: Tensor,
     fused_experts_out: Tensor,
@@ -72,6 +63,7 @@ def shared_expert_cpu(
     block_size: Sequence[int] | None,
     is_vnni: bool,
 ) -> Tensor:
+    """With `inplace` the result is hidden_states itself. Slow unless the weight has been packed."""
     method = method_of(use_int8_w8a8, use_fp8_w8a16)
     first = weight_for(method, w1, w1_scale, block_size=block_size)
     second = weight_for(method, w2, w2_scale, block_size=block_size)

@@ -7,15 +7,10 @@ from torch import Tensor
 
 from kernmill import ops
 from kernmill._jit.decorator import jit
-from kernmill.compat._arguments import with_axes
-from kernmill.compat._engine import sglang
+from kernmill.compat._arguments import torch_op, with_axes
 from kernmill.compat._experts import ACT_QUANT, method_of, weight_for
-from kernmill.compat._weights import IF_PACKED
 from kernmill.errors import ArgumentError
 from kernmill.runtime.weight import Weight
-
-_USES = "linear", "batched_linear", "rms_norm", "rotary_embedding"
-_NOTE = f"One compiled function. {IF_PACKED}"
 
 
 @jit(dynamic={"x": {0: "tokens"}, "positions": {0: "tokens"}, "angles": {0: "most_positions"}})
@@ -78,7 +73,7 @@ def _tracing(w_kc: int, cos_sin_cache: int) -> dict[str, Any]:
     return {"fake": fake, "view": lambda results, args: results[1][..., : args[w_kc].shape[1]]}
 
 
-@sglang(*_USES, note=_NOTE, **_tracing(4, 8))
+@torch_op(**_tracing(4, 8))
 def qkv_proj_with_rope(
     hidden_states: Tensor,
     q_a_proj_weight: Tensor,
@@ -98,6 +93,7 @@ def qkv_proj_with_rope(
     is_vnni: bool,
     block_size: Sequence[int] | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
+    """One compiled function. Slow unless the weight has been packed."""
     weights = [
         (q_a_proj_weight, q_a_proj_scale),
         (kv_a_proj_weight, kv_a_proj_scale),
@@ -108,7 +104,7 @@ def qkv_proj_with_rope(
     return _run(hidden_states, positions, cos_sin_cache, weights, w_kc, norms, eps, *kind)
 
 
-@sglang(*_USES, note=_NOTE, **_tracing(3, 7))
+@torch_op(**_tracing(3, 7))
 def qkv_proj_with_rope_fused_weight(
     hidden_states: Tensor,
     qkv_a_proj_weight: Tensor,
@@ -129,6 +125,7 @@ def qkv_proj_with_rope_fused_weight(
     kv_lora_rank: int,
     qk_rope_head_dim: int,
 ) -> tuple[Tensor, Tensor, Tensor]:
+    """One compiled function. Slow unless the weight has been packed."""
     norms = q_a_layernorm_weight, kv_a_layernorm_weight
     sizes = [q_lora_rank, kv_lora_rank, qk_rope_head_dim]
     if sizes != (due := [tensor.shape[-1] for tensor in (*norms, cos_sin_cache)]):

@@ -6,11 +6,9 @@ import torch
 from torch import Tensor
 
 from kernmill import ops
-from kernmill.compat._engine import sglang
+from kernmill.compat._arguments import Out, copy_of
 from kernmill.compat._recurrent import check_padding, resuming
 from kernmill.errors import ArgumentError, UnsupportedError
-
-_PADDING = "pad_slot_id must be -1. A padding sequence gives zeros, and touches no state."
 
 
 def _convolve(
@@ -22,17 +20,16 @@ def _convolve(
     return ops.causal_conv1d(x, weight, bias, states, **options)
 
 
-@sglang(note="The kernel reads the weight as it lies, so this is a copy.")
 def causal_conv1d_weight_pack(weight: Tensor) -> Tensor:
-    return weight.clone(memory_format=torch.contiguous_format)
+    """The kernel reads the weight as it lies, so this is a copy."""
+    return copy_of(weight)
 
 
-@sglang("causal_conv1d", writes="conv_states", note=_PADDING)
 def causal_conv1d_fwd_cpu(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
-    conv_states: Tensor | None,
+    conv_states: Out | None,
     query_start_loc: Tensor | None,
     cache_indices: Tensor | None,
     has_initial_state: Tensor | None,
@@ -40,6 +37,7 @@ def causal_conv1d_fwd_cpu(
     pad_slot_id: int,
     is_vnni: bool,
 ) -> Tensor:
+    """pad_slot_id must be -1. A padding sequence gives zeros, and touches no state."""
     check_padding(pad_slot_id)
     rows = x.mT if query_start_loc is None else x.mT[None]
     if conv_states is not None:
@@ -54,10 +52,9 @@ def causal_conv1d_fwd_cpu(
     return y.mT if query_start_loc is None else y[0].mT
 
 
-@sglang("causal_conv1d", writes="conv_states", note=f"{_PADDING} cache_seqlens must be None.")
 def causal_conv1d_update_cpu(
     x: Tensor,
-    conv_states: Tensor,
+    conv_states: Out,
     weight: Tensor,
     bias: Tensor | None,
     silu_activation: bool,
@@ -66,6 +63,9 @@ def causal_conv1d_update_cpu(
     pad_slot_id: int,
     is_vnni: bool,
 ) -> Tensor:
+    """pad_slot_id must be -1. A padding sequence gives zeros, and touches no state. cache_seqlens
+    must be None.
+    """
     check_padding(pad_slot_id)
     if cache_seqlens is not None:
         raise UnsupportedError("cache_seqlens: expected None")
@@ -76,7 +76,6 @@ def causal_conv1d_update_cpu(
     )[:, 0]
 
 
-@sglang("gated_delta_rule", note="The final state is always returned, as a new tensor.")
 def chunk_gated_delta_rule_cpu(
     query: Tensor,
     key: Tensor,
@@ -90,9 +89,10 @@ def chunk_gated_delta_rule_cpu(
     use_qk_l2norm_in_kernel: bool,
     eps: float = 1e-5,
 ) -> tuple[Tensor, Tensor]:
+    """The final state is always returned, as a new tensor."""
     if head_first:
         raise UnsupportedError("head_first: expected False")
-    states = initial_state.clone(memory_format=torch.contiguous_format)
+    states = copy_of(initial_state)
     out = ops.gated_delta_rule(
         *(query, key, value, g, beta, states),
         normalize=use_qk_l2norm_in_kernel,
@@ -102,20 +102,15 @@ def chunk_gated_delta_rule_cpu(
     return out, states
 
 
-@sglang("_delta_gates", note="g is f32, and beta has b's dtype.")
 def fused_gdn_gating_cpu(
     A_log: Tensor, a: Tensor, b: Tensor, dt_bias: Tensor
 ) -> tuple[Tensor, Tensor]:
+    """g is f32, and beta has b's dtype."""
     g, beta = a.new_empty(1, *a.shape, dtype=torch.float32), b.new_empty(1, *b.shape)
     ops._delta_gates(a, b, A_log, dt_bias, g[0], beta[0])
     return g, beta
 
 
-@sglang(
-    "gated_delta_rule",
-    writes="initial_state_source",
-    note="The result is [1, batch, heads, D], like v. cu_seqlens may give a sequence more tokens.",
-)
 def fused_sigmoid_gating_delta_rule_update_cpu(
     A_log: Tensor,
     dt_bias: Tensor,
@@ -124,13 +119,14 @@ def fused_sigmoid_gating_delta_rule_update_cpu(
     v: Tensor,
     a: Tensor,
     b: Tensor,
-    initial_state_source: Tensor,
+    initial_state_source: Out,
     initial_state_indices: Tensor,
     cu_seqlens: Tensor,
     use_qk_l2norm_in_kernel: bool,
     softplus_beta: float = 1.0,
     softplus_threshold: float = 20.0,
 ) -> Tensor:
+    """The result is [1, batch, heads, D], like v. cu_seqlens may give a sequence more tokens."""
     g, beta = (a.new_empty(1, *a.shape, dtype=torch.float32) for _ in range(2))
     ops._delta_gates(
         a, b, A_log, dt_bias, g[0], beta[0], sharpness=softplus_beta, threshold=softplus_threshold
@@ -144,7 +140,6 @@ def fused_sigmoid_gating_delta_rule_update_cpu(
     )
 
 
-@sglang("_split_projections")
 def fused_qkvzba_split_reshape_cat_cpu(
     mixed_qkvz: Tensor,
     mixed_ba: Tensor,

@@ -3,10 +3,7 @@
 from torch import Tensor
 
 from kernmill import ops
-from kernmill.compat._engine import sglang
 from kernmill.errors import UnsupportedError
-
-_ONLY = "As upstream, the last three must be 0, None or 1, and None."
 
 
 def _check_unused(shared: int, factor: float | None, tokens: Tensor | None) -> None:
@@ -16,21 +13,19 @@ def _check_unused(shared: int, factor: float | None, tokens: Tensor | None) -> N
         )
 
 
-@sglang("topk_softmax")
 def topk_softmax_cpu(
     hidden_states: Tensor, gating_output: Tensor, topk: int, renormalize: bool
 ) -> tuple[Tensor, Tensor]:
     return ops.topk_softmax(gating_output, topk, renormalize=renormalize)
 
 
-@sglang("select_experts", note="topk may be above 1.")
 def topk_sigmoid_cpu(
     hidden_states: Tensor, gating_output: Tensor, topk: int, renormalize: bool
 ) -> tuple[Tensor, Tensor]:
+    """topk may be above 1."""
     return ops.select_experts(gating_output, topk, scoring="sigmoid", renormalize=renormalize)
 
 
-@sglang("select_experts", note=_ONLY)
 def grouped_topk_cpu(
     hidden_states: Tensor,
     gating_output: Tensor,
@@ -42,17 +37,13 @@ def grouped_topk_cpu(
     routed_scaling_factor: float | None,
     num_token_non_padded: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
+    """As upstream, the last three must be 0, None or 1, and None."""
     _check_unused(num_fused_shared_experts, routed_scaling_factor, num_token_non_padded)
     return ops.select_experts(
         gating_output, topk, groups=num_expert_group, top_groups=topk_group, renormalize=renormalize
     )
 
 
-@sglang(
-    "select_experts",
-    note="As upstream, routed_scaling_factor is left for shared_expert_cpu to apply,"
-    " num_fused_shared_experts must be 0, and num_token_non_padded None.",
-)
 def biased_grouped_topk_cpu(
     hidden_states: Tensor,
     gating_output: Tensor,
@@ -65,6 +56,9 @@ def biased_grouped_topk_cpu(
     routed_scaling_factor: float | None,
     num_token_non_padded: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
+    """As upstream, routed_scaling_factor is left for shared_expert_cpu to apply,
+    num_fused_shared_experts must be 0, and num_token_non_padded None.
+    """
     _check_unused(num_fused_shared_experts, None, num_token_non_padded)
     return ops.select_experts(
         gating_output,

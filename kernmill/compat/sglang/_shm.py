@@ -5,7 +5,7 @@ import os
 from torch import Tensor
 
 from kernmill import ops
-from kernmill.compat._engine import sglang
+from kernmill.compat._arguments import Out, torch_op
 from kernmill.distributed import _kernels
 from kernmill.distributed._named import NamedGroup
 from kernmill.errors import ArgumentError, UnsupportedError
@@ -20,8 +20,8 @@ def _group() -> NamedGroup:
     return _joined
 
 
-@sglang(note="Waits for all ranks")
 def initialize(size: int, rank: int) -> None:
+    """Waits for all ranks."""
     global _joined
     if _joined and (_joined.size, _joined.rank) == (size, rank):
         return
@@ -33,8 +33,7 @@ def initialize(size: int, rank: int) -> None:
     _joined = group
 
 
-@sglang("distributed.all_reduce", writes="data")
-def shm_allreduce(data: Tensor, reduce_op: int) -> None:
+def shm_allreduce(data: Out, reduce_op: int) -> None:
     if reduce_op != _SUM:
         raise UnsupportedError(f"reduce_op: expected {_SUM}, a sum, got {reduce_op}")
     _kernels.all_reduce(data, _group().link(), data)
@@ -44,7 +43,7 @@ def _gathered(data: Tensor, dim: int) -> Tensor:
     return _kernels.gathering(data, dim, _group().size, None)[2]
 
 
-@sglang("distributed.all_gather", fake=_gathered)
+@torch_op(fake=_gathered)
 def shm_allgather(data: Tensor, dim: int) -> Tensor:
     rows, parts, out = _kernels.gathering(data, dim, _group().size, None)
     ops._all_gather(rows, _group().link(), out=parts)

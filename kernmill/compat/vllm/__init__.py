@@ -2,21 +2,20 @@
 
 import typing as _typing
 
-from kernmill.compat._engine import vllm as _engine
+from kernmill.compat import _engine
+from kernmill.compat.vllm import _names
 
-
-def register() -> list[str]:
-    """Put the adapters under `torch.ops._C`, `_moe_C` and the others.
-
-    Returns the namespaces that hold them. One that has such ops already is left, with a warning.
-    So are all, if the engine is installed and could then not be imported.
-    """
-    return _engine.register()
-
-
-globals().update(_engine.functions())
+_ENGINE = _engine.Engine(
+    _engine.Upstream("vllm", ("_C", "_moe_C"), "0.16."),
+    dict(_engine.adapters_in(__name__)),
+    namespace="_C",
+    elsewhere=_names.NAMESPACES,
+    keywords=_names.KEYWORDS,
+)
+register = _ENGINE.register
+globals().update(_ENGINE.functions())
 __all__ = ["register"]
-__all__ += _engine.adapters
+__all__ += _ENGINE.adapters
 
 if _typing.TYPE_CHECKING:
 

@@ -8,14 +8,12 @@ from torch import Tensor
 from kernmill import ops
 from kernmill._jit.decorator import jit
 from kernmill.compat import _kv_cache as views
-from kernmill.compat._arguments import check_isa, with_axes
-from kernmill.compat._engine import vllm
+from kernmill.compat._arguments import Out, check_isa, with_axes
 from kernmill.errors import ArgumentError
 
 
-@vllm("_split_attention", writes="out", note="Keys are split as the batch needs, as in v2")
 def paged_attention_v1(
-    out: Tensor,
+    out: Out,
     query: Tensor,
     key_cache: Tensor,
     value_cache: Tensor,
@@ -35,6 +33,7 @@ def paged_attention_v1(
     blocksparse_block_size: int = 64,
     blocksparse_head_sliding_step: int = 0,
 ) -> None:
+    """Keys are split as the batch needs, as in v2."""
     options = views.split(key_cache, value_cache, query.shape[-1], kv_cache_dtype)
     if (due := key_cache.shape[1::2]) != (num_kv_heads, block_size):
         raise ArgumentError(
@@ -54,16 +53,11 @@ def paged_attention_v1(
     ops._split_attention(query, **batch, **options, scale=scale, alibi_slopes=alibi_slopes, out=out)
 
 
-@vllm(
-    "_split_attention",
-    writes="out exp_sums max_logits tmp_out",
-    note="The same as v1. `exp_sums`, `max_logits` and `tmp_out` are scratch, and stay unwritten",
-)
 def paged_attention_v2(
-    out: Tensor,
-    exp_sums: Tensor,
-    max_logits: Tensor,
-    tmp_out: Tensor,
+    out: Out,
+    exp_sums: Out,
+    max_logits: Out,
+    tmp_out: Out,
     query: Tensor,
     key_cache: Tensor,
     value_cache: Tensor,
@@ -83,6 +77,7 @@ def paged_attention_v2(
     blocksparse_block_size: int = 64,
     blocksparse_head_sliding_step: int = 0,
 ) -> None:
+    """The same as v1. `exp_sums`, `max_logits` and `tmp_out` are scratch, and stay unwritten."""
     paged_attention_v1(
         *(out, query, key_cache, value_cache, num_kv_heads, scale, block_tables, seq_lens),
         *(block_size, max_seq_len, alibi_slopes, kv_cache_dtype, k_scale, v_scale, tp_rank),
@@ -91,10 +86,9 @@ def paged_attention_v2(
     )
 
 
-@vllm("merge_attention", writes="output output_lse")
 def merge_attn_states(
-    output: Tensor,
-    output_lse: Tensor | None,
+    output: Out,
+    output_lse: Out | None,
     prefix_output: Tensor,
     prefix_lse: Tensor,
     suffix_output: Tensor,
@@ -106,7 +100,6 @@ def merge_attn_states(
     )
 
 
-@vllm(note="An empty tensor: the kernels share out their work by themselves")
 def get_scheduler_metadata(
     num_req: int,
     num_heads_q: int,
@@ -120,16 +113,16 @@ def get_scheduler_metadata(
     isa_hint: str,
     enable_kv_split: bool,
 ) -> Tensor:
+    """An empty tensor: the kernels share out their work by themselves."""
     check_isa(isa_hint)
     return seq_lens.new_empty(0, dtype=torch.int8)
 
 
-@vllm("paged_attention", writes="output")
 def cpu_attention_with_kv_cache(
     query: Tensor,
     key_cache: Tensor,
     value_cache: Tensor,
-    output: Tensor,
+    output: Out,
     query_start_loc: Tensor,
     seq_lens: Tensor,
     scale: float,
@@ -161,9 +154,8 @@ def cpu_attention_with_kv_cache(
     )
 
 
-@vllm("paged_attention", writes="out", namespace="_C_cpu")
 def mla_decode_kvcache(
-    out: Tensor,
+    out: Out,
     query: Tensor,
     kv_cache: Tensor,
     scale: float,
@@ -183,9 +175,8 @@ def _joined(first: Tensor, second: Tensor) -> Tensor:
     return both
 
 
-@vllm("paged_attention", writes="out", note="`mla_decode_kvcache` with the query in two parts")
 def cutlass_mla_decode(
-    out: Tensor,
+    out: Out,
     q_nope: Tensor,
     q_pe: Tensor,
     kv_c_and_k_pe_cache: Tensor,
@@ -193,6 +184,7 @@ def cutlass_mla_decode(
     page_table: Tensor,
     scale: float,
 ) -> None:
+    """`mla_decode_kvcache` with the query in two parts."""
     with_axes("q_nope", q_nope, "seqs", "heads", "size")
     if (q_pe.shape[:-1], q_pe.dtype) != (q_nope.shape[:-1], q_nope.dtype):
         raise ArgumentError(f"q_pe: expected the dtype and heads of q_nope, got {q_pe.shape}")

@@ -5,20 +5,17 @@ has to be registered, and a captured graph needs nothing done afterwards.
 """
 
 import itertools
-from functools import partial
 
 import torch
 from torch import Tensor
 
-from kernmill.compat._engine import vllm
+from kernmill.compat._arguments import Out, torch_op
 from kernmill.distributed import _gpu_memory, _kernels, _link
 from kernmill.errors import ArgumentError
 from kernmill.templates.comm import MOST_RANKS
 
 _LINKS: dict[int, Tensor] = {}
 _NUMBERS = itertools.count(1)
-_adapter = partial(vllm, namespace="_C_custom_ar")
-_UNNEEDED = "No buffer needs registering"
 
 
 def _link_of(fa: int) -> Tensor:
@@ -32,12 +29,12 @@ def _check_ranks(fa: int, name: str, items: list[int] | list[list[int]]) -> None
         raise ArgumentError(f"{name}: expected one for each of {ranks} ranks, got {len(items)}")
 
 
-@_adapter(note="It includes the 8 MiB in which inputs are staged")
 def meta_size() -> int:
+    """It includes the 8 MiB in which inputs are staged."""
     return _gpu_memory.REGION_BYTES
 
 
-@_adapter(schema="(int size) -> (int, Tensor)")
+@torch_op(schema="(int size) -> (int, Tensor)")
 def allocate_shared_buffer_and_handle(size: int) -> tuple[int, Tensor]:
     if size < 1:
         raise ArgumentError(f"size: expected a positive count of bytes, got {size}")
@@ -45,20 +42,18 @@ def allocate_shared_buffer_and_handle(size: int) -> tuple[int, Tensor]:
     return address, torch.tensor(list(handle), dtype=torch.uint8, device="cpu")
 
 
-@_adapter()
 def open_mem_handle(handle: Tensor) -> int:
     if handle.dtype != torch.uint8 or handle.shape != (_gpu_memory.HANDLE_BYTES,):
         raise ArgumentError("handle: expected one from allocate_shared_buffer_and_handle")
     return _gpu_memory.open_handle("cuda", bytes(handle.tolist()))
 
 
-@_adapter()
 def free_shared_buffer(ptr: int) -> None:
     _gpu_memory.free("cuda", ptr)
 
 
-@_adapter(note="Any count of ranks up to 16. `rank_data` only gives the device")
 def init_custom_ar(ipc_ptrs: list[int], rank_data: Tensor, rank: int, fully_connected: bool) -> int:
+    """Any count of ranks up to 16. `rank_data` only gives the device."""
     if not 0 <= rank < len(ipc_ptrs) <= MOST_RANKS:
         raise ArgumentError(
             f"rank: expected one of up to {MOST_RANKS} ranks, got {rank} of {len(ipc_ptrs)}"
@@ -70,31 +65,30 @@ def init_custom_ar(ipc_ptrs: list[int], rank_data: Tensor, rank: int, fully_conn
     return fa
 
 
-@_adapter("distributed.all_reduce", writes="out", note="Any size. `reg_buffer` is not needed")
-def all_reduce(
-    fa: int, inp: Tensor, out: Tensor, reg_buffer: int, reg_buffer_sz_bytes: int
-) -> None:
+def all_reduce(fa: int, inp: Tensor, out: Out, reg_buffer: int, reg_buffer_sz_bytes: int) -> None:
+    """Any size. `reg_buffer` is not needed."""
     _kernels.all_reduce(inp, _link_of(fa), out)
 
 
-@_adapter(note=_UNNEEDED)
 def register_buffer(fa: int, ipc_ptrs: list[int]) -> None:
+    """No buffer needs registering."""
     _check_ranks(fa, "ipc_ptrs", ipc_ptrs)
 
 
-@_adapter(note=f"{_UNNEEDED}, so both lists are empty", schema="(int fa) -> (int[], int[])")
+@torch_op(schema="(int fa) -> (int[], int[])")
 def get_graph_buffer_ipc_meta(fa: int) -> tuple[list[int], list[int]]:
+    """No buffer needs registering, so both lists are empty."""
     _link_of(fa)
     return [], []
 
 
-@_adapter(note=_UNNEEDED, schema="(int fa, int[][] handles, int[][] offsets) -> ()")
+@torch_op(schema="(int fa, int[][] handles, int[][] offsets) -> ()")
 def register_graph_buffers(fa: int, handles: list[list[int]], offsets: list[list[int]]) -> None:
+    """No buffer needs registering."""
     _check_ranks(fa, "handles", handles)
     _check_ranks(fa, "offsets", offsets)
 
 
-@_adapter()
 def dispose(fa: int) -> None:
     torch.cuda.synchronize(_link_of(fa).device)  # A kernel on any stream may still read the link.
     del _LINKS[fa]

@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 
 from kernmill import ops
-from kernmill.compat._arguments import check_isa
-from kernmill.compat._engine import vllm
-from kernmill.compat._experts import ACT_QUANT, IN_PLACE, like_first, method_of, weight_for
-from kernmill.compat._weights import IF_PACKED, REPACKED, Stored, weight_of
+from kernmill.compat._arguments import Out, check_isa, torch_op
+from kernmill.compat._experts import ACT_QUANT, like_first, method_of, weight_for
+from kernmill.compat._weights import Stored, weight_of
 from kernmill.errors import ArgumentError, UnsupportedError, _unknown
 from kernmill.runtime.dtypes import WeightType
 from kernmill.runtime.weight import Weight
@@ -18,14 +17,9 @@ from kernmill.runtime.weight import Weight
 _GATES = {"silu": "first", "swigluoai": "even"}
 
 
-@vllm(
-    "fused_experts",
-    writes="hidden_states",
-    note=f"An id of -1 adds nothing. int8 takes no a1_scale or a2_scale. {IN_PLACE} {IF_PACKED}",
-    fake=like_first,
-)
+@torch_op(fake=like_first)
 def fused_experts_cpu(
-    hidden_states: Tensor,
+    hidden_states: Out,
     w1: Tensor,
     w2: Tensor,
     topk_weights: Tensor,
@@ -40,6 +34,9 @@ def fused_experts_cpu(
     a2_scale: Tensor | None,
     is_vnni: bool,
 ) -> Tensor:
+    """An id of -1 adds nothing. int8 takes no a1_scale or a2_scale. With `inplace` the result is
+    hidden_states itself. Slow unless the weight has been packed.
+    """
     if use_int8_w8a8 and (a1_scale is not None or a2_scale is not None):
         raise UnsupportedError("expected no a1_scale or a2_scale with use_int8_w8a8")
     method = method_of(use_int8_w8a8, use_fp8_w8a16)
@@ -54,17 +51,16 @@ def fused_experts_cpu(
     )
 
 
-@vllm(writes="packed_weight", note="The packed form is a plain copy, whatever `isa` says.")
-def prepack_moe_weight(weight: Tensor, packed_weight: Tensor, isa: str) -> None:
+def prepack_moe_weight(weight: Tensor, packed_weight: Out, isa: str) -> None:
+    """The packed form is a plain copy, whatever `isa` says."""
     check_isa(isa)
     if (found := (packed_weight.dtype, packed_weight.shape)) != (weight.dtype, weight.shape):
         raise ArgumentError(f"packed_weight: expected the weight's dtype and shape, got {found}")
     packed_weight.detach().copy_(weight)  # It may be a parameter.
 
 
-@vllm("fused_experts", writes="output", note="The host chooses the kernel, not `isa`.")
 def cpu_fused_moe(
-    output: Tensor,
+    output: Out,
     input: Tensor,
     w13: Tensor,
     w2: Tensor,
@@ -75,6 +71,7 @@ def cpu_fused_moe(
     act: str,
     isa: str,
 ) -> None:
+    """The host chooses the kernel, not `isa`."""
     check_isa(isa)
     if act not in _GATES:
         raise UnsupportedError(_unknown("activation", act, _GATES))
@@ -102,12 +99,7 @@ def _int4_weight(flat: Tensor, ids: Tensor, n: int, k: int, group: int) -> Weigh
     return weight_of(kind, parts, ids=ids)
 
 
-@vllm(
-    "fused_experts",
-    note="Weights are stacks of what torch's `_dyn_quant_pack_4bit_weight` gives on x86, without a"
-    f" bias. {REPACKED}",
-    fake=like_first,
-)
+@torch_op(fake=like_first)
 def dynamic_4bit_int_moe(
     x: Tensor,
     topk_ids: Tensor,
@@ -121,6 +113,9 @@ def dynamic_4bit_int_moe(
     apply_router_weight_on_input: bool,
     activation_kind: int,
 ) -> Tensor:
+    """Weights are stacks of what torch's `_dyn_quant_pack_4bit_weight` gives on x86, without a
+    bias. Slow, since it repacks at each call.
+    """
     w13, w2 = (
         _int4_weight(flat, topk_ids, n, k, group_size if group_size > 0 else k)
         for flat, n, k in ((w13_packed, I2, H), (w2_packed, H, I))

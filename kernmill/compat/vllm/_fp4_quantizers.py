@@ -1,14 +1,13 @@
 """Quantizers to NVFP4."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from kernmill import ops
-from kernmill.compat._arguments import view
-from kernmill.compat._engine import vllm
+from kernmill.compat._arguments import Out, view
 from kernmill.errors import ArgumentError
-
-_EXPERTS = "Rows of no expert, and the padding of an expert's scales, are not written"
 
 
 def _matrix(name: str, tensor: Tensor) -> Tensor:
@@ -30,14 +29,14 @@ def _swizzled(out: Tensor, scales: Tensor, input: Tensor, factor: Tensor, gated:
     ops._quantize_swizzled(x, out, room, factor, activation=activation, stepwise=gated)
 
 
-@vllm("_quantize_swizzled", "quantize_rows", writes="output output_scale", note="Divides exactly")
 def scaled_fp4_quant(
-    output: Tensor,
+    output: Out,
     input: Tensor,
-    output_scale: Tensor,
+    output_scale: Out,
     input_scale: Tensor,
     is_sf_swizzled_layout: bool = True,
 ) -> None:
+    """Divides exactly."""
     if is_sf_swizzled_layout:
         _swizzled(output, output_scale, input, input_scale, gated=False)
         return
@@ -47,34 +46,28 @@ def scaled_fp4_quant(
     ops.quantize_rows(x, "nvfp4", global_scale=factor, out=out, scales_out=scales)
 
 
-@vllm("_quantize_swizzled", writes="out output_block_scale")
 def silu_and_mul_nvfp4_quant(
-    out: Tensor, output_block_scale: Tensor, input: Tensor, input_global_scale: Tensor
+    out: Out, output_block_scale: Out, input: Tensor, input_global_scale: Tensor
 ) -> None:
     _swizzled(out, output_block_scale, input, input_global_scale, gated=True)
 
 
-@vllm("_quantize_swizzled", writes="output output_scale", note=_EXPERTS)
-def scaled_fp4_experts_quant(
-    output: Tensor,
-    output_scale: Tensor,
-    input: Tensor,
-    input_global_scale: Tensor,
-    input_offset_by_experts: Tensor,
-    output_scale_offset_by_experts: Tensor,
-) -> None:
-    starts = input_offset_by_experts, output_scale_offset_by_experts
-    ops._quantize_swizzled(input, output, _bytes(output_scale), input_global_scale, *starts)
+def _by_experts(activation: str | None) -> Callable[..., None]:
+    def quantize(
+        output: Out,
+        output_scale: Out,
+        input: Tensor,
+        input_global_scale: Tensor,
+        input_offset_by_experts: Tensor,
+        output_scale_offset_by_experts: Tensor,
+    ) -> None:
+        """Rows of no expert, and the padding of an expert's scales, are not written."""
+        scales = _bytes(output_scale), input_global_scale
+        starts = input_offset_by_experts, output_scale_offset_by_experts
+        ops._quantize_swizzled(input, output, *scales, *starts, activation, bool(activation))
+
+    return quantize
 
 
-@vllm("_quantize_swizzled", writes="output output_scale", note=_EXPERTS)
-def silu_and_mul_scaled_fp4_experts_quant(
-    output: Tensor,
-    output_scale: Tensor,
-    input: Tensor,
-    input_global_scale: Tensor,
-    input_offset_by_experts: Tensor,
-    output_scale_offset_by_experts: Tensor,
-) -> None:
-    starts, scales = (input_offset_by_experts, output_scale_offset_by_experts), _bytes(output_scale)
-    ops._quantize_swizzled(input, output, scales, input_global_scale, *starts, "silu", True)
+scaled_fp4_experts_quant = _by_experts(None)
+silu_and_mul_scaled_fp4_experts_quant = _by_experts("silu")

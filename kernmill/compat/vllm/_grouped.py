@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from kernmill import ops
-from kernmill.compat._arguments import per_row, view, with_axes
+from kernmill.compat._arguments import Out, per_row, torch_op, view, with_axes
 from kernmill.compat._encodings import (
     byte_encoding,
     fp4_encoding,
@@ -12,20 +12,12 @@ from kernmill.compat._encodings import (
     ggml_rows,
     ggml_type,
 )
-from kernmill.compat._engine import vllm
-from kernmill.compat._weights import FEW_ROWS, IN_PLACE_IF_FEW, REPACKED, weight_of
+from kernmill.compat._weights import FEW_ROWS, weight_of
 from kernmill.errors import ArgumentError
 
-_GGML = f"{IN_PLACE_IF_FEW} That counts the mean for an expert. X is then rounded to int8."
 
-
-@vllm(
-    "_ranged_linear",
-    writes="out",
-    note=f"Strides are the tensors' own. A problem's first two sizes may be swapped. {REPACKED}",
-)
 def cutlass_moe_mm(
-    out: Tensor,
+    out: Out,
     a: Tensor,
     b: Tensor,
     a_scales: Tensor,
@@ -38,6 +30,9 @@ def cutlass_moe_mm(
     per_act_token: bool,
     per_out_ch: bool,
 ) -> None:
+    """Strides are the tensors' own. A problem's first two sizes may be swapped. Slow, since it
+    repacks at each call.
+    """
     if b.dim() == 3 and b.stride(1) == 1 != b.stride(2):
         b = b.mT  # Its sizes are those of the product's right side.
     for name, scales, due in (
@@ -51,8 +46,8 @@ def cutlass_moe_mm(
     ops._ranged_linear(a, weight, expert_offsets[: len(b)], problem_sizes, out, scales)
 
 
-@vllm("_select_rows", writes="output", namespace="_moe_C", note="An index of -1 gives zeros.")
-def shuffle_rows(input: Tensor, dst2src_map: Tensor, output: Tensor) -> None:
+def shuffle_rows(input: Tensor, dst2src_map: Tensor, output: Out) -> None:
+    """An index of -1 gives zeros."""
     due = (*with_axes("dst2src_map", dst2src_map, "rows").shape, *input.shape[1:])
     if (output.dtype, output.shape) != (input.dtype, due):
         raise ArgumentError(
@@ -63,9 +58,8 @@ def shuffle_rows(input: Tensor, dst2src_map: Tensor, output: Tensor) -> None:
     ops._select_rows(rows, dst2src_map, out=out)
 
 
-@vllm("_ranged_linear", writes="output", note=f"a is widened, which is exact. {REPACKED}")
 def cutlass_fp4_group_mm(
-    output: Tensor,
+    output: Out,
     a: Tensor,
     b: Tensor,
     a_blockscale: Tensor,
@@ -75,6 +69,7 @@ def cutlass_fp4_group_mm(
     expert_offsets: Tensor,
     sf_offsets: Tensor,
 ) -> None:
+    """a is widened, which is exact. Slow, since it repacks at each call."""
     weight = weight_of(*fp4_encoding(b, b_blockscales, alphas), sizes=problem_sizes)
     x, ranges = output.new_empty(len(a), 2 * a.shape[-1]), (expert_offsets[: len(b)], problem_sizes)
     ops._widen_ranges(a, a_blockscale.view(torch.uint8), *ranges, sf_offsets[: len(b)], x)
@@ -89,11 +84,8 @@ def _ggml_product(X: Tensor, W: Tensor, ids: Tensor, type: int, row: int) -> Ten
     return ops.grouped_linear(X, weight, ids, act_quant="int8").flatten(0, 1)
 
 
-@vllm(
-    "_gguf_gemv",
-    "grouped_linear",
-    note=f"Blocks have 4 rows, and a row that is not listed gives zeros. {_GGML}",
-    fake=lambda X, W, rows, ids, total, type, row, top_k, tokens: X.new_empty(tokens * top_k, row),
+@torch_op(
+    fake=lambda X, W, rows, ids, total, type, row, top_k, tokens: X.new_empty(tokens * top_k, row)
 )
 def ggml_moe_a8(
     X: Tensor,
@@ -106,26 +98,27 @@ def ggml_moe_a8(
     top_k: int,
     tokens: int,
 ) -> Tensor:
+    """Blocks have 4 rows, and a row that is not listed gives zeros. Slow above 4 rows, where it
+    repacks at each call. That counts the mean for an expert. X is then rounded to int8.
+    """
     ids, block = sorted_token_ids.new_empty(tokens, top_k), ggml_moe_get_block_size(type)
     ops._ids_of_blocks(sorted_token_ids, expert_ids, num_tokens_post_padded, ids.view(-1), block)
     return _ggml_product(X, W, ids, type, row)
 
 
-@vllm(
-    "_gguf_gemv",
-    "grouped_linear",
-    note=f"An id of -1 gives zeros. {_GGML}",
-    fake=lambda X, W, ids, top_k, type, row, tokens: X.new_empty(tokens * top_k, row),
-)
+@torch_op(fake=lambda X, W, ids, top_k, type, row, tokens: X.new_empty(tokens * top_k, row))
 def ggml_moe_a8_vec(
     X: Tensor, W: Tensor, topk_ids: Tensor, top_k: int, type: int, row: int, tokens: int
 ) -> Tensor:
+    """An id of -1 gives zeros. Slow above 4 rows, where it repacks at each call. That counts the
+    mean for an expert. X is then rounded to int8.
+    """
     if topk_ids.numel() != tokens * top_k:
         raise ArgumentError(f"topk_ids: expected {tokens * top_k} ids, got {topk_ids.numel()}")
     return _ggml_product(X, W, topk_ids.reshape(tokens, top_k), type, row)
 
 
-@vllm(note="4 for every type, as upstream's CUDA build has it.")
 def ggml_moe_get_block_size(type: int) -> int:
+    """4 for every type, as upstream's CUDA build has it."""
     ggml_type(type)
     return 4

@@ -5,20 +5,15 @@ from torch import Tensor
 
 from kernmill import ops
 from kernmill.compat import _kv_cache as views
-from kernmill.compat._arguments import check_isa, with_axes
-from kernmill.compat._engine import vllm
+from kernmill.compat._arguments import Out, check_isa, with_axes
 from kernmill.errors import ArgumentError
 
-_CACHE_OPS = "_C_cache_ops"
-_BOTH = "key_cache value_cache"
 
-
-@vllm("_write_split", writes=_BOTH, namespace=_CACHE_OPS)
 def reshape_and_cache(
     key: Tensor,
     value: Tensor,
-    key_cache: Tensor,
-    value_cache: Tensor,
+    key_cache: Out,
+    value_cache: Out,
     slot_mapping: Tensor,
     kv_cache_dtype: str,
     k_scale: Tensor,
@@ -30,12 +25,11 @@ def reshape_and_cache(
     ops._write_split(key[:tokens], value[:tokens], slots=slot_mapping, **caches, **scales)
 
 
-@vllm("write_kv", writes=_BOTH, namespace=_CACHE_OPS)
 def reshape_and_cache_flash(
     key: Tensor,
     value: Tensor,
-    key_cache: Tensor,
-    value_cache: Tensor,
+    key_cache: Out,
+    value_cache: Out,
     slot_mapping: Tensor,
     kv_cache_dtype: str,
     k_scale: Tensor,
@@ -47,11 +41,10 @@ def reshape_and_cache_flash(
     ops._write_rows(key[:tokens], value[:tokens], *caches, slot_mapping, **scales)
 
 
-@vllm("write_kv", "_write_scaled_latent", writes="kv_cache", namespace=_CACHE_OPS)
 def concat_and_cache_mla(
     kv_c: Tensor,
     k_pe: Tensor,
-    kv_cache: Tensor,
+    kv_cache: Out,
     slot_mapping: Tensor,
     kv_cache_dtype: str,
     scale: Tensor,
@@ -68,15 +61,15 @@ def concat_and_cache_mla(
     ops._write_rows(*(part.unsqueeze(1) for part in rows), *parts, slot_mapping, **scales)
 
 
-@vllm("write_kv", writes=_BOTH, note="A block lies as its shape says, for every `isa`")
 def cpu_attn_reshape_and_cache(
     key: Tensor,
     value: Tensor,
-    key_cache: Tensor,
-    value_cache: Tensor,
+    key_cache: Out,
+    value_cache: Out,
     slot_mapping: Tensor,
     isa: str,
 ) -> None:
+    """A block lies as its shape says, for every `isa`."""
     check_isa(isa)
     tokens, caches = slot_mapping.numel(), views.head_major(key_cache, value_cache)
     ops._write_rows(key[:tokens], value[:tokens], *caches, slot_mapping)
@@ -91,12 +84,8 @@ def _sized_blocks(name: str, cache: Tensor, size: int) -> Tensor:
     return blocks.view(-1, size)
 
 
-@vllm(
-    writes="dst",
-    namespace=_CACHE_OPS,
-    note="The driver's copies on the current stream, one for each run of consecutive blocks",
-)
-def swap_blocks(src: Tensor, dst: Tensor, block_size_in_bytes: int, block_mapping: Tensor) -> None:
+def swap_blocks(src: Tensor, dst: Out, block_size_in_bytes: int, block_mapping: Tensor) -> None:
+    """The driver's copies on the current stream, one for each run of consecutive blocks."""
     if not (src.is_cuda or dst.is_cuda):
         raise ArgumentError("expected src or dst on a GPU, got both on the host")
     if not block_mapping.is_cpu or block_mapping.shape[1:] != (2,):
@@ -116,15 +105,8 @@ def swap_blocks(src: Tensor, dst: Tensor, block_size_in_bytes: int, block_mappin
         destination[end : end + count].copy_(source[start : start + count], non_blocking=True)
 
 
-@vllm(
-    "_copy_blocks",
-    writes="key_caches value_caches",
-    namespace=_CACHE_OPS,
-    note="The result is that of copying in order. The mapping is on the caches' device",
-)
-def copy_blocks(
-    key_caches: list[Tensor], value_caches: list[Tensor], block_mapping: Tensor
-) -> None:
+def copy_blocks(key_caches: list[Out], value_caches: list[Out], block_mapping: Tensor) -> None:
+    """The result is that of copying in order. The mapping is on the caches' device."""
     if len(key_caches) != len(value_caches):
         raise ArgumentError(f"value_caches: expected {len(key_caches)}, got {len(value_caches)}")
     keys = [views.block_bytes("key_caches", cache) for cache in key_caches]
@@ -141,8 +123,8 @@ def copy_blocks(
         ops._copy_blocks(*layer, block_mapping)
 
 
-@vllm("_convert_cache", writes="dst_cache", namespace=_CACHE_OPS, note="`auto` means e4m3")
-def convert_fp8(dst_cache: Tensor, src_cache: Tensor, scale: float, kv_cache_dtype: str) -> None:
+def convert_fp8(dst_cache: Out, src_cache: Tensor, scale: float, kv_cache_dtype: str) -> None:
+    """`auto` means e4m3."""
     if dst_cache.shape != src_cache.shape:
         raise ArgumentError(f"dst_cache: expected {src_cache.shape}, got {dst_cache.shape}")
     codes = src_cache if src_cache.element_size() == 1 else dst_cache

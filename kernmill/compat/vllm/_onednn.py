@@ -8,10 +8,7 @@ from torch import Tensor
 
 from kernmill import formats, ops
 from kernmill.compat import _gemm
-from kernmill.compat._arguments import per_row, view, with_axes
-from kernmill.compat._encodings import convert_weight_packed
-from kernmill.compat._engine import vllm
-from kernmill.compat._weights import IF_PACKED
+from kernmill.compat._arguments import Out, copy_of, per_row, view, with_axes
 from kernmill.errors import ArgumentError
 from kernmill.runtime.weight import Weight
 
@@ -39,7 +36,6 @@ def _matrix(b: Tensor) -> Tensor:
     return with_axes("b", b, "K", "N").detach().T
 
 
-@vllm("formats.from_int8", note="One handler serves every output type and count of scales.")
 def create_onednn_scaled_mm_handler(
     b: Tensor,
     b_scales: Tensor,
@@ -48,13 +44,13 @@ def create_onednn_scaled_mm_handler(
     use_azp: bool,
     primitive_cache_size: int,
 ) -> int:
+    """One handler serves every output type and count of scales."""
     weight = formats.from_int8(_matrix(b), b_scales.flatten(), input_symmetric=not use_azp)
     return _keep(weight.to(b.device))
 
 
-@vllm("linear", writes="c", note="The handler has its own sums, so `azp_adj` is not needed.")
 def onednn_scaled_mm(
-    c: Tensor,
+    c: Out,
     a: Tensor,
     a_scales: Tensor,
     azp: Tensor | None,
@@ -62,6 +58,7 @@ def onednn_scaled_mm(
     bias: Tensor | None,
     handler_tensor: Tensor,
 ) -> None:
+    """The handler has its own sums, so `azp_adj` is not needed."""
     weight = _kept(int(handler_tensor), Weight)
     if (azp is not None) != (use_azp := weight._type.asymmetric_inputs):
         raise ArgumentError(f"azp: expected {'one' if use_azp else 'None'} for use_azp={use_azp}")
@@ -69,27 +66,19 @@ def onednn_scaled_mm(
     _gemm.scaled_mm(_like_rows(c, a), a, per_row("a_scales", a_scales, a), weight, bias, zeros)
 
 
-@vllm()
 def create_onednn_mm_handler(b: Tensor, primitive_cache_size: int) -> int:
-    return _keep(_matrix(b).clone(memory_format=torch.contiguous_format))
+    return _keep(copy_of(_matrix(b)))
 
 
-@vllm("linear", writes="c")
-def onednn_mm(c: Tensor, a: Tensor, bias: Tensor | None, handler_tensor: Tensor) -> None:
+def onednn_mm(c: Out, a: Tensor, bias: Tensor | None, handler_tensor: Tensor) -> None:
     ops.linear(a, _kept(int(handler_tensor), Tensor), bias, out=_like_rows(c, a))
 
 
-@vllm()
 def release_dnnl_matmul_handler(handler: int) -> None:
     _kept(handler, Tensor, Weight)
     del _WEIGHTS[handler]
 
 
-@vllm(note="False: kernmill does not use the Arm Compute Library.")
 def is_onednn_acl_supported() -> bool:
+    """False: kernmill does not use the Arm Compute Library."""
     return False
-
-
-vllm("_repack", note=_gemm.PACKING)(convert_weight_packed)
-vllm("linear")(_gemm.weight_packed_linear)
-vllm("linear", note=IF_PACKED, fake=_gemm.like_linear)(_gemm.int8_scaled_mm_with_quant)

@@ -6,15 +6,13 @@ import torch
 from torch import Tensor
 
 from kernmill import ops
-from kernmill.compat._arguments import view
-from kernmill.compat._engine import vllm
+from kernmill.compat._arguments import Out, view
 from kernmill.errors import ArgumentError, UnsupportedError
 from kernmill.runtime.dtypes import FP8_MAX
 
 _FP8, _INT8 = torch.float8_e4m3fn, torch.int8
 _TOP = {_FP8: FP8_MAX, _INT8: 127.0}
 _MIN_SCALE = {_FP8: 1 / (FP8_MAX * 512), _INT8: 2.0**-23}
-_NAN = "NaN stays NaN"
 
 
 def _codes(out: Tensor, *dtypes: torch.dtype) -> Tensor:
@@ -89,10 +87,10 @@ def _per_group(
     _dynamic(out, input, scales, columns, group=group, top=high, min_scale=eps / high, **options)
 
 
-@vllm("_quantize_static", writes="out", note=_NAN)
 def static_scaled_fp8_quant(
-    out: Tensor, input: Tensor, scale: Tensor, group_shape: list[int] | None = None
+    out: Out, input: Tensor, scale: Tensor, group_shape: list[int] | None = None
 ) -> None:
+    """NaN stays NaN."""
     sizes = input.shape[:-1].numel(), input.shape[-1]
     if scale.numel() == 1:
         scale = scale.view(1, 1)
@@ -114,53 +112,53 @@ def static_scaled_fp8_quant(
     ops._quantize_static(input, _out(out, input, _FP8), scale)
 
 
-@vllm("_quantize_tensor", writes="out scale", note=f"{_NAN}. All zeros give codes of zero")
-def dynamic_scaled_fp8_quant(out: Tensor, input: Tensor, scale: Tensor) -> None:
+def dynamic_scaled_fp8_quant(out: Out, input: Tensor, scale: Out) -> None:
+    """NaN stays NaN. All zeros give codes of zero."""
     ops._quantize_tensor(input, _out(out, input, _FP8), _one("scale", scale))
 
 
-@vllm("_quantize_dynamic", writes="out scale", note=_NAN)
 def dynamic_per_token_scaled_fp8_quant(
-    out: Tensor, input: Tensor, scale: Tensor, scale_ub: Tensor | None = None
+    out: Out, input: Tensor, scale: Out, scale_ub: Tensor | None = None
 ) -> None:
+    """NaN stays NaN."""
     _per_token(_out(out, input, _FP8), input, _fitted("scale", scale, input, 1), scale_ub)
 
 
-@vllm("_quantize_static", writes="out", note="Multiplies by the scale's reciprocal")
 def static_scaled_int8_quant(
-    out: Tensor, input: Tensor, scale: Tensor, azp: Tensor | None = None
+    out: Out, input: Tensor, scale: Tensor, azp: Tensor | None = None
 ) -> None:
+    """Multiplies by the scale's reciprocal."""
     _static(_out(out, input, _INT8), input, scale, zero=_one("azp", azp))
 
 
-@vllm("_quantize_dynamic", writes="out scales azp", note="A constant row comes out exact")
-def dynamic_scaled_int8_quant(
-    out: Tensor, input: Tensor, scales: Tensor, azp: Tensor | None = None
-) -> None:
+def dynamic_scaled_int8_quant(out: Out, input: Tensor, scales: Out, azp: Out | None = None) -> None:
+    """A constant row comes out exact."""
     zeros = None if azp is None else view("azp", azp, *input.shape[:-1], 1)
     _dynamic(_out(out, input, _INT8), input, scales, 1, zeros=zeros, top=127.0)
 
 
-@vllm("_quantize_dynamic", writes="output_q output_s", also="per_token_group_fp8_quant", note=_NAN)
 def per_token_group_quant_fp8(
     input: Tensor,
-    output_q: Tensor,
-    output_s: Tensor,
+    output_q: Out,
+    output_s: Out,
     group_size: int,
     eps: float,
     fp8_min: float,
     fp8_max: float,
     scale_ue8m0: bool,
 ) -> None:
+    """NaN stays NaN."""
     out = _codes(output_q, _FP8)
     _per_group(input, out, output_s, group_size, eps, fp8_min, fp8_max, scale_ue8m0)
 
 
-@vllm("_quantize_dynamic", writes="output_q output_s")
+per_token_group_fp8_quant = per_token_group_quant_fp8
+
+
 def per_token_group_quant_int8(
     input: Tensor,
-    output_q: Tensor,
-    output_s: Tensor,
+    output_q: Out,
+    output_s: Out,
     group_size: int,
     eps: float,
     int8_min: float,
@@ -170,36 +168,33 @@ def per_token_group_quant_int8(
     _per_group(input, out, output_s, group_size, eps, int8_min, int8_max, False)
 
 
-@vllm(
-    "_quantize_dynamic",
-    writes="output_q output_s",
-    also="per_token_group_fp8_quant_packed",
-    note="Rows of padding are not written",
-)
 def per_token_group_quant_8bit_packed(
     input: Tensor,
-    output_q: Tensor,
-    output_s: Tensor,
+    output_q: Out,
+    output_s: Out,
     group_size: int,
     eps: float,
     fp8_min: float,
     fp8_max: float,
 ) -> None:
+    """Rows of padding are not written."""
     if output_s.dtype != torch.int32:
         raise ArgumentError(f"output_s: expected dtype torch.int32, got {output_s.dtype}")
     out = _codes(output_q, _FP8, _INT8)
     _per_group(input, out, output_s, group_size, eps, fp8_min, fp8_max, True)
 
 
-@vllm("_quantize_static", writes="out")
-def silu_and_mul_quant(out: Tensor, input: Tensor, scale: Tensor) -> None:
+per_token_group_fp8_quant_packed = per_token_group_quant_8bit_packed
+
+
+def silu_and_mul_quant(out: Out, input: Tensor, scale: Tensor) -> None:
     _static(_codes(out, _FP8), input, scale, activation="silu", stepwise=True)
 
 
-@vllm("_quantize_dynamic", writes="y_q y_s", note="`y_s` of int32 takes packed exponents")
 def persistent_masked_m_silu_mul_quant(
-    input: Tensor, counts: Tensor, y_q: Tensor, y_s: Tensor, use_ue8m0: bool
+    input: Tensor, counts: Tensor, y_q: Out, y_s: Out, use_ue8m0: bool
 ) -> None:
+    """`y_s` of int32 takes packed exponents."""
     ops._quantize_dynamic(
         input,
         _codes(y_q, _FP8),
@@ -217,46 +212,43 @@ def _norm(weight: Tensor, eps: float, residual: Tensor | None) -> dict[str, Any]
     return {"norm_weight": weight, "eps": eps, "residual": residual, "stepwise": True}
 
 
-@vllm("_quantize_static", writes="out")
 def rms_norm_static_fp8_quant(
-    out: Tensor, input: Tensor, weight: Tensor, scale: Tensor, epsilon: float
+    out: Out, input: Tensor, weight: Tensor, scale: Tensor, epsilon: float
 ) -> None:
     _static(_codes(out, _FP8), input, scale, **_norm(weight, epsilon, None))
 
 
-@vllm("_quantize_static", writes="out residual")
 def fused_add_rms_norm_static_fp8_quant(
-    out: Tensor, input: Tensor, residual: Tensor, weight: Tensor, scale: Tensor, epsilon: float
+    out: Out, input: Tensor, residual: Out, weight: Tensor, scale: Tensor, epsilon: float
 ) -> None:
     _static(_codes(out, _FP8), input, scale, **_norm(weight, epsilon, residual))
 
 
-@vllm("_quantize_dynamic", writes="out scales residual")
 def rms_norm_dynamic_per_token_quant(
-    out: Tensor,
+    out: Out,
     input: Tensor,
     weight: Tensor,
-    scales: Tensor,
+    scales: Out,
     epsilon: float,
     scale_ub: Tensor | None = None,
-    residual: Tensor | None = None,
+    residual: Out | None = None,
 ) -> None:
     norm = _norm(weight, epsilon, residual)
     _per_token(_codes(out, _FP8, _INT8), input, scales, scale_ub, **norm)
 
 
-@vllm("_quantize_dynamic", writes="out scales residual", note="Groups of 16, 32, 64, 128 or 256")
 def rms_norm_per_block_quant(
-    out: Tensor,
+    out: Out,
     input: Tensor,
     weight: Tensor,
-    scales: Tensor,
+    scales: Out,
     epsilon: float,
     scale_ub: Tensor | None,
-    residual: Tensor | None,
+    residual: Out | None,
     group_size: int,
     is_scale_transposed: bool,
 ) -> None:
+    """Groups of 16, 32, 64, 128 or 256."""
     groups, norm = _groups(input, group_size), _norm(weight, epsilon, residual)
     if is_scale_transposed and scales.is_contiguous():  # Else its strides say so already.
         scales = view("scales", scales, groups, input.shape[:-1].numel()).T

@@ -3,35 +3,31 @@
 from torch import Tensor
 
 from kernmill import ops
-from kernmill.compat._engine import vllm
+from kernmill.compat._arguments import Out
 from kernmill.compat._recurrent import check_padding, resuming
 
 
-@vllm(
-    "selective_scan",
-    writes="delta z ssm_states",
-    note="pad_slot_id must be -1. With prefix caching, the last column's slot marks padding.",
-)
 def selective_scan_fwd(
     u: Tensor,
-    delta: Tensor,
+    delta: Out,
     A: Tensor,
     B: Tensor,
     C: Tensor,
     D: Tensor | None,
-    z: Tensor | None,
+    z: Out | None,
     delta_bias: Tensor | None,
     delta_softplus: bool,
     query_start_loc: Tensor | None,
     cache_indices: Tensor | None,
     has_initial_state: Tensor | None,
-    ssm_states: Tensor,
+    ssm_states: Out,
     pad_slot_id: int,
     block_size: int = 1024,
     block_idx_first_scheduled_token: Tensor | None = None,
     block_idx_last_scheduled_token: Tensor | None = None,
     initial_state_idx: Tensor | None = None,
 ) -> None:
+    """pad_slot_id must be -1. With prefix caching, the last column's slot marks padding."""
     check_padding(pad_slot_id)
     if query_start_loc is not None:
         u, delta, B, C, z = u[None], delta[None], B[None], C[None], None if z is None else z[None]

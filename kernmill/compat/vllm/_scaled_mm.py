@@ -8,15 +8,12 @@ from torch import Tensor
 
 from kernmill import ops
 from kernmill.compat import _gemm
-from kernmill.compat._arguments import per_row, with_axes
+from kernmill.compat._arguments import Out, per_row, with_axes
 from kernmill.compat._encodings import byte_encoding, byte_weight, fp4_encoding, scale_tiles
-from kernmill.compat._engine import vllm
-from kernmill.compat._weights import FEW_ROWS, IN_PLACE_IF_FEW, REPACKED, Stored, weight_of
+from kernmill.compat._weights import FEW_ROWS, Stored, weight_of
 from kernmill.errors import ArgumentError
 from kernmill.runtime.dtypes import short_name
 from kernmill.targets import TARGETS
-
-_scaled_mm = vllm("_byte_gemv", "linear", writes="out", note=IN_PLACE_IF_FEW)
 
 
 def _gemv(
@@ -26,10 +23,10 @@ def _gemv(
     ops._byte_gemv(*operands, *rest, out_dtype=short_name(out.dtype), out=out)
 
 
-@_scaled_mm
 def cutlass_scaled_mm(
-    out: Tensor, a: Tensor, b: Tensor, a_scales: Tensor, b_scales: Tensor, bias: Tensor | None
+    out: Out, a: Tensor, b: Tensor, a_scales: Tensor, b_scales: Tensor, bias: Tensor | None
 ) -> None:
+    """Slow above 4 rows, where it repacks at each call."""
     in_blocks = a_scales.dim() == b_scales.dim() == 2 and b_scales.numel() not in (1, b.shape[-1])
     in_blocks |= a_scales.shape == (len(a), groups := -(-a.shape[-1] // 128)) and groups > 1
     rows = with_axes("b", b, "K", "N").T
@@ -43,9 +40,8 @@ def cutlass_scaled_mm(
         _gemm.scaled_mm(out, a, a_scales, byte_weight(rows, scales, block), bias)
 
 
-@_scaled_mm
 def cutlass_scaled_mm_azp(
-    out: Tensor,
+    out: Out,
     a: Tensor,
     b: Tensor,
     a_scales: Tensor,
@@ -54,6 +50,7 @@ def cutlass_scaled_mm_azp(
     azp: Tensor | None,
     bias: Tensor | None,
 ) -> None:
+    """Slow above 4 rows, where it repacks at each call."""
     if azp_adj.numel() != b.shape[1] or azp_adj.dtype != torch.int32:
         raise ArgumentError(
             f"azp_adj: expected {b.shape[1]} of int32, got {azp_adj.numel()} of {azp_adj.dtype}"
@@ -70,19 +67,20 @@ def cutlass_scaled_mm_azp(
     _gemm.scaled_mm(out, a, a_scales, weight, bias, zeros)
 
 
-@vllm("linear", writes="D", note=f"Needs no FP4 units. {REPACKED}")
 def cutlass_scaled_fp4_mm(
-    D: Tensor, A: Tensor, B: Tensor, A_sf: Tensor, B_sf: Tensor, alpha: Tensor
+    D: Out, A: Tensor, B: Tensor, A_sf: Tensor, B_sf: Tensor, alpha: Tensor
 ) -> None:
+    """Needs no FP4 units. Slow, since it repacks at each call."""
     scales = scale_tiles("A_sf", A_sf, len(A), 2 * A.shape[-1]).view(torch.uint8)
     weight = weight_of(*fp4_encoding(B, B_sf, B.new_ones(1, dtype=torch.float32)))
     ops._fp4_linear(A, scales, weight, alpha.view(-1), out_dtype=short_name(D.dtype), out=D)
 
 
-@vllm(
-    also="cutlass_scaled_mm_supports_block_fp8 cutlass_scaled_mm_supports_fp4"
-    " cutlass_group_gemm_supported cutlass_sparse_scaled_mm_supported",
-    note="True for every GPU that kernmill has a target for.",
-)
 def cutlass_scaled_mm_supports_fp8(cuda_device_capability: int) -> bool:
+    """True for every GPU that kernmill has a target for."""
     return f"cuda-sm{cuda_device_capability}" in TARGETS
+
+
+cutlass_scaled_mm_supports_block_fp8 = cutlass_scaled_mm_supports_fp8
+cutlass_scaled_mm_supports_fp4 = cutlass_scaled_mm_supports_fp8
+cutlass_group_gemm_supported = cutlass_sparse_scaled_mm_supported = cutlass_scaled_mm_supports_fp8

@@ -6,13 +6,12 @@ import torch
 from torch import Tensor
 
 from kernmill import ops
-from kernmill.compat._engine import vllm
+from kernmill.compat._arguments import Out, torch_op
 from kernmill.distributed import _kernels
 from kernmill.distributed._named import NamedGroup
 from kernmill.errors import ArgumentError
 
 _GROUPS: list[NamedGroup] = []  # A handle counts from 1.
-_REDUCE, _GATHER = "distributed.all_reduce", "distributed.all_gather"
 
 
 def _group(handle: int) -> NamedGroup:
@@ -33,27 +32,26 @@ def _other(group: NamedGroup, name: str, rank: int) -> int:
     return rank
 
 
-@vllm(note="`thread_num` is not needed: the ranks may use any numbers of threads")
 def init_shm_manager(name: str, group_size: int, rank: int, thread_num: int) -> int:
+    """`thread_num` is not needed: the ranks may use any numbers of threads."""
     _GROUPS.append(NamedGroup(name, group_size, rank))
     return len(_GROUPS)
 
 
-@vllm(note="Waits for all ranks", schema="(int handle, str name) -> str")
+@torch_op(schema="(int handle, str name) -> str")
 def join_shm_manager(handle: int, name: str) -> str:
+    """Waits for all ranks."""
     if name != (group := _group(handle)).name:
         raise ArgumentError(f"name: expected {group.name!r}, as for the handle, got {name!r}")
     group.join()
     return name
 
 
-@vllm(_REDUCE, writes="data")
-def shm_allreduce(handle: int, data: Tensor) -> None:
+def shm_allreduce(handle: int, data: Out) -> None:
     _kernels.all_reduce(data, _group(handle).link(), data)
 
 
-@vllm(_GATHER, writes="output")
-def shm_all_gather(handle: int, data: Tensor, output: Tensor) -> None:
+def shm_all_gather(handle: int, data: Tensor, output: Out) -> None:
     group, own, parts = _group(handle), _bytes("data", data.contiguous()), _bytes("output", output)
     if output.dtype != data.dtype or output.numel() != group.size * data.numel():
         raise ArgumentError(
@@ -63,12 +61,8 @@ def shm_all_gather(handle: int, data: Tensor, output: Tensor) -> None:
     ops._all_gather(own[None], group.link(), out=parts.view(1, group.size, len(own)))
 
 
-@vllm(
-    _GATHER,
-    writes="outputs",
-    schema="(int handle, Tensor data, Tensor(a!)[]? outputs, int dst) -> ()",
-)
-def shm_gather(handle: int, data: Tensor, outputs: list[Tensor] | None, dst: int) -> None:
+@torch_op(schema="(int handle, Tensor data, Tensor(a!)[]? outputs, int dst) -> ()")
+def shm_gather(handle: int, data: Tensor, outputs: list[Out] | None, dst: int) -> None:
     group, own = _group(handle), _bytes("data", data.contiguous())
     if group.rank != dst:
         ops._broadcast(own, group.link((group.rank, dst)))
@@ -82,8 +76,8 @@ def shm_gather(handle: int, data: Tensor, outputs: list[Tensor] | None, dst: int
             ops._broadcast(place, group.link((rank, dst)))
 
 
-@vllm(note="Returns once `dst` has begun to receive the last tensor")
 def shm_send_tensor_list(handle: int, tensors: list[Tensor], dst: int) -> None:
+    """Returns once `dst` has begun to receive the last tensor."""
     group = _group(handle)
     link = group.link((group.rank, _other(group, "dst", dst)))
     types = json.dumps([(str(t.dtype).removeprefix("torch."), t.shape) for t in tensors])
@@ -92,7 +86,6 @@ def shm_send_tensor_list(handle: int, tensors: list[Tensor], dst: int) -> None:
         ops._broadcast(_bytes("tensors", tensor.contiguous()), link)
 
 
-@vllm()
 def shm_recv_tensor_list(handle: int, src: int) -> list[Tensor]:
     group = _group(handle)
     link = group.link((_other(group, "src", src), group.rank))

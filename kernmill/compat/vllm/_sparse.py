@@ -7,11 +7,9 @@ from torch import Tensor
 
 from kernmill import formats, ops
 from kernmill.compat import _gemm
-from kernmill.compat._arguments import per_row
+from kernmill.compat._arguments import Out, per_row, torch_op
 from kernmill.compat._encodings import row_scales
-from kernmill.compat._engine import vllm
 from kernmill.compat._weights import (
-    IF_PACKED,
     Stored,
     from_packed,
     is_whole_tiles,
@@ -38,13 +36,11 @@ def _compressed_like(a: Tensor) -> list[Tensor]:
     return [t.view(n, -1, types[part].shape[2]) if whole else t for part, t in made.items()]
 
 
-@vllm(
-    "formats.from_sparse",
-    note="Both results [get the device's layout](#weights). Where they cannot, `meta` has each kept"
-    " value's place among its four, in 2 bits, in the values' order.",
-    fake=_compressed_like,
-)
+@torch_op(fake=_compressed_like)
 def cutlass_sparse_compress(a: Tensor) -> list[Tensor]:
+    """Both results get the device's layout. Where they cannot, `meta` has each kept value's place
+    among its four, in 2 bits, in the values' order.
+    """
     if a.dim() != 2 or a.shape[1] % 8:
         raise ArgumentError(f"a: expected [N, K], with K a multiple of 8, got {list(a.shape)}")
     weight, kind = formats.from_sparse(a), _type(a.dtype, *a.shape)
@@ -67,9 +63,8 @@ def _weight(kept: Tensor, meta: Tensor, scales: Tensor) -> Weight:
     return weight_of(kind, {"codes": codes, "scales": factors, "positions": positions})
 
 
-@vllm("linear", writes="out", note=IF_PACKED)
 def cutlass_scaled_sparse_mm(
-    out: Tensor,
+    out: Out,
     a: Tensor,
     bt_nzs: Tensor,
     bt_meta: Tensor,
@@ -77,6 +72,7 @@ def cutlass_scaled_sparse_mm(
     b_scales: Tensor,
     bias: Tensor | None,
 ) -> None:
+    """Slow unless the weight has been packed."""
     weight, scales = _weight(bt_nzs, bt_meta, b_scales), per_row("a_scales", a_scales, a)
     if a.element_size() == 1:
         _gemm.scaled_mm(out, a, scales, weight, bias)

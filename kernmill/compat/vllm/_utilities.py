@@ -1,4 +1,4 @@
-"""Views of memory, ops on logits, and the threads' places."""
+"""Views of memory, and ops on logits."""
 
 import ctypes
 
@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from kernmill import ops
-from kernmill.compat import _pinning
-from kernmill.compat._engine import vllm
+from kernmill.compat._arguments import Out, torch_op
 from kernmill.errors import ArgumentError
 from kernmill.runtime.drivers import cuda, devices
 
@@ -21,18 +20,16 @@ def _borrowed(address: int, like: Tensor, device: torch.device) -> Tensor:
     )
 
 
-@vllm(fake=lambda input: input.new_empty_strided(input.shape, input.stride()))
+@torch_op(fake=lambda input: input.new_empty_strided(input.shape, input.stride()))
 def weak_ref_tensor(input: Tensor) -> Tensor:
     if not input.is_cuda:
         raise ArgumentError(f"input: expected device cuda, got {input.device}")
     return _borrowed(input.data_ptr(), input, input.device)
 
 
-@vllm(
-    note="The view keeps the pinned memory alive",
-    fake=lambda host: host.new_empty_strided(host.shape, host.stride(), device="cuda"),
-)
+@torch_op(fake=lambda host: host.new_empty_strided(host.shape, host.stride(), device="cuda"))
 def get_cuda_view_from_cpu_tensor(cpu_tensor: Tensor) -> Tensor:
+    """The view keeps the pinned memory alive."""
     if not cpu_tensor.is_cpu or (cpu_tensor.numel() and not cpu_tensor.is_pinned()):
         raise ArgumentError("cpu_tensor: expected pinned memory")
     address, device = ctypes.c_void_p(), devices.nvidia_gpu("cuda", "a view of pinned memory")
@@ -45,19 +42,17 @@ def get_cuda_view_from_cpu_tensor(cpu_tensor: Tensor) -> Tensor:
     return alias
 
 
-@vllm("_select_columns")
 def permute_cols(A: Tensor, perm: Tensor) -> Tensor:
     return ops._select_columns(A, perm)
 
 
-@vllm("hadamard_transform", writes="x", note="In place, it returns `x` itself")
-def hadacore_transform(x: Tensor, inplace: bool) -> Tensor:
+def hadacore_transform(x: Out, inplace: bool) -> Tensor:
+    """In place, it returns `x` itself."""
     return ops.hadamard_transform(x, out=x if inplace else None)
 
 
-@vllm("_penalize", writes="logits")
 def apply_repetition_penalties_(
-    logits: Tensor, prompt_mask: Tensor, output_mask: Tensor, repetition_penalties: Tensor
+    logits: Out, prompt_mask: Tensor, output_mask: Tensor, repetition_penalties: Tensor
 ) -> None:
     ops._penalize(logits, prompt_mask, output_mask, repetition_penalties)
 
@@ -73,39 +68,31 @@ def _leading(
     return logits[:rows], indices[:rows, :k]
 
 
-_IN_ORDER = "The indices rise, and of equal logits the first wins"
-
-
-@vllm("_top_k_indices", writes="indices", note=_IN_ORDER)
 def top_k_per_row_prefill(
     logits: Tensor,
     rowStarts: Tensor,
     rowEnds: Tensor,
-    indices: Tensor,
+    indices: Out,
     numRows: int,
     stride0: int,
     stride1: int,
     topK: int,
 ) -> None:
+    """The indices rise, and of equal logits the first wins."""
     used = _leading(logits, indices, numRows, (stride0, stride1), topK)
     ops._top_k_indices(*used, rowEnds[:numRows], rowStarts[:numRows])
 
 
-@vllm("_top_k_indices", writes="indices", note=_IN_ORDER)
 def top_k_per_row_decode(
     logits: Tensor,
     next_n: int,
     seqLens: Tensor,
-    indices: Tensor,
+    indices: Out,
     numRows: int,
     stride0: int,
     stride1: int,
     topK: int,
 ) -> None:
+    """The indices rise, and of equal logits the first wins."""
     used = _leading(logits, indices, numRows, (stride0, stride1), topK)
     ops._top_k_indices(*used, seqLens[: numRows // max(next_n, 1)], rows_each=next_n)
-
-
-vllm("set_num_threads", namespace="_C_utils", schema=_pinning.SCHEMA, note=_pinning.NOTE)(
-    _pinning.init_cpu_threads_env
-)

@@ -3,19 +3,15 @@
 from torch import Tensor
 
 from kernmill import ops
-from kernmill.compat._engine import vllm
+from kernmill.compat._arguments import Out
 from kernmill.errors import ArgumentError
 
-_LISTS = "block_count block_offset column_count column_index"
-_NOTE = "A row with more blocks than `block_offset` has room for is an error"
 
-
-@vllm("_vertical_slash", writes=_LISTS, note=_NOTE)
 def convert_vertical_slash_indexes_mergehead(
-    block_count: Tensor,
-    block_offset: Tensor,
-    column_count: Tensor,
-    column_index: Tensor,
+    block_count: Out,
+    block_offset: Out,
+    column_count: Out,
+    column_index: Out,
     q_seqlens: Tensor,
     kv_seqlens: Tensor,
     vertical_indexes: Tensor,
@@ -27,6 +23,7 @@ def convert_vertical_slash_indexes_mergehead(
     block_size_N: int,
     causal: bool,
 ) -> None:
+    """A row with more blocks than `block_offset` has room for is an error."""
     if block_size_M < 1 or block_count.shape[2:] != (-(-context_size // block_size_M),):
         raise ArgumentError(
             f"block_count: expected a row for each {block_size_M} of {context_size} queries,"
@@ -41,12 +38,11 @@ def convert_vertical_slash_indexes_mergehead(
     )
 
 
-@vllm("_vertical_slash", writes=_LISTS, note=_NOTE)
 def convert_vertical_slash_indexes(
-    block_count: Tensor,
-    block_offset: Tensor,
-    column_count: Tensor,
-    column_index: Tensor,
+    block_count: Out,
+    block_offset: Out,
+    column_count: Out,
+    column_index: Out,
     q_seqlens: Tensor,
     kv_seqlens: Tensor,
     vertical_indexes: Tensor,
@@ -56,6 +52,7 @@ def convert_vertical_slash_indexes(
     block_size_N: int,
     causal: bool,
 ) -> None:
+    """A row with more blocks than `block_offset` has room for is an error."""
     convert_vertical_slash_indexes_mergehead(
         *(block_count, block_offset, column_count, column_index, q_seqlens, kv_seqlens),
         *(vertical_indexes, slash_indexes, None, None),

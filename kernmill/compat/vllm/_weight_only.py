@@ -4,13 +4,11 @@ import torch
 from torch import Tensor
 
 from kernmill import ops
-from kernmill.compat._arguments import with_axes
+from kernmill.compat._arguments import Out, torch_op, with_axes
 from kernmill.compat._encodings import awq_encoding, ggml_encoding, ggml_rows, ggml_type, group_of
-from kernmill.compat._engine import vllm
 from kernmill.compat._gemm import product_like
 from kernmill.compat._weights import (
     FEW_ROWS,
-    IN_PLACE_IF_FEW,
     Stored,
     laid_out,
     warn_of_repacking,
@@ -28,21 +26,16 @@ def _is_few(x: Tensor) -> bool:
     return x.dim() == 2 and len(x) <= FEW_ROWS
 
 
-@vllm(
-    "_int4_gemv",
-    "linear",
-    note=IN_PLACE_IF_FEW,
-    fake=lambda x, qweight, *_: product_like(x, 8 * qweight.shape[1]),
-)
+@torch_op(fake=lambda x, qweight, *_: product_like(x, 8 * qweight.shape[1]))
 def awq_gemm(
     x: Tensor, qweight: Tensor, scales: Tensor, qzeros: Tensor, split_k_iters: int
 ) -> Tensor:
+    """Slow above 4 rows, where it repacks at each call."""
     if _is_few(x):
         return ops._int4_gemv(x, qweight, qzeros, scales, source="awq")
     return ops.linear(x, weight_of(*awq_encoding(qweight, qzeros, scales)))
 
 
-@vllm("_dequantize_awq")
 def awq_dequantize(
     qweight: Tensor, scales: Tensor, qzeros: Tensor, split_k_iters: int, thx: int, thy: int
 ) -> Tensor:
@@ -80,11 +73,7 @@ def _shuffled_codes(qweight: Tensor, kind: WeightType) -> dict[str, Stored]:
     return {"codes": Stored(low, _SHUFFLED), "high": Stored(high, _SHUFFLED)}
 
 
-@vllm(
-    "linear",
-    note="Slow on a CPU or without `use_exllama`, where it [repacks at each call](#weights).",
-    fake=lambda a, qweight, *_: product_like(a, qweight.shape[1]),
-)
+@torch_op(fake=lambda a, qweight, *_: product_like(a, qweight.shape[1]))
 def gptq_gemm(
     a: Tensor,
     qweight: Tensor,
@@ -95,6 +84,7 @@ def gptq_gemm(
     use_v2_format: bool,
     bit: int,
 ) -> Tensor:
+    """Slow on a CPU or without `use_exllama`, where it repacks at each call."""
     shape, offset = _gptq_shape(qweight, bit), int(not use_v2_format)
     order = g_idx if g_idx.numel() else None
     if order is not None and not use_exllama:
@@ -111,8 +101,8 @@ def gptq_gemm(
     return ops.linear(a if order is None else ops._select_columns(a, order), weight_of(kind, parts))
 
 
-@vllm("_repack", writes="q_weight", note="The codes [get the layout of GPUs](#weights).")
-def gptq_shuffle(q_weight: Tensor, q_perm: Tensor, bit: int) -> None:
+def gptq_shuffle(q_weight: Out, q_perm: Tensor, bit: int) -> None:
+    """The codes get the layout of GPUs."""
     shape = _gptq_shape(q_weight, bit)
     kind = WeightType(f"int{bit}", shape)
     if q_perm.numel() and not q_perm.is_meta and sorted(q_perm.tolist()) != [*range(shape[1])]:
@@ -123,17 +113,10 @@ def gptq_shuffle(q_weight: Tensor, q_perm: Tensor, bit: int) -> None:
         q_weight.copy_(torch.cat(buffers).view(torch.int32).view(q_weight.shape))
 
 
-@vllm(
-    "_int4_gemv",
-    "linear",
-    writes="output",
-    note=f"The target, not `isa_hint`, picks the kernel. {IN_PLACE_IF_FEW}"
-    " With `g_idx` it always does.",
-)
 def cpu_gemm_wna16(
     input: Tensor,
     q_weight: Tensor,
-    output: Tensor,
+    output: Out,
     scales: Tensor,
     zeros: Tensor | None,
     g_idx: Tensor | None,
@@ -141,6 +124,9 @@ def cpu_gemm_wna16(
     pack_factor: int,
     isa_hint: str,
 ) -> None:
+    """The target, not `isa_hint`, picks the kernel. Slow above 4 rows, where it repacks at each
+    call. With `g_idx` it always does.
+    """
     if pack_factor != 8:
         raise UnsupportedError(f"pack_factor: expected 8, for 4 bits, got {pack_factor}")
     if g_idx is not None and g_idx.numel():
@@ -159,22 +145,21 @@ def cpu_gemm_wna16(
     ops.linear(input, weight_of(kind, parts), bias, out=output)
 
 
-@vllm("_dequantize_gguf")
 def ggml_dequantize(W: Tensor, type: int, m: int, n: int, dtype: torch.dtype | None) -> Tensor:
     name, out_dtype = ggml_type(type), short_name(dtype or torch.float16)
     return ops._dequantize_gguf(ggml_rows(W, name, m, n), type=name, out_dtype=out_dtype)
 
 
-@vllm(
-    "_gguf_gemv",
-    "linear",
-    also="ggml_mul_mat_vec_a8",
-    note=f"{IN_PLACE_IF_FEW} Only then, and on a CPU, is X rounded to int8.",
-    fake=lambda W, X, type, row: product_like(X, row),
-)
+@torch_op(fake=lambda W, X, type, row: product_like(X, row))
 def ggml_mul_mat_a8(W: Tensor, X: Tensor, type: int, row: int) -> Tensor:
+    """Slow above 4 rows, where it repacks at each call. Only then, and on a CPU, is X rounded to
+    int8.
+    """
     if _is_few(X):
         name = ggml_type(type)
         return ops._gguf_gemv(X, ggml_rows(W, name, 1, row, X.shape[1]), None, type=name)[:, 0]
     weight = weight_of(*ggml_encoding(W, type, row, X.shape[-1]))
     return ops.linear(X, weight, act_quant="int8" if X.is_cpu else None)
+
+
+ggml_mul_mat_vec_a8 = ggml_mul_mat_a8
