@@ -25,16 +25,19 @@ __all__ = [
     "hadamard_transform",
     "layer_norm",
     "linear",
+    "log_probs",
     "merge_attention",
     "paged_attention",
     "quantize_rows",
     "rms_norm",
     "rotary_embedding",
+    "sample",
     "select_experts",
     "selective_scan",
     "silu_and_mul",
     "sum_experts",
     "topk_softmax",
+    "verify_drafts",
     "write_kv",
 ]
 
@@ -202,6 +205,12 @@ def linear(
     unless the `Weight` brings its checkpoint's scheme, or to "nvfp4", "mxfp4" or "mxfp8".
 
     x: T[..., k]; weight: T[n, k]; bias: float[n]; out: T[..., n]
+    """
+
+def log_probs(logits: _A, ids: _Array, *, out: _Array | None = None) -> _A:
+    """The log-softmax of each row at some ids. NaN counts as -inf, and an id of -1 gives -inf.
+
+    logits: T[seqs, vocabulary]; ids: index[seqs, count]; out: f32[seqs, count]
     """
 
 @overload
@@ -450,6 +459,26 @@ def rotary_embedding(
     k_weight: float[head_size]
     """
 
+def sample(
+    logits: _A,
+    seeds: _Array,
+    offsets: _Array,
+    *,
+    temperature: _Array | None = None,
+    top_k: _Array | None = None,
+    top_p: _Array | None = None,
+    min_p: _Array | None = None,
+    out: _Array | None = None,
+) -> _A:
+    """A token for each row, drawn after temperature, top-k, top-p and min-p, in that order.
+
+    It depends only on the row's own logits, settings, seed and offset. Equal logits are kept or
+    dropped together, NaN counts as -inf, and a temperature of 0 gives the first largest.
+
+    logits: T[seqs, vocabulary]; seeds: index[seqs]; offsets: index[seqs]; temperature: float[seqs];
+    top_k: index[seqs]; top_p: float[seqs]; min_p: float[seqs]; out: i32[seqs]
+    """
+
 def select_experts(
     logits: _A,
     k: int,
@@ -519,6 +548,30 @@ def topk_softmax(logits: _A, k: int, *, renormalize: bool = True) -> tuple[_A, _
     The lower id wins a tie, and NaN ranks last. `renormalize` makes the k weights sum to one.
 
     logits: T[..., experts]; weights: f32[..., k]; ids: i32[..., k]
+    """
+
+def verify_drafts(
+    logits: _A,
+    drafts: _Array,
+    seeds: _Array,
+    offsets: _Array,
+    *,
+    draft_probs: _Array | None = None,
+    temperature: _Array | None = None,
+    top_k: _Array | None = None,
+    top_p: _Array | None = None,
+    min_p: _Array | None = None,
+    out: _Array | None = None,
+) -> _A:
+    """Each sequence's accepted drafts, one token more, and then -1, distributed as by `sample`.
+
+    A draft is accepted if `sample` gives it, at the offset plus its position. If it was drawn from
+    `draft_probs`, it is accepted by rejection sampling instead.
+
+    logits: T[seqs, drafts+1, vocabulary]; drafts: index[seqs, drafts];
+    draft_probs: float[seqs, drafts, vocabulary]; seeds: index[seqs]; offsets: index[seqs];
+    temperature: float[seqs]; top_k: index[seqs]; top_p: float[seqs]; min_p: float[seqs];
+    out: i32[seqs, drafts+1]
     """
 
 def write_kv(

@@ -24,6 +24,7 @@ class Row:
     flops: int
     calls: int = 8  # The fewest in a graph.
     rotated: int = 0  # The bytes that differ between copies, if not all do.
+    judged: Callable[[Tensor], Tensor] = lambda result: result  # What must equal the reference.
 
     @property
     def copies(self) -> int:
@@ -70,7 +71,8 @@ def prepare(row: Row) -> tuple[dict[str, Entrant], dict[str, str]]:
 
 def _enter(row: Row, make: Callable[[], Run], expected: Tensor) -> Entrant:
     runs = [make() for _ in range(row.copies)]
-    error = float((runs[0]().float().reshape(expected.shape) - expected).norm() / expected.norm())
+    found = row.judged(runs[0]()).float().reshape(expected.shape)
+    error = float((found - expected).norm() / expected.norm())
     for run in runs[1:]:
         run()
     calls, graph = runs * -(-row.calls // len(runs)), torch.cuda.CUDAGraph()

@@ -45,6 +45,11 @@ def describe() -> dict[str, dict[str, str]]:
     }
 
 
+def module(peer: str) -> ModuleType | None:
+    found = _imported()[peer]
+    return found if isinstance(found, ModuleType) else None
+
+
 def contenders(problem: Problem) -> Contenders:
     modules = (module for module in _imported().values() if isinstance(module, ModuleType))
     return {name: make for module in modules for name, make in module.contenders(problem).items()}

@@ -1,4 +1,4 @@
-"""FlashInfer's attention kernels, planned ahead, and its delta rule."""
+"""FlashInfer's attention kernels, planned ahead, its delta rule and its samplers."""
 
 from functools import cache, partial
 
@@ -22,6 +22,15 @@ def contenders(problem: Problem) -> Contenders:
         case Attention() if problem.value_size == problem.size:
             return _attention_kernels(problem)
     return {}
+
+
+def sample(logits: Tensor, top_k: Tensor | None = None, top_p: Tensor | None = None) -> Tensor:
+    sampling, stream = flashinfer.sampling, {"seed": 0, "offset": 0}
+    if top_k is not None:
+        return sampling.top_k_top_p_sampling_from_logits(logits, top_k, top_p, **stream)
+    if top_p is not None:
+        return sampling.top_p_sampling_from_probs(logits.softmax(-1), top_p, **stream)
+    return sampling.sampling_from_logits(logits, **stream)
 
 
 def _attention_kernels(p: Attention) -> Contenders:

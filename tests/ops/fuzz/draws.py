@@ -163,7 +163,8 @@ def poison(draw):
 def wild_indices(draw):
     """Indices far out of range, or close to the limits that the call's sizes set."""
     names = draw.tensors(lambda t: t.dtype in (torch.int32, torch.int64) and t.numel())
-    if not (names := [name for name in names if name not in (*draw.written, *_NUMBERS)]):
+    numbers = (*_NUMBERS, "seeds", "offsets", "top_k") if "seeds" in names else _NUMBERS
+    if not (names := [name for name in names if name not in (*draw.written, *numbers)]):
         return poison(draw)
     name, shapes = draw.random.choice(names), [draw.args[n].shape for n in draw.tensors()]
     indices = draw.args[name].flatten().clone()
