@@ -3,6 +3,7 @@
 import math
 import numbers
 import struct
+import sys
 from collections.abc import Callable, Container, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -64,6 +65,7 @@ class Call:
         self._allocations: list[tuple[int, Callable[..., Any]]] = []
         self._operands: dict[str, Operand] = {}  # By the symbols of their addresses.
         self._weight_buffers: list[str] = []  # The same symbols, for these.
+        self._in_storage: dict[str, Facts] = {}  # torch's tensors, by an expression for each.
         self._floats: list[tuple[int, ConstantParameter]] = []
         self._torch_tensors: dict[int, TensorParameter] = {}
         try:
@@ -93,14 +95,17 @@ class Call:
             readers = ((variable, *self._readers[symbol]) for symbol, variable in inputs.items())
             return [f"{v} = {code.name(get)}(v{i})" for v, i, get in readers if i in indices]
 
-        # A tensor may have lost its memory since a call like this one: it then has no address.
+        # A tensor may have lost its memory, or a part of it, since a call like this one.
         refuse = f"{code.name(partial(_check_memory, self._name, signature))}(values)"
         given = set(range(len(signature.parameters))) - dict(self._allocations).keys()
-        code.add(f"try: {'; '.join(read(given)) or 'pass'}")
-        code.add(f"except RuntimeError: {refuse}; raise")
         addresses = [inputs[symbol] for symbol in self._operands]
-        if held := [*addresses, *(inputs[symbol] for symbol in self._weight_buffers)]:
-            code.add(f"if not ({' and '.join(held)}): {refuse}")
+        held = [*addresses, *(inputs[symbol] for symbol in self._weight_buffers)]
+        held += (_fits_its_storage(*tensor) for tensor in self._in_storage.items())
+        code.add("try:")
+        for line in *read(given), f"is_held = {' and '.join(held) or True}":
+            code.add(f"    {line}")
+        code.add(f"except RuntimeError: {refuse}; raise")
+        code.add(f"if not is_held: {refuse}")
         if any(operand.parameter.written for operand in self._operands.values()):
             guard = OverlapGuard(self._name, list(self._operands.values()))
             code.add(f"places = {', '.join(addresses)},")
@@ -112,7 +117,7 @@ class Call:
         for line in read(dict(self._copies + self._allocations)):
             code.add(line)
         if run:
-            code.add(f"{code.name(run)}([{', '.join(inputs.values())}])")
+            self._write_run(code, f"{code.name(run)}([{', '.join(inputs.values())}])")
         for index, _ in self._copies:  # An argument that is returned is the caller's own.
             code.add(f"v{index} = values[{index}]")
         if tensors := self._torch_tensors:
@@ -121,6 +126,16 @@ class Call:
             gradients.write_epilogue(code, self._name, [*tensors], written, made)
         code.add(f"return {_returned(signature.returns, code)}")
         return code.function()
+
+    def _write_run(self, code: Unrolled, run: str) -> None:
+        """While torch's profiler is on, it sees the run by name, with its tensors' shapes."""
+        if torch := sys.modules.get("torch"):
+            record = partial(torch._C._profiler._RecordFunctionFast, f"kernmill::{self._name}")
+            tensors = ", ".join(f"v{index}" for index in self._torch_tensors)
+            code.add(f"if {code.name(torch.autograd.profiler)}._is_profiler_enabled:")
+            code.add(f"    with {code.name(record)}([{tensors}]): {run}")
+            run = f"else: {run}"
+        code.add(run)
 
     def _check(self, values: Sequence[Any]) -> None:
         signature, absent = self._signature, []
@@ -158,6 +173,8 @@ class Call:
             self._family = family  # Results are torch's if any argument is.
         if family.has_gradients:
             self._torch_tensors[index] = parameter
+        if family.has_gradients and 0 not in facts.shape:
+            self._in_storage[f"v{index}"] = facts
         if parameter.written and not facts.writable:
             raise ArgumentError(f"{name}: expected a writable array, got a read-only one")
         if parameter.written and overlaps_itself(facts):
@@ -208,6 +225,9 @@ class Call:
         for number, part in enumerate(layouts.buffer_types(parameter.type, parameter.layout)):
             self._weight_buffers.append(symbol := f"{parameter.name}.{part}.address")
             self._readers[symbol] = index, _buffer_reader(value._family, number)
+        if value._family.has_gradients:
+            for number, facts in enumerate(buffer_facts(parameter, value.device).values()):
+                self._in_storage[f"v{index}._state.buffers[{number}]"] = facts
 
     def _home(self) -> tuple[Family, str]:
         """The kind of array that results are, and their device."""
@@ -236,6 +256,21 @@ class Call:
             family=self._family,
             facts=self._facts,
         )
+
+
+def buffer_facts(parameter: WeightParameter, device: str) -> dict[str, Facts]:
+    """Those of a weight's buffers once it is packed, by their parts' names."""
+    types: dict[str, Any] = layouts.buffer_types(parameter.type, parameter.layout)
+    return {
+        part: Facts(kind.dtype, kind.shape, arrays.dense_strides(kind.shape), device)
+        for part, kind in types.items()
+    }
+
+
+def _fits_its_storage(tensor: str, facts: Facts) -> str:
+    """An expression for it. FSDP and offloading shrink a storage, and leave its tensors' shapes."""
+    end = f"t.storage_offset() * {DTYPES[facts.dtype].size} + {arrays.extent(facts)}"
+    return f"(t := {tensor}).untyped_storage().nbytes() >= {end}"
 
 
 def _check_memory(entry: str, signature: Signature, values: Sequence[Any]) -> None:

@@ -13,10 +13,9 @@ from kernmill.runtime.artifact import shaders
 from kernmill.runtime.artifact.archive import Artifact
 from kernmill.runtime.artifact.manifest import TensorParameter, WeightParameter
 from kernmill.runtime.call import arrays, status
-from kernmill.runtime.call.check import Call, Layout, Run
+from kernmill.runtime.call.check import Call, Layout, Run, buffer_facts
 from kernmill.runtime.dtypes import DTYPES
 from kernmill.runtime.executors import vm
-from kernmill.runtime.weights import layouts
 
 
 class SpirvCall(Call):
@@ -34,9 +33,7 @@ class SpirvCall(Call):
 
     def _check_weight(self, index: int, parameter: WeightParameter, value: Any) -> None:
         super()._check_weight(index, parameter, value)
-        for part, kind in layouts.buffer_types(parameter.type, parameter.layout).items():
-            shape: Any = kind.shape
-            facts = arrays.Facts(kind.dtype, shape, arrays.dense_strides(shape), value.device)
+        for part, facts in buffer_facts(parameter, value.device).items():
             self._facts[f"{parameter.name}.{part}"] = facts
         if value.device == "cpu":
             self._note_transfer(parameter.name, value.nbytes, "its .to(device)")

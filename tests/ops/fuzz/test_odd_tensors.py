@@ -49,9 +49,9 @@ class Exporter:
     __dlpack__ = None
 
 
-def shrunk(size):
+def shrunk(size, rows_before=0):
     def make(x):
-        (x := x.clone()).untyped_storage().resize_(size)
+        (x := torch.cat([x[:rows_before], x])[rows_before:]).untyped_storage().resize_(size)
         return x
 
     return make
@@ -70,6 +70,9 @@ READABLE = {
 }
 HOLLOW = {
     "freed": shrunk(0),
+    "shrunk": shrunk(4 * ROWS * HIDDEN - 1),
+    "a freed view": shrunk(0, rows_before=1),
+    "a shrunk view": shrunk(4 * ROWS * HIDDEN, rows_before=1),
     "sparse": torch.Tensor.to_sparse,
     "mkldnn": torch.Tensor.to_mkldnn,
     "nested": lambda x: torch.nested.nested_tensor(list(x), layout=torch.jagged),
@@ -108,6 +111,20 @@ def test_a_shrunk_storage_is_refused_when_a_call_is_checked():
     for use in (norm, lambda x: km.quantize(x, "int8")):
         with pytest.raises(km.ArgumentError, match="storage was freed or shrunk"):
             use(x)
+
+
+@pytest.mark.parametrize("size", [0, 4 * HIDDEN])
+def test_a_captured_tensor_is_refused_for_as_long_as_its_storage_is_shrunk(size):
+    flat, x = torch.ones(2 * HIDDEN), torch.randn(ROWS, HIDDEN)
+    gain = flat[HIDDEN:]
+    compiled = km.jit(lambda x: ops.rms_norm(x, gain))
+    expected = compiled(x)
+    flat.untyped_storage().resize_(size)
+    with pytest.raises(km.ArgumentError, match="storage was freed or shrunk"):
+        compiled(x)
+    flat.untyped_storage().resize_(8 * HIDDEN)
+    flat.fill_(2)
+    assert torch.equal(compiled(x), 2 * expected)
 
 
 def test_a_tensor_of_vmap_is_refused():
@@ -173,9 +190,10 @@ def test_a_weight_with_a_bad_buffer_is_refused(product, change, message):
             use()
 
 
-def test_a_weight_whose_storage_was_freed_is_refused(product):
+@pytest.mark.parametrize("size", [0, 64])
+def test_a_weight_whose_storage_was_shrunk_is_refused(product, size):
     x, weight, _ = product
-    weight.buffers[0].untyped_storage().resize_(0)
+    weight.buffers[0].untyped_storage().resize_(size)
     for use in (lambda: ops.linear(x, weight), weight.dequantize):
         with pytest.raises(km.ArgumentError, match="freed or shrunk"):
             use()
