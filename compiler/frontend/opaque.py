@@ -1,6 +1,5 @@
-"""Ops as torch sees them: registered as `torch.ops.kernmill.*`, and recorded in traces."""
+"""Ops as a trace sees them: opaque calls of `torch.ops.kernmill.*`."""
 
-import itertools
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
@@ -20,17 +19,14 @@ from torch.utils._sympy.reference import PythonReferenceAnalysis
 from kernmill.compiler.frontend import hooks, torch_schema
 from kernmill.compiler.specs import Op
 from kernmill.errors import ArgumentError
-from kernmill.runtime.call import gradients
-from kernmill.runtime.drivers import devices
 from kernmill.runtime.dtypes import DTYPES, TensorType, short_name
-from kernmill.runtime.weight import Weight, pack, parse_descriptor, restore
+from kernmill.runtime.weight import Weight, pack, parse_descriptor
 from kernmill.targets import Target
 
 TARGET: ContextVar[Target | None] = ContextVar("the target being traced for", default=None)
 STAND_IN: ContextVar[Callable[[Any], Tensor]] = ContextVar("gives the trace's tensor for an array")
 # By op: the names of its arguments, and of its switches. Dynamo cannot always read a signature.
 _NAMES: dict[str, tuple[tuple[str, ...], list[str]]] = {}
-_LIBRARY = torch.library.Library("kernmill", "DEF")
 _FAKE = torch._C._TorchDispatchModeKey.FAKE
 _Bind = Callable[[tuple[Any, ...], Mapping[str, Any]], dict[str, Any]]  # All arguments, by name.
 
@@ -46,19 +42,11 @@ def torch_dtype(name: str) -> torch.dtype:
     return getattr(torch, DTYPES[name].long_name)
 
 
-def define(op: Op, implementation: Callable[..., Any]) -> None:
-    switches = torch_schema.switches(op)
-    _NAMES[op.name] = tuple(op.signature.parameters), switches
+def fake(op: Op, chosen: tuple[str, ...]) -> Callable[..., Any]:
+    """What stands for an overload in a trace."""
+    _NAMES[op.name] = tuple(op.signature.parameters), torch_schema.switches(op)
     defaults = {name: parameter.default for name, parameter in op.signature.parameters.items()}
-    for count in range(len(switches) + 1):
-        for chosen in itertools.combinations(switches, count):
-            name = f"{op.name}.{'_'.join(chosen)}".rstrip(".")
-            names, schema = torch_schema.overload(op, chosen)
-            _LIBRARY.define(name + schema)
-            bind = partial(_bind, defaults, names)
-            real, fake = partial(_run, op, implementation, bind), partial(_fake, op, bind)
-            gradients.register(_LIBRARY, name, real)
-            torch.library.register_fake(f"kernmill::{name}", fake, lib=_LIBRARY)
+    return partial(_fake, op, partial(_bind, defaults, torch_schema.overload(op, chosen)[0]))
 
 
 def call(op: Op, values: tuple[Any, ...]) -> Any:
@@ -107,28 +95,6 @@ def _bind(
     defaults: dict[str, Any], names: list[str], args: tuple[Any, ...], kwargs: Mapping[str, Any]
 ) -> dict[str, Any]:
     return {**defaults, **dict(zip(names, args, strict=False)), **kwargs}
-
-
-def _run(
-    op: Op, implementation: Callable[..., Any], bind: _Bind, /, *args: Any, **kwargs: Any
-) -> Any:
-    bound = bind(args, kwargs)
-    if not all(kwargs.get(flag, True) for flag in op.result_flags.values()):
-        flags = " and ".join(op.result_flags.values())
-        raise ArgumentError(f"{op.name}: leave {flags} out unless True")
-    for name in op.quantizable:
-        if descriptor := bound.get(f"{name}_descriptor"):
-            buffers = [bound[name], *(bound.get(f"{name}_buffers") or ())]
-            weight = bound[name] = restore(descriptor, buffers)
-            # This Weight lives for one call, so it would be packed again at every one.
-            if weight.layout != (layout := devices.target_of(weight.device).weight_layout):
-                raise ArgumentError(
-                    f"{op.name}: {name}: expected the buffers of a Weight packed as {layout},"
-                    f" got {weight.layout}: call its .to(device) first"
-                )
-    results = implementation(tuple(bound[name] for name in op.signature.parameters))
-    named = zip(op.results_of(bound), _unbundle(results), strict=True)
-    return bundle([result for name, result in named if name not in kwargs])
 
 
 def _fix_static_sizes(op: Op, name: str, tensor: Tensor) -> None:

@@ -7,6 +7,7 @@ from functools import cache, partial
 from typing import Any
 
 from kernmill import _cache
+from kernmill._jit import torch_ops
 from kernmill.compiler.frontend import opaque
 from kernmill.compiler.frontend.function import Function, op_function
 from kernmill.compiler.specs import Op
@@ -26,7 +27,7 @@ _PROGRAMS: dict[tuple[Any, ...], Program] = {}
 def publish(op: Op) -> Callable[..., Any]:
     """The op's public function. It is written out, because `inspect` binds arguments slowly."""
     run = memo.memoized(partial(_check, op))
-    opaque.define(op, run)
+    torch_ops.define(op, run)
     hooked = " or ".join(f"{name} is not None" for name in op.hooks)
     runner = f"(with_hooks(spec) if {hooked} else run)" if hooked else "run"
     parameters = [p.replace(annotation=p.empty) for p in op.signature.parameters.values()]

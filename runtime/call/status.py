@@ -12,8 +12,12 @@ FAULTS: dict[str, str] = {}  # The messages of all loaded artifacts, by status w
 _warned: set[str] = set()
 
 
+class BadIndex(ArgumentError):
+    """The one mistake in arguments that shows only once the kernels have run."""
+
+
 def raise_fault(word: int) -> None:
-    raise ArgumentError(FAULTS.get(str(word), f"a kernel reported status {word}"))
+    raise BadIndex(FAULTS.get(str(word), f"a kernel reported status {word}"))
 
 
 def check_errors() -> None:

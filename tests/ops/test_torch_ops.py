@@ -1,9 +1,13 @@
 """`torch.ops.kernmill.*`, and the ops under torch.compile and torch.export."""
 
+import weakref
+
 import pytest
 import torch
 from functions import mlp_block
+from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import kernmill as km
 from kernmill import ops
@@ -99,6 +103,67 @@ def test_buffers_must_be_packed_and_match_their_descriptor():
         linear(weight.buffers[0], descriptor=weight.descriptor)
     with pytest.raises(km.ArgumentError, match="expected a Weight's descriptor, got 'int4'"):
         linear(*weight.buffers, descriptor="int4")
+
+
+def test_a_repeated_call_reads_its_own_buffers_and_keeps_none():
+    x = torch.randn(1, 576)
+    for _ in range(3):
+        weight = km.quantize(torch.randn(50, 576), "int4", group=128).to("cpu")
+        y = torch.ops.kernmill.linear(**flattened({"x": x, "weight": weight}))
+        assert torch.equal(y, ops.linear(x, weight))
+        codes, weight = weakref.ref(weight.buffers[0]), None
+        assert codes() is None
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_whatever_watches_torchs_calls_sees_them():
+    x, seen, packet = torch.randn(2, 576), [], torch.ops.kernmill.rms_norm
+    expected = packet(x)
+
+    def note(cls, function, types, args=(), kwargs=None):
+        seen.append(function)
+        with torch._C.DisableTorchFunction():
+            return function(*args, **kwargs or {})
+
+    def norm(x):
+        return torch.ops.kernmill.rms_norm(x)
+
+    for base, hook in (TorchFunctionMode, "function"), (TorchDispatchMode, "dispatch"):
+        with type("Mode", (base,), {f"__torch_{hook}__": note})():
+            y = packet.default(x)
+        assert seen[0] is packet.default and torch.equal(y, expected)
+        seen.clear()
+    subclass = type("Subclass", (torch.Tensor,), {"__torch_function__": classmethod(note)})
+    assert torch.equal(packet(x=x.as_subclass(subclass)), expected) and packet in seen
+    for graph in torch.jit.trace(norm, x).graph, torch.jit.script(norm).graph:
+        assert "kernmill::rms_norm" in str(graph)
+    assert torch.equal(torch.func.functionalize(lambda x: norm(x[1:]))(x), expected[1:])
+
+
+def test_torch_converts_and_refuses_arguments_as_for_any_op():
+    x, packet = torch.randn(2, 576), torch.ops.kernmill.rms_norm
+    assert torch.equal(packet(x, stepwise=1), ops.rms_norm(x, stepwise=True))
+    for mistake in {"epsilon": 1.0}, {"weight": 1.0}:
+        with pytest.raises(RuntimeError, match="kernmill::rms_norm"):
+            packet(x, **mistake)
+    with pytest.raises(km.ArgumentError, match="leave out out"):
+        packet(x, out=None)
+
+
+def test_a_call_with_a_bad_index_runs_once():
+    q, table = torch.ones(2, 1, 2), torch.tensor([[0.0, 1.0]])  # A quarter turn.
+    with pytest.raises(km.ArgumentError, match="positions"):
+        torch.ops.kernmill.rotary_embedding(torch.tensor([0, 5]), q, q.clone(), table)
+    assert q[0, 0].tolist() == [-1, 1]
+
+
+@pytest.mark.parametrize("function", [ops.rms_norm, torch.ops.kernmill.rms_norm])
+def test_the_profiler_names_a_call_that_was_checked_before(function):
+    function(x := torch.randn(2, 576))
+    with torch.profiler.profile(record_shapes=True) as profile:
+        function(x)
+    [event] = (event for event in profile.events() if event.name.startswith("kernmill"))
+    assert (event.name, event.input_shapes[0]) == ("kernmill::rms_norm", [2, 576])
 
 
 @pytest.mark.parametrize(("quantized", "dynamic"), [(False, True), (True, None)])
