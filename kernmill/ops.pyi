@@ -377,8 +377,8 @@ def quantize_rows(
     the numbers unless `scale` is given. With `activation`, x first goes through `gated_activation`;
     with `norm_weight`, through `rms_norm`.
 
-    x: T[..., columns]; norm_weight: float[columns]; residual: T[..., columns]; scale: f32[1];
-    global_scale: f32[1]; out: Code[..., codes]; scales_out: Scale[..., groups];
+    x: T[..., columns]; scale: f32[1]; global_scale: f32[1]; norm_weight: float[columns];
+    residual: T[..., columns]; out: Code[..., codes]; scales_out: Scale[..., groups];
     zeros: i32[..., groups]
     """
 

@@ -1,16 +1,17 @@
 """Quantizers of activations, each of which may first apply a gated activation or a norm."""
 
+from typing import Annotated
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from kernmill.compiler.specs.rows import ACTIVATIONS, check_choice, gated_activation, rms_norm
-from kernmill.compiler.specs.spec import Inference, Scalar, op
+from kernmill.compiler.specs.spec import Inference, op
 from kernmill.errors import ArgumentError
 from kernmill.runtime.dtypes import FP8_MAX
 
-_FP8, _REAL = torch.float8_e4m3fn, Scalar("f32")
-SOURCE = {"x": "T[..., columns]", "norm_weight": "float[columns]", "residual": "T[..., columns]"}
+_FP8 = torch.float8_e4m3fn
 
 
 def source_of(
@@ -121,29 +122,26 @@ def _rows_rules(call: Inference) -> None:
 
 
 @op(
-    types=SOURCE | {"scale": "f32[1]", "global_scale": "f32[1]"},
     results={
         "out": "Code[..., codes]",
         "scales_out": "Scale[..., groups]",
         "zeros": "i32[..., groups]",
     },
     result_flags={"zeros": "zero_point"},
-    scalars={"eps": _REAL},
-    writes=("residual",),
     rules=_rows_rules,
 )
 def quantize_rows(
-    x: Tensor,
+    x: Annotated[Tensor, "T[..., columns]"],
     format: str,
     *,
     group: int | None = None,
     power_of_two: bool = False,
     zero_point: bool = False,
-    scale: Tensor | None = None,
-    global_scale: Tensor | None = None,
+    scale: Annotated[Tensor | None, "f32[1]"] = None,
+    global_scale: Annotated[Tensor | None, "f32[1]"] = None,
     activation: str | None = None,
-    norm_weight: Tensor | None = None,
-    residual: Tensor | None = None,
+    norm_weight: Annotated[Tensor | None, "float[columns]"] = None,
+    residual: Annotated[Tensor | None, "T[..., columns]", "written"] = None,
     eps: float = 1e-6,
 ) -> tuple[Tensor, ...]:
     """Codes of "fp8", "int8" or "nvfp4", and a scale for each row, or each `group` of its columns.

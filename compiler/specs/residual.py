@@ -1,19 +1,19 @@
 """A layer's residual sum, so that a model's layer can be made of microkernels alone."""
 
+from typing import Annotated
+
 from torch import Tensor
 
-from kernmill.compiler.specs.spec import Scalar, op
+from kernmill.compiler.specs.spec import op
 
 
-@op(
-    types={"x": "T[tokens, hidden]", "branch": "T[tokens, hidden]", "gate": "T[tokens, 1]"},
-    results={"out": "T[tokens, hidden]"},
-    dynamic=("tokens",),
-    scalars={"scale": Scalar("f32")},
-    out_may_be="branch",
-)
+@op(results={"out": "T[tokens, hidden]"}, dynamic=("tokens",), out_may_be="branch")
 def _add_branch(
-    x: Tensor, branch: Tensor, gate: Tensor | None = None, *, scale: float = 1.0
+    x: Annotated[Tensor, "T[tokens, hidden]"],
+    branch: Annotated[Tensor, "T[tokens, hidden]"],
+    gate: Annotated[Tensor | None, "T[tokens, 1]"] = None,
+    *,
+    scale: float = 1.0,
 ) -> Tensor:
     """x + scale * sigmoid(gate) * branch."""
     share = scale if gate is None else scale * gate.float().sigmoid()

@@ -2,16 +2,17 @@
 
 from collections.abc import Callable, Iterable
 from functools import partial
+from typing import Annotated
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from kernmill.compiler.specs.indices import checked
-from kernmill.compiler.specs.spec import Inference, Scalar, op
+from kernmill.compiler.specs.spec import Inference, op
 from kernmill.errors import ArgumentError, _unknown
 
-_ROW, _REAL = "T[..., hidden]", Scalar("f32")
+_ROW = "T[..., hidden]"
 _LONGEST_TRANSFORM = 32768
 
 
@@ -38,22 +39,14 @@ def _rms_rules(call: Inference) -> None:
         raise ArgumentError("unit_offset: expected False without a weight, got True")
 
 
-@op(
-    types={"x": _ROW, "weight": "float[hidden]", "residual": _ROW, "gate": _ROW},
-    results={"out": _ROW},
-    scalars={"eps": _REAL},
-    writes=("residual",),
-    out_may_be="x",
-    rules=_rms_rules,
-    generated=True,
-)
+@op(results={"out": _ROW}, out_may_be="x", rules=_rms_rules, generated=True)
 def rms_norm(
-    x: Tensor,
-    weight: Tensor | None = None,
+    x: Annotated[Tensor, _ROW],
+    weight: Annotated[Tensor | None, "float[hidden]"] = None,
     *,
     eps: float = 1e-6,
-    residual: Tensor | None = None,
-    gate: Tensor | None = None,
+    residual: Annotated[Tensor | None, _ROW, "written"] = None,
+    gate: Annotated[Tensor | None, _ROW] = None,
     unit_offset: bool = False,
     stepwise: bool = False,
 ) -> Tensor:
@@ -72,20 +65,14 @@ def rms_norm(
     return y.to(x.dtype)
 
 
-@op(
-    types={"x": _ROW, "weight": "float[hidden]", "bias": "float[hidden]", "residual": _ROW},
-    results={"out": _ROW},
-    scalars={"eps": _REAL},
-    writes=("residual",),
-    out_may_be="x",
-)
+@op(results={"out": _ROW}, out_may_be="x")
 def layer_norm(
-    x: Tensor,
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
+    x: Annotated[Tensor, _ROW],
+    weight: Annotated[Tensor | None, "float[hidden]"] = None,
+    bias: Annotated[Tensor | None, "float[hidden]"] = None,
     *,
     eps: float = 1e-5,
-    residual: Tensor | None = None,
+    residual: Annotated[Tensor | None, _ROW, "written"] = None,
 ) -> Tensor:
     """Give each row a mean of 0 and a variance of 1, then multiply by `weight` and add `bias`.
 
@@ -116,12 +103,11 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 @op(
-    types={"x": _ROW},
     results={"out": _ROW},
     out_may_be="x",
     rules=partial(check_choice, name="activation", choices=ACTIVATIONS),
 )
-def activation(x: Tensor, activation: str) -> Tensor:
+def activation(x: Annotated[Tensor, _ROW], activation: str) -> Tensor:
     """Apply silu, gelu, gelu_tanh, gelu_quick, gelu_new, gelu_fast or relu to each element."""
     return ACTIVATIONS[activation](x).to(x.dtype)
 
@@ -131,14 +117,9 @@ def _gated_rules(call: Inference) -> None:
     check_choice(call, "gate", ["first", "second", "even"])
 
 
-@op(
-    types={"x": "T[..., 2*inner]"},
-    results={"out": "T[..., inner]"},
-    scalars=dict.fromkeys(("alpha", "limit", "threshold"), _REAL),
-    rules=_gated_rules,
-)
+@op(results={"out": "T[..., inner]"}, rules=_gated_rules)
 def gated_activation(
-    x: Tensor,
+    x: Annotated[Tensor, "T[..., 2*inner]"],
     activation: str = "silu",
     *,
     gate: str = "first",
@@ -165,8 +146,8 @@ def gated_activation(
     return (_rounding(x.dtype, stepwise)(gates) * up).to(x.dtype)
 
 
-@op(types={"x": "T[..., 2*inner]"}, results={"out": "T[..., inner]"}, generated=True)
-def silu_and_mul(x: Tensor) -> Tensor:
+@op(results={"out": "T[..., inner]"}, generated=True)
+def silu_and_mul(x: Annotated[Tensor, "T[..., 2*inner]"]) -> Tensor:
     """SiLU of the first half of each row, times the second half."""
     gate, up = x.float().chunk(2, -1)
     return (functional.silu(gate) * up).to(x.dtype)
@@ -183,30 +164,16 @@ def _rotary_rules(call: Inference) -> None:
         raise ArgumentError(f"k_weight: expected {due}, to match q_weight and k, got {k_weight}")
 
 
-@op(
-    types={
-        "positions": "index[tokens]",
-        "q": "T[tokens, heads, head_size]",
-        "k": "T[tokens, kv_heads, head_size]",
-        "cos_sin_cache": "float[max_positions, 2*pairs]",
-        "q_weight": "float[head_size]",
-        "k_weight": "float[head_size]",
-    },
-    dynamic=("tokens", "max_positions"),
-    scalars={"eps": _REAL},
-    writes=("q", "k"),
-    pinned=("cos_sin_cache",),
-    rules=_rotary_rules,
-)
+@op(dynamic=("tokens", "max_positions"), rules=_rotary_rules)
 def rotary_embedding(
-    positions: Tensor,
-    q: Tensor,
-    k: Tensor | None,
-    cos_sin_cache: Tensor,
+    positions: Annotated[Tensor, "index[tokens]"],
+    q: Annotated[Tensor, "T[tokens, heads, head_size]", "written"],
+    k: Annotated[Tensor | None, "T[tokens, kv_heads, head_size]", "written"],
+    cos_sin_cache: Annotated[Tensor, "float[max_positions, 2*pairs]", "pinned"],
     *,
     neox: bool = True,
-    q_weight: Tensor | None = None,
-    k_weight: Tensor | None = None,
+    q_weight: Annotated[Tensor | None, "float[head_size]"] = None,
+    k_weight: Annotated[Tensor | None, "float[head_size]"] = None,
     eps: float = 1e-6,
     stepwise: bool = False,
 ) -> None:
@@ -241,8 +208,8 @@ def _hadamard_rules(call: Inference) -> None:
         )
 
 
-@op(types={"x": "T[..., n]"}, results={"out": "T[..., n]"}, out_may_be="x", rules=_hadamard_rules)
-def hadamard_transform(x: Tensor) -> Tensor:
+@op(results={"out": "T[..., n]"}, out_may_be="x", rules=_hadamard_rules)
+def hadamard_transform(x: Annotated[Tensor, "T[..., n]"]) -> Tensor:
     """Multiply each row by Sylvester's Hadamard matrix, scaled to be orthogonal."""
     y, n = x.float(), x.shape[-1]
     for _ in range(n.bit_length() - 1):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from types import NoneType
-from typing import Any, NamedTuple, get_args
+from typing import Annotated, Any, NamedTuple, get_args
 
 from kernmill.errors import ArgumentError
 from kernmill.runtime.dtypes import FLOATS, TensorType, WeightType
@@ -15,6 +15,7 @@ _DTYPE_CLASSES: dict[str, tuple[str, ...]]
 _DTYPE_CLASSES = {"T": FLOATS, "float": FLOATS, "index": ("i32", "i64")}
 _SIZE = re.compile(r"(?:(\d+)\*)?(\w+)(?:\+(\d+))?")
 _LEADING = "..."
+_MARKS = {"written": "writes", "pinned": "pinned", "quantizable": "quantizable"}
 _OPTIONS = {bool: "True or False", int: "an integer", str: "a string"}
 
 
@@ -24,6 +25,10 @@ class Scalar(NamedTuple):
     type: str
     positive: bool = False
     default: Callable[[Mapping[str, Any]], float] | None = None
+
+
+Positive = Annotated[float, Scalar("f32", positive=True)]
+Count = Annotated[int, Scalar("i32", positive=True)]  # A plain `int` is fixed when compiling.
 
 
 class Equality(NamedTuple):
@@ -229,10 +234,25 @@ def public_ops() -> dict[str, Op]:
 
 
 def op(**facts: Any) -> Callable[[Callable[..., Any]], Op]:
-    """Make a definition an op. The keywords are the fields of `Op`."""
+    """Make a definition an op. The keywords are the fields of `Op` that its signature leaves open.
+
+    There, a tensor is `Annotated` with its type, and then with "written", "pinned" or "quantizable"
+    where those apply. A float is a run-time number, as is whatever is annotated with a `Scalar`.
+    """
 
     def register(definition: Callable[..., Any]) -> Op:
-        OPS[definition.__name__] = Op(definition, **facts)
+        declared, annotations = dict(facts), definition.__annotations__
+        types, scalars = dict(declared.pop("types", {})), dict(declared.pop("scalars", {}))
+        for name, annotation in annotations.items():
+            kind, *marks = getattr(annotation, "__metadata__", [None])
+            annotations[name] = get_args(annotation)[0] if kind else annotation
+            if isinstance(kind, str):
+                types[name] = kind
+            elif kind or annotation in (float, float | None):
+                scalars.setdefault(name, kind or Scalar("f32"))
+            for role in (_MARKS[mark] for mark in marks):
+                declared[role] = *declared.get(role, ()), name
+        OPS[definition.__name__] = Op(definition, types, scalars=scalars, **declared)
         return OPS[definition.__name__]
 
     return register

@@ -1,7 +1,7 @@
 """Attention on vLLM's layouts, and the lists of keys that its sparse attention takes."""
 
 import itertools
-from typing import Any
+from typing import Annotated, Any
 
 from torch import Tensor
 
@@ -14,9 +14,7 @@ from kernmill.compiler.specs.attention import (
 )
 from kernmill.compiler.specs.attention_merge import merge_attention, merge_facts
 from kernmill.compiler.specs.compat.kv_cache import SPLIT_CACHES, split_rules, unsplit
-from kernmill.compiler.specs.spec import Inference, Scalar, op
-
-_LISTS = ("block_count", "block_offset", "column_count", "column_index")
+from kernmill.compiler.specs.spec import Count, Inference, op
 
 
 def _split_rules(call: Inference) -> None:
@@ -63,37 +61,21 @@ def _merge_heads_first(
     return (out, lse.T) if return_lse else out
 
 
-@op(
-    types={
-        "block_count": "i32[seqs, heads, rows]",
-        "block_offset": "i32[seqs, heads, rows, most_blocks]",
-        "column_count": "i32[seqs, heads, rows]",
-        "column_index": "i32[seqs, heads, rows, columns]",
-        "q_lens": "i32[seqs]",
-        "kv_lens": "i32[seqs]",
-        "verticals": "i32[seqs, heads, columns]",
-        "slashes": "i32[seqs, heads, diagonals]",
-        "vertical_counts": "i32[heads]",
-        "slash_counts": "i32[heads]",
-    },
-    dynamic=("seqs", "heads", "rows", "columns", "diagonals", "most_blocks"),
-    scalars={"height": Scalar("i32", positive=True), "width": Scalar("i32", positive=True)},
-    writes=_LISTS,
-)
+@op(dynamic=("seqs", "heads", "rows", "columns", "diagonals", "most_blocks"))
 def _vertical_slash(
-    block_count: Tensor,
-    block_offset: Tensor,
-    column_count: Tensor,
-    column_index: Tensor,
-    q_lens: Tensor,
-    kv_lens: Tensor,
-    verticals: Tensor,
-    slashes: Tensor,
-    vertical_counts: Tensor | None = None,
-    slash_counts: Tensor | None = None,
+    block_count: Annotated[Tensor, "i32[seqs, heads, rows]", "written"],
+    block_offset: Annotated[Tensor, "i32[seqs, heads, rows, most_blocks]", "written"],
+    column_count: Annotated[Tensor, "i32[seqs, heads, rows]", "written"],
+    column_index: Annotated[Tensor, "i32[seqs, heads, rows, columns]", "written"],
+    q_lens: Annotated[Tensor, "i32[seqs]"],
+    kv_lens: Annotated[Tensor, "i32[seqs]"],
+    verticals: Annotated[Tensor, "i32[seqs, heads, columns]"],
+    slashes: Annotated[Tensor, "i32[seqs, heads, diagonals]"],
+    vertical_counts: Annotated[Tensor | None, "i32[heads]"] = None,
+    slash_counts: Annotated[Tensor | None, "i32[heads]"] = None,
     *,
-    height: int = 64,
-    width: int = 64,
+    height: Count = 64,
+    width: Count = 64,
     causal: bool = True,
 ) -> None:
     """For each `height` queries, list the blocks of `width` keys that cover their diagonals.

@@ -1,6 +1,7 @@
 """Products over rows that are sorted already, with a range of them for each expert."""
 
 from collections.abc import Iterator
+from typing import Annotated
 
 import torch
 from torch import Tensor
@@ -11,8 +12,6 @@ from kernmill.compiler.specs.moe import check_expert_count
 from kernmill.compiler.specs.spec import Inference, op
 from kernmill.errors import ArgumentError
 from kernmill.runtime.dtypes import WeightType
-
-_RANGES = {"starts": "index[experts]", "sizes": "i32[experts, 3]"}
 
 
 def _ranges(starts: Tensor, counts: Tensor) -> Iterator[slice]:
@@ -28,28 +27,14 @@ def _ranged_rules(call: Inference) -> None:
         raise ArgumentError(f"weight: expected an fp8 Weight for {x}, got {weight}")
 
 
-@op(
-    types={
-        "y": "T[rows, n]",
-        "x": "T|fp8[rows, k]",
-        "weight": "T[experts, n, k]",
-        **_RANGES,
-        "x_scale": "f32[rows, 1]",
-    },
-    dynamic=("rows",),
-    writes=("y",),
-    pinned=("weight",),
-    quantizable=("weight",),
-    rules=_ranged_rules,
-    heavy=True,
-)
+@op(dynamic=("rows",), rules=_ranged_rules, heavy=True)
 def _ranged_linear(
-    x: Tensor,
-    weight: Tensor,
-    starts: Tensor,
-    sizes: Tensor,
-    y: Tensor,
-    x_scale: Tensor | None = None,
+    y: Annotated[Tensor, "T[rows, n]", "written"],
+    x: Annotated[Tensor, "T|fp8[rows, k]"],
+    weight: Annotated[Tensor, "T[experts, n, k]", "pinned", "quantizable"],
+    starts: Annotated[Tensor, "index[experts]"],
+    sizes: Annotated[Tensor, "i32[experts, 3]"],
+    x_scale: Annotated[Tensor | None, "f32[rows, 1]"] = None,
 ) -> None:
     """`linear` of a range of rows for each expert. Its sizes are (rows, n, k) or (n, rows, k)."""
     counts = sizes[:, :2].sum(1) - y.shape[1]
@@ -64,20 +49,14 @@ def _fp4_rules(call: Inference) -> None:
         raise ArgumentError(f"scales: expected one for every 16 of {k}, in fours, got {columns}")
 
 
-@op(
-    types={
-        "codes": "u8[rows, pairs]",
-        "scales": "u8[scale_rows, columns]",  # The bytes of fp8.
-        **_RANGES,
-        "scale_starts": "index[experts]",
-        "x": "T[rows, 2*pairs]",
-    },
-    dynamic=("rows", "scale_rows"),
-    writes=("x",),
-    rules=_fp4_rules,
-)
+@op(dynamic=("rows", "scale_rows"), rules=_fp4_rules)
 def _widen_ranges(
-    codes: Tensor, scales: Tensor, starts: Tensor, sizes: Tensor, scale_starts: Tensor, x: Tensor
+    codes: Annotated[Tensor, "u8[rows, pairs]"],
+    scales: Annotated[Tensor, "u8[scale_rows, columns]"],  # The bytes of fp8.
+    starts: Annotated[Tensor, "index[experts]"],
+    sizes: Annotated[Tensor, "i32[experts, 3]"],
+    scale_starts: Annotated[Tensor, "index[experts]"],
+    x: Annotated[Tensor, "T[rows, 2*pairs]", "written"],
 ) -> None:
     """Each expert's rows of NVFP4 as floats, which is exact. The scales are swizzled."""
     tiles = scales[: len(scales) // 128 * 128].reshape(-1, 128 * scales.shape[1])

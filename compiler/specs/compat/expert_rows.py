@@ -1,36 +1,25 @@
 """The forms in which engines list each expert's rows. Row r is choice r % k of token r // k."""
 
+from typing import Annotated
+
 import torch
 from torch import Tensor
 
 from kernmill.compiler.specs.moe import MAX_EXPERTS, check_expert_count
 from kernmill.compiler.specs.routing import check_count, routing_rules, select_experts
-from kernmill.compiler.specs.spec import Inference, Scalar, op
-
-_SIZE = Scalar("i32", positive=True)
+from kernmill.compiler.specs.spec import Count, Inference, op
 
 
-@op(
-    types={
-        "logits": "T[tokens, experts]",
-        "weights": "f32[tokens, k]",
-        "ids": "index[tokens, k]",
-        "places": "i32[tokens, k]",
-        "bias": "float[experts]",
-    },
-    dynamic=("tokens",),
-    writes=("weights", "ids", "places"),
-    rules=routing_rules,
-)
+@op(dynamic=("tokens",), rules=routing_rules)
 def _route(
-    logits: Tensor,
-    weights: Tensor,
-    ids: Tensor,
-    places: Tensor,
+    logits: Annotated[Tensor, "T[tokens, experts]"],
+    weights: Annotated[Tensor, "f32[tokens, k]", "written"],
+    ids: Annotated[Tensor, "index[tokens, k]", "written"],
+    places: Annotated[Tensor, "i32[tokens, k]", "written"],
     *,
     scoring: str,
     renormalize: bool,
-    bias: Tensor | None = None,
+    bias: Annotated[Tensor | None, "float[experts]"] = None,
 ) -> None:
     """`select_experts` in place. `places` gets each choice's position in a [k, tokens] matrix.
 
@@ -46,26 +35,17 @@ def _route(
 
 
 @op(
-    types={
-        "ids": "index[tokens, k]",
-        "sorted_rows": "i32[room]",
-        "block_experts": "i32[blocks]",
-        "total": "i32[1]",
-        "expert_map": "index[all_experts]",
-    },
     dynamic=("tokens", "room", "blocks"),
-    scalars={"block_size": _SIZE},
-    writes=("sorted_rows", "block_experts", "total"),
     rules=lambda call: check_count("experts", call.args["experts"], MAX_EXPERTS),
 )
 def _align_blocks(
-    ids: Tensor,
+    ids: Annotated[Tensor, "index[tokens, k]"],
     experts: int,
-    block_size: int,
-    sorted_rows: Tensor,
-    block_experts: Tensor,
-    total: Tensor,
-    expert_map: Tensor | None = None,
+    block_size: Count,
+    sorted_rows: Annotated[Tensor, "i32[room]", "written"],
+    block_experts: Annotated[Tensor, "i32[blocks]", "written"],
+    total: Annotated[Tensor, "i32[1]", "written"],
+    expert_map: Annotated[Tensor | None, "index[all_experts]"] = None,
 ) -> None:
     """Lists the rows by expert, padded to whole blocks with the count of all rows."""
     local = ids.flatten().where(ids.flatten() < experts, -1)
@@ -85,31 +65,17 @@ def _problems_rules(call: Inference) -> None:
     call.equal(rows, call.sizes["rows"], "positions: expected size {}, as ids has, got {}")
 
 
-@op(
-    types={
-        "ids": "index[tokens, k]",
-        "first_sizes": "i32[experts, 3]",
-        "second_sizes": "i32[experts, 3]",
-        "offsets": "index[experts+1]",
-        "sources": "i32[rows]",
-        "positions": "i32[rows]",
-        "scale_offsets": "index[experts+1]",
-    },
-    dynamic=("tokens", "rows"),
-    scalars={"inner": _SIZE, "hidden": _SIZE},
-    writes=("offsets", "first_sizes", "second_sizes", "sources", "positions", "scale_offsets"),
-    rules=_problems_rules,
-)
+@op(dynamic=("tokens", "rows"), rules=_problems_rules)
 def _expert_problems(
-    ids: Tensor,
-    offsets: Tensor,
-    first_sizes: Tensor,
-    second_sizes: Tensor,
-    sources: Tensor,
-    positions: Tensor,
-    inner: int,
-    hidden: int,
-    scale_offsets: Tensor | None = None,
+    ids: Annotated[Tensor, "index[tokens, k]"],
+    offsets: Annotated[Tensor, "index[experts+1]", "written"],
+    first_sizes: Annotated[Tensor, "i32[experts, 3]", "written"],
+    second_sizes: Annotated[Tensor, "i32[experts, 3]", "written"],
+    sources: Annotated[Tensor, "i32[rows]", "written"],
+    positions: Annotated[Tensor, "i32[rows]", "written"],
+    inner: Count,
+    hidden: Count,
+    scale_offsets: Annotated[Tensor | None, "index[experts+1]", "written"] = None,
 ) -> None:
     """Sorts the rows by expert, and gives (m, n, k) of each expert's two products."""
     flat, experts = ids.flatten(), len(first_sizes)
@@ -125,19 +91,13 @@ def _expert_problems(
         scale_offsets[0], scale_offsets[1:] = 0, ((counts + 127) // 128 * 128).cumsum(0)
 
 
-@op(
-    types={
-        "sorted_rows": "i32[room]",
-        "block_experts": "i32[blocks]",
-        "total": "i32[1]",
-        "ids": "i32[rows]",
-    },
-    dynamic=("room", "blocks", "rows"),
-    scalars={"block_size": _SIZE},
-    writes=("ids",),
-)
+@op(dynamic=("room", "blocks", "rows"))
 def _ids_of_blocks(
-    sorted_rows: Tensor, block_experts: Tensor, total: Tensor, ids: Tensor, block_size: int
+    sorted_rows: Annotated[Tensor, "i32[room]"],
+    block_experts: Annotated[Tensor, "i32[blocks]"],
+    total: Annotated[Tensor, "i32[1]"],
+    ids: Annotated[Tensor, "i32[rows]", "written"],
+    block_size: Count,
 ) -> None:
     """Undoes `_align_blocks`. A row that is not listed gets -1."""
     rows = sorted_rows[: int(total)]

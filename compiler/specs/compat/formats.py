@@ -1,5 +1,7 @@
 """What engines' entry points for matrix products need besides `linear`."""
 
+from typing import Annotated
+
 import torch
 from torch import Tensor
 
@@ -35,27 +37,13 @@ def _scaled_rules(call: Inference) -> None:
         raise ArgumentError(f"x_zero: expected None, since {weight} has no sums of its rows")
 
 
-@op(
-    types={
-        "x": "i8|u8|fp8[rows, k]",
-        "x_scale": "f32[rows, groups, 1]",  # The last axis lets the others have any strides.
-        "weight": "T[n, k]",
-        "bias": "float[n]",
-        "x_zero": "i32[rows, 1]",
-    },
-    results={"out": "O[rows, n]"},
-    dynamic=("rows",),
-    pinned=("weight",),
-    quantizable=("weight",),
-    rules=_scaled_rules,
-    heavy=True,
-)
+@op(results={"out": "O[rows, n]"}, dynamic=("rows",), rules=_scaled_rules, heavy=True)
 def _scaled_linear(
-    x: Tensor,
-    x_scale: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    x_zero: Tensor | None = None,
+    x: Annotated[Tensor, "i8|u8|fp8[rows, k]"],
+    x_scale: Annotated[Tensor, "f32[rows, groups, 1]"],  # The last axis frees the others' strides.
+    weight: Annotated[Tensor, "T[n, k]", "pinned", "quantizable"],
+    bias: Annotated[Tensor | None, "float[n]"] = None,
+    x_zero: Annotated[Tensor | None, "i32[rows, 1]"] = None,
     *,
     out_dtype: str = "bf16",
 ) -> Tensor:
@@ -74,22 +62,14 @@ def _fp4_rules(call: Inference) -> None:
     call.equal(128 * columns, call.sizes["tile"], "x_scale: expected {} in a tile, got {}")
 
 
-@op(
-    types={
-        "x": "u8[rows, half]",
-        "x_scale": "u8[tiles, tile]",
-        "weight": "T[n, 2*half]",
-        "alpha": "f32[1]",
-    },
-    results={"out": "O[rows, n]"},
-    dynamic=("rows", "tiles"),
-    pinned=("weight",),
-    quantizable=("weight",),
-    rules=_fp4_rules,
-    heavy=True,
-)
+@op(results={"out": "O[rows, n]"}, dynamic=("rows", "tiles"), rules=_fp4_rules, heavy=True)
 def _fp4_linear(
-    x: Tensor, x_scale: Tensor, weight: Tensor, alpha: Tensor, *, out_dtype: str = "bf16"
+    x: Annotated[Tensor, "u8[rows, half]"],
+    x_scale: Annotated[Tensor, "u8[tiles, tile]"],
+    weight: Annotated[Tensor, "T[n, 2*half]", "pinned", "quantizable"],
+    alpha: Annotated[Tensor, "f32[1]"],
+    *,
+    out_dtype: str = "bf16",
 ) -> Tensor:
     """alpha * x @ weight.T, for NVFP4 activations with swizzled scales, in tiles of 128 rows."""
     steps, scales = fp4_values(x), unswizzled(x_scale.view(torch.float8_e4m3fn).float())
@@ -97,25 +77,12 @@ def _fp4_linear(
     return narrowed(alpha * (steps * scales) @ dense(weight).float().T, out_dtype)
 
 
-@op(
-    types={
-        "x": "T[rows, k]",
-        "x_scale": "f32[rows, 1]",
-        "weight": "T[n, k]",
-        "bias": "float[n]",
-    },
-    results={"out": "O[rows, n]"},
-    dynamic=("rows",),
-    pinned=("weight",),
-    quantizable=("weight",),
-    rules=check_out_dtype,
-    heavy=True,
-)
+@op(results={"out": "O[rows, n]"}, dynamic=("rows",), rules=check_out_dtype, heavy=True)
 def _row_scaled_linear(
-    x: Tensor,
-    x_scale: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
+    x: Annotated[Tensor, "T[rows, k]"],
+    x_scale: Annotated[Tensor, "f32[rows, 1]"],
+    weight: Annotated[Tensor, "T[n, k]", "pinned", "quantizable"],
+    bias: Annotated[Tensor | None, "float[n]"] = None,
     *,
     out_dtype: str = "bf16",
 ) -> Tensor:
@@ -124,12 +91,13 @@ def _row_scaled_linear(
     return narrowed(product if bias is None else product + bias, out_dtype)
 
 
-@op(
-    types={"x": "T[rows, k]", "weight": "T[1, k]", "values": "T[rows, n]", "bias": "float[1]"},
-    results={"out": "T[rows, n]"},
-    dynamic=("rows",),
-)
-def _sigmoid_gate(x: Tensor, weight: Tensor, values: Tensor, bias: Tensor | None = None) -> Tensor:
+@op(results={"out": "T[rows, n]"}, dynamic=("rows",))
+def _sigmoid_gate(
+    x: Annotated[Tensor, "T[rows, k]"],
+    weight: Annotated[Tensor, "T[1, k]"],
+    values: Annotated[Tensor, "T[rows, n]"],
+    bias: Annotated[Tensor | None, "float[1]"] = None,
+) -> Tensor:
     """`values` times the sigmoid of a linear layer that has one output."""
     logits = x.float() @ weight.float().T + (0 if bias is None else bias)
     return (logits.sigmoid() * values).to(x.dtype)
@@ -140,16 +108,12 @@ def _awq_rules(call: Inference) -> None:
         raise ArgumentError(f"scales: expected a count of groups that divides {k}, got {groups}")
 
 
-@op(
-    types={
-        "qweight": "i32[k, words]",
-        "qzeros": "i32[groups, words]",
-        "scales": "T[groups, 8*words]",
-    },
-    results={"out": "T[k, 8*words]"},
-    rules=_awq_rules,
-)
-def _dequantize_awq(qweight: Tensor, qzeros: Tensor, scales: Tensor) -> Tensor:
+@op(results={"out": "T[k, 8*words]"}, rules=_awq_rules)
+def _dequantize_awq(
+    qweight: Annotated[Tensor, "i32[k, words]"],
+    qzeros: Annotated[Tensor, "i32[groups, words]"],
+    scales: Annotated[Tensor, "T[groups, 8*words]"],
+) -> Tensor:
     """The transposed weight, from AWQ's tensors as they lie on disk."""
     column = torch.arange(8)
     shifts = column // 2 * 4 + column % 2 * 16
@@ -172,13 +136,10 @@ def _gguf_rules(call: Inference) -> None:
     call.sizes["k"] = gguf_columns(call)
 
 
-@op(
-    types={"data": "u8[rows, bytes]"},
-    results={"out": "O[rows, k]"},
-    dynamic=("rows",),
-    rules=_gguf_rules,
-)
-def _dequantize_gguf(data: Tensor, *, type: str, out_dtype: str = "f16") -> Tensor:
+@op(results={"out": "O[rows, k]"}, dynamic=("rows",), rules=_gguf_rules)
+def _dequantize_gguf(
+    data: Annotated[Tensor, "u8[rows, bytes]"], *, type: str, out_dtype: str = "f16"
+) -> Tensor:
     """Rows of a GGUF tensor, from its blocks as they lie on disk."""
     block = BLOCKS[type]
     out = torch.empty(len(data), data.shape[1] // block.size * block.values)

@@ -1,12 +1,14 @@
 """Engines' KV caches: writing them in each layout, and copying and converting their blocks."""
 
+from typing import Annotated
+
 import torch
 from torch import Tensor
 
 from kernmill.compiler.specs import kv_cache
 from kernmill.compiler.specs.indices import put
 from kernmill.compiler.specs.kv_cache import WRITING, WRITTEN, cache_rules, scale_of, stored
-from kernmill.compiler.specs.spec import Inference, Scalar, op
+from kernmill.compiler.specs.spec import Inference, Positive, op
 from kernmill.errors import ArgumentError
 from kernmill.runtime.dtypes import DTYPES, FP8_MAX
 
@@ -76,19 +78,13 @@ def _scaled_latent_rules(call: Inference) -> None:
         raise ArgumentError("latent: expected dtype f16 or bf16, got f32")
 
 
-@op(
-    types={
-        "latent": f"T[tokens, {_LATENT}]",
-        "rotary": f"T[tokens, {_ROTARY}]",
-        "cache": "u8[blocks, block_size, 656]",
-        "slots": "index[tokens]",
-    },
-    dynamic=("tokens", "blocks"),
-    writes=("cache",),
-    pinned=("cache",),
-    rules=_scaled_latent_rules,
-)
-def _write_scaled_latent(latent: Tensor, rotary: Tensor, cache: Tensor, slots: Tensor) -> None:
+@op(dynamic=("tokens", "blocks"), rules=_scaled_latent_rules)
+def _write_scaled_latent(
+    latent: Annotated[Tensor, f"T[tokens, {_LATENT}]"],
+    rotary: Annotated[Tensor, f"T[tokens, {_ROTARY}]"],
+    cache: Annotated[Tensor, "u8[blocks, block_size, 656]", "written", "pinned"],
+    slots: Annotated[Tensor, "index[tokens]"],
+) -> None:
     """DeepSeek's entries: the latent in fp8, an f32 scale for each 128, and `rotary` as it is."""
     runs = latent.float().unflatten(1, (-1, _SCALED_TOGETHER))
     scales = (runs.abs().amax(2, keepdim=True) / FP8_MAX).clamp(min=torch.finfo(runs.dtype).tiny)
@@ -104,16 +100,13 @@ def _conversion_rules(call: Inference) -> None:
         raise ArgumentError(f"expected bytes on exactly one side, got {source} and {destination}")
 
 
-@op(
-    types=dict.fromkeys(("source", "destination"), "float|u8[blocks, width]"),
-    dynamic=("blocks", "width"),
-    scalars={"scale": Scalar("f32", positive=True)},
-    writes=("destination",),
-    pinned=("source", "destination"),
-    rules=_conversion_rules,
-)
+@op(dynamic=("blocks", "width"), rules=_conversion_rules)
 def _convert_cache(
-    source: Tensor, destination: Tensor, *, scale: float = 1.0, e5m2: bool = False
+    source: Annotated[Tensor, "float|u8[blocks, width]", "pinned"],
+    destination: Annotated[Tensor, "float|u8[blocks, width]", "written", "pinned"],
+    *,
+    scale: Positive = 1.0,
+    e5m2: bool = False,
 ) -> None:
     """Divide by `scale` on the way to bytes of fp8, or multiply by it on the way back."""
     dtype = torch.float8_e5m2 if e5m2 else torch.float8_e4m3fn
@@ -123,17 +116,12 @@ def _convert_cache(
         destination.view(dtype).copy_(stored(source, dtype, scale))
 
 
-@op(
-    types={
-        "k_cache": "u8[blocks, key_bytes]",
-        "v_cache": "u8[blocks, value_bytes]",
-        "pairs": "index[copies, 2]",
-    },
-    dynamic=("blocks", "key_bytes", "value_bytes", "copies"),
-    writes=("k_cache", "v_cache"),
-    pinned=("k_cache", "v_cache"),
-)
-def _copy_blocks(k_cache: Tensor, v_cache: Tensor, pairs: Tensor) -> None:
+@op(dynamic=("blocks", "key_bytes", "value_bytes", "copies"))
+def _copy_blocks(
+    k_cache: Annotated[Tensor, "u8[blocks, key_bytes]", "written", "pinned"],
+    v_cache: Annotated[Tensor, "u8[blocks, value_bytes]", "written", "pinned"],
+    pairs: Annotated[Tensor, "index[copies, 2]"],
+) -> None:
     """Copy blocks (from, to), as if one after another. A pair with a -1 is padding."""
     for source, destination in pairs.tolist():
         for cache in (k_cache, v_cache) if min(source, destination) >= 0 else ():

@@ -1,7 +1,7 @@
 """The quantizers that write into tensors which engines lay out in their own ways."""
 
 import math
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor
@@ -9,7 +9,6 @@ from torch.nn import functional
 
 from kernmill.compiler.specs.compat.fp4 import unswizzled
 from kernmill.compiler.specs.quantizers import (
-    SOURCE,
     asymmetric,
     codes_of,
     group_count,
@@ -21,12 +20,10 @@ from kernmill.compiler.specs.quantizers import (
     symmetric,
     to_nvfp4,
 )
-from kernmill.compiler.specs.spec import Inference, Scalar, op
+from kernmill.compiler.specs.spec import Inference, Positive, op
 from kernmill.errors import ArgumentError
 from kernmill.runtime.dtypes import FP8_MAX
 from kernmill.templates.symbolic import div, most
-
-_REAL = Scalar("f32")
 
 
 def _columns(call: Inference, name: str, size: str, expected: Any) -> None:
@@ -44,21 +41,15 @@ def _static_rules(call: Inference) -> None:
     call.equal(rows, covered, "scale: expected equal blocks that cover {} rows, got {} in them")
 
 
-@op(
-    types=SOURCE | {"out": "fp8|i8[..., codes]", "scale": "f32[blocks, groups]", "zero": "i32[1]"},
-    dynamic=("blocks",),
-    scalars={"eps": _REAL},
-    writes=("out", "residual"),
-    rules=_static_rules,
-)
+@op(dynamic=("blocks",), rules=_static_rules)
 def _quantize_static(
-    x: Tensor,
-    out: Tensor,
-    scale: Tensor,
-    zero: Tensor | None = None,
+    x: Annotated[Tensor, "T[..., columns]"],
+    out: Annotated[Tensor, "fp8|i8[..., codes]", "written"],
+    scale: Annotated[Tensor, "f32[blocks, groups]"],
+    zero: Annotated[Tensor | None, "i32[1]"] = None,
     activation: str | None = None,
-    norm_weight: Tensor | None = None,
-    residual: Tensor | None = None,
+    norm_weight: Annotated[Tensor | None, "float[columns]"] = None,
+    residual: Annotated[Tensor | None, "T[..., columns]", "written"] = None,
     eps: float = 1e-6,
     stepwise: bool = False,
 ) -> None:
@@ -83,35 +74,22 @@ def _dynamic_rules(call: Inference) -> None:
         call.equal(call.args["x"].shape[0], counts.shape[0], "counts: expected {} experts, got {}")
 
 
-@op(
-    types=SOURCE
-    | {
-        "out": "fp8|i8|u8[..., codes]",
-        "scales": "f32|i32[..., groups, 1]",  # The last axis frees the stride of the one before.
-        "zeros": "i32[..., groups]",
-        "limit": "f32[1]",
-        "counts": "index[experts]",
-    },
-    dynamic=("experts",),
-    scalars={"top": Scalar("f32", positive=True), "min_scale": _REAL, "eps": _REAL},
-    writes=("out", "scales", "zeros", "residual"),
-    rules=_dynamic_rules,
-)
+@op(dynamic=("experts",), rules=_dynamic_rules)
 def _quantize_dynamic(
-    x: Tensor,
-    out: Tensor,
-    scales: Tensor,
-    zeros: Tensor | None = None,
+    x: Annotated[Tensor, "T[..., columns]"],
+    out: Annotated[Tensor, "fp8|i8|u8[..., codes]", "written"],
+    scales: Annotated[Tensor, "f32|i32[..., groups, 1]", "written"],  # So groups have any stride.
+    zeros: Annotated[Tensor | None, "i32[..., groups]", "written"] = None,
     group: int | None = None,
-    top: float = FP8_MAX,
+    top: Positive = FP8_MAX,
     min_scale: float = 0.0,
-    limit: Tensor | None = None,
+    limit: Annotated[Tensor | None, "f32[1]"] = None,
     power_of_two: bool = False,
     truncate: bool = False,
-    counts: Tensor | None = None,
+    counts: Annotated[Tensor | None, "index[experts]"] = None,
     activation: str | None = None,
-    norm_weight: Tensor | None = None,
-    residual: Tensor | None = None,
+    norm_weight: Annotated[Tensor | None, "float[columns]"] = None,
+    residual: Annotated[Tensor | None, "T[..., columns]", "written"] = None,
     eps: float = 1e-6,
     stepwise: bool = False,
 ) -> None:
@@ -137,11 +115,12 @@ def _quantize_dynamic(
     scales[rows] = found[rows][..., None]
 
 
-@op(
-    types={"x": "T[..., columns]", "out": "fp8|i8[..., columns]", "scale": "f32[1]"},
-    writes=("out", "scale"),
-)
-def _quantize_tensor(x: Tensor, out: Tensor, scale: Tensor) -> None:
+@op()
+def _quantize_tensor(
+    x: Annotated[Tensor, "T[..., columns]"],
+    out: Annotated[Tensor, "fp8|i8[..., columns]", "written"],
+    scale: Annotated[Tensor, "f32[1]", "written"],
+) -> None:
     """With the one scale that fits all of x."""
     if x.numel():
         scale.copy_(x.float().abs().max() / (FP8_MAX if out.dtype == torch.float8_e4m3fn else 127))
@@ -156,26 +135,14 @@ def _swizzled_rules(call: Inference) -> None:
         call.equal(1, call.sizes["experts"], "global_scale: expected {} element, got {}")
 
 
-@op(
-    types={
-        "x": "T[rows, columns]",
-        "out": "u8[rows, codes]",
-        "scales": "u8[bytes]",
-        "global_scale": "f32[experts]",
-        "starts": "i32[experts+1]",
-        "scale_starts": "i32[experts+1]",
-    },
-    dynamic=("rows", "bytes"),
-    writes=("out", "scales"),
-    rules=_swizzled_rules,
-)
+@op(dynamic=("rows", "bytes"), rules=_swizzled_rules)
 def _quantize_swizzled(
-    x: Tensor,
-    out: Tensor,
-    scales: Tensor,
-    global_scale: Tensor,
-    starts: Tensor | None = None,
-    scale_starts: Tensor | None = None,
+    x: Annotated[Tensor, "T[rows, columns]"],
+    out: Annotated[Tensor, "u8[rows, codes]", "written"],
+    scales: Annotated[Tensor, "u8[bytes]", "written"],
+    global_scale: Annotated[Tensor, "f32[experts]"],
+    starts: Annotated[Tensor | None, "i32[experts+1]"] = None,
+    scale_starts: Annotated[Tensor | None, "i32[experts+1]"] = None,
     activation: str | None = None,
     stepwise: bool = False,
 ) -> None:

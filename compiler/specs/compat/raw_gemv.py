@@ -1,5 +1,7 @@
 """Products of a few rows with weights that are read as the engines hold them."""
 
+from typing import Annotated
+
 import torch
 from torch import Tensor
 
@@ -31,28 +33,15 @@ def _bytes_rules(call: Inference) -> None:
         raise ArgumentError("x_zero: expected it together with sums, and not with blocks")
 
 
-@op(
-    types={
-        "x": "i8|fp8[rows, k]",
-        "x_scale": "f32[rows, x_groups, 1]",  # The last axis lets the others have any strides.
-        "weight": "i8|fp8[n, k]",
-        "scales": "float[row_blocks, groups, 1]",
-        "bias": "float[n]",
-        "x_zero": "i32[rows, 1]",
-        "sums": "i32[n]",
-    },
-    results={"out": "O[rows, n]"},
-    dynamic=("rows",),
-    rules=_bytes_rules,
-)
+@op(results={"out": "O[rows, n]"}, dynamic=("rows",), rules=_bytes_rules)
 def _byte_gemv(
-    x: Tensor,
-    x_scale: Tensor,
-    weight: Tensor,
-    scales: Tensor,
-    bias: Tensor | None = None,
-    x_zero: Tensor | None = None,
-    sums: Tensor | None = None,
+    x: Annotated[Tensor, "i8|fp8[rows, k]"],
+    x_scale: Annotated[Tensor, "f32[rows, x_groups, 1]"],  # The last axis frees the other strides.
+    weight: Annotated[Tensor, "i8|fp8[n, k]"],
+    scales: Annotated[Tensor, "float[row_blocks, groups, 1]"],
+    bias: Annotated[Tensor | None, "float[n]"] = None,
+    x_zero: Annotated[Tensor | None, "i32[rows, 1]"] = None,
+    sums: Annotated[Tensor | None, "i32[n]"] = None,
     *,
     out_dtype: str = "bf16",
 ) -> Tensor:
@@ -77,13 +66,14 @@ def _gguf_rules(call: Inference) -> None:
         call.sizes["choices"] = 1
 
 
-@op(
-    types={"x": "T[rows, k]", "data": "u8[experts, n, bytes]", "ids": "index[rows, choices]"},
-    results={"out": "T[rows, choices, n]"},
-    dynamic=("rows",),
-    rules=_gguf_rules,
-)
-def _gguf_gemv(x: Tensor, data: Tensor, ids: Tensor | None, *, type: str) -> Tensor:
+@op(results={"out": "T[rows, choices, n]"}, dynamic=("rows",), rules=_gguf_rules)
+def _gguf_gemv(
+    x: Annotated[Tensor, "T[rows, k]"],
+    data: Annotated[Tensor, "u8[experts, n, bytes]"],
+    ids: Annotated[Tensor | None, "index[rows, choices]"],
+    *,
+    type: str,
+) -> Tensor:
     """`grouped_linear` for a stack of GGUF matrices, or without `ids` for a stack of one."""
     if ids is None:
         ids = torch.zeros(len(x), 1)
@@ -103,24 +93,13 @@ def _int4_rules(call: Inference) -> None:
         )
 
 
-@op(
-    types={
-        "x": "T[rows, k]",
-        "codes": "i32[lines, columns]",
-        "zeros": "i32[groups, words]",
-        "scales": "float[groups, n]",
-        "bias": "float[n]",
-    },
-    results={"out": "T[rows, n]"},
-    dynamic=("rows",),
-    rules=_int4_rules,
-)
+@op(results={"out": "T[rows, n]"}, dynamic=("rows",), rules=_int4_rules)
 def _int4_gemv(
-    x: Tensor,
-    codes: Tensor,
-    zeros: Tensor | None,
-    scales: Tensor,
-    bias: Tensor | None = None,
+    x: Annotated[Tensor, "T[rows, k]"],
+    codes: Annotated[Tensor, "i32[lines, columns]"],
+    zeros: Annotated[Tensor | None, "i32[groups, words]"],
+    scales: Annotated[Tensor, "float[groups, n]"],
+    bias: Annotated[Tensor | None, "float[n]"] = None,
     *,
     source: str = "awq",
 ) -> Tensor:

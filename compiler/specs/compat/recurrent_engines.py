@@ -1,6 +1,7 @@
 """What engines need around the recurrent ops."""
 
 import itertools
+from typing import Annotated
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from kernmill.compiler.specs.recurrent import (
     scan_rules,
     selective_scan,
 )
-from kernmill.compiler.specs.spec import Inference, Scalar, op
+from kernmill.compiler.specs.spec import Inference, Positive, Scalar, op
 from kernmill.errors import ArgumentError
 
 _COLUMNS = ("initial_column", "first_column", "last_column")
@@ -111,28 +112,16 @@ def _scan_in_place(
                 states[target] = h[0]
 
 
-@op(
-    types={
-        "a": "T[tokens, heads]",
-        "b": "T[tokens, heads]",
-        "A_log": "float[heads]",
-        "dt_bias": "float[heads]",
-        "g": "f32[tokens, heads]",
-        "beta": "float[tokens, heads]",
-    },
-    dynamic=("tokens",),
-    scalars={"sharpness": Scalar("f32", positive=True), "threshold": Scalar("f32")},
-    writes=("g", "beta"),
-)
+@op(dynamic=("tokens",))
 def _delta_gates(
-    a: Tensor,
-    b: Tensor,
-    A_log: Tensor,
-    dt_bias: Tensor,
-    g: Tensor,
-    beta: Tensor,
+    a: Annotated[Tensor, "T[tokens, heads]"],
+    b: Annotated[Tensor, "T[tokens, heads]"],
+    A_log: Annotated[Tensor, "float[heads]"],
+    dt_bias: Annotated[Tensor, "float[heads]"],
+    g: Annotated[Tensor, "f32[tokens, heads]", "written"],
+    beta: Annotated[Tensor, "float[tokens, heads]", "written"],
     *,
-    sharpness: float = 1.0,
+    sharpness: Positive = 1.0,
     threshold: float = 20.0,
 ) -> None:
     """The delta rule's g = -exp(A_log) softplus(a + dt_bias) and beta = sigmoid(b)."""
@@ -150,7 +139,6 @@ def _split_rules(call: Inference) -> None:
 
 
 @op(
-    types={"qkvz": "T[tokens, key_heads, width]", "ba": "T[tokens, key_heads, 2*per_key]"},
     results={
         "qkv": "T[tokens, joined]",
         "z": "T[tokens, heads, value_size]",
@@ -161,7 +149,9 @@ def _split_rules(call: Inference) -> None:
     rules=_split_rules,
 )
 def _split_projections(
-    qkvz: Tensor, ba: Tensor, key_size: int
+    qkvz: Annotated[Tensor, "T[tokens, key_heads, width]"],
+    ba: Annotated[Tensor, "T[tokens, key_heads, 2*per_key]"],
+    key_size: int,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Regroups Qwen3-Next's projections, which come by key head, into all q, all k and so on."""
     values = qkvz.shape[2] // 2 - key_size

@@ -1,7 +1,7 @@
 """From the layouts in which engines hold quantized weights to ones that GEMM kernels read."""
 
 import math
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import torch
@@ -106,32 +106,20 @@ def _entries(kind: WeightType, part: str, source: str, data: Tensor, height: int
     return tiling.untile(fields.reshape(len(data), -1, layouts.PANEL * tiling.depth))
 
 
-@op(
-    types={
-        "data": "u8|i8|fp8|i32|float[experts, rows, columns]",
-        "packed": "i32[experts, panels, blocks, words]",
-        "order": "index[k]",
-        "factors": "float[n]",
-        "ids": "index[tokens, choices]",
-        "sizes": "i32[experts, 3]",
-    },
-    dynamic=("tokens",),
-    writes=("packed",),
-    rules=_rules,
-)
+@op(dynamic=("tokens",), rules=_rules)
 def _repack(
-    data: Tensor,
-    packed: Tensor,
+    data: Annotated[Tensor, "u8|i8|fp8|i32|float[experts, rows, columns]"],
+    packed: Annotated[Tensor, "i32[experts, panels, blocks, words]", "written"],
     weight: str,
     part: str,
     source: str,
     *,
     height: int = 1,
     offset: int = 0,
-    order: Tensor | None = None,
-    factors: Tensor | None = None,
-    ids: Tensor | None = None,
-    sizes: Tensor | None = None,
+    order: Annotated[Tensor | None, "index[k]"] = None,
+    factors: Annotated[Tensor | None, "float[n]"] = None,
+    ids: Annotated[Tensor | None, "index[tokens, choices]"] = None,
+    sizes: Annotated[Tensor | None, "i32[experts, 3]"] = None,
 ) -> None:
     """Fill the buffer of one part of a `Weight`, whose descriptor is `weight`.
 
@@ -189,21 +177,12 @@ def _by_index_rules(call: Inference) -> None:
     check_codes(call, call.args["bits"], "gptq", "wna16")
 
 
-@op(
-    types={
-        "codes": "i32[rows, columns]",
-        "zeros": "i32[groups, words]",
-        "scales": "float[groups, n]",
-        "g_idx": "index[k]",
-    },
-    results={"out": "O[n, k]"},
-    rules=_by_index_rules,
-)
+@op(results={"out": "O[n, k]"}, rules=_by_index_rules)
 def _dequantize_by_index(
-    codes: Tensor,
-    zeros: Tensor | None,
-    scales: Tensor,
-    g_idx: Tensor,
+    codes: Annotated[Tensor, "i32[rows, columns]"],
+    zeros: Annotated[Tensor | None, "i32[groups, words]"],
+    scales: Annotated[Tensor, "float[groups, n]"],
+    g_idx: Annotated[Tensor, "index[k]"],
     *,
     source: str,
     bits: int,

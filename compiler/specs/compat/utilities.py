@@ -1,5 +1,7 @@
 """Small ops that engines call around a model."""
 
+from typing import Annotated
+
 import torch
 from torch import Tensor
 
@@ -9,37 +11,30 @@ from kernmill.compiler.specs.spec import Inference, op
 from kernmill.errors import ArgumentError
 
 
-@op(
-    types={"x": "T[..., columns]", "order": "index[chosen]"},
-    results={"out": "T[..., chosen]"},
-)
-def _select_columns(x: Tensor, order: Tensor) -> Tensor:
+@op(results={"out": "T[..., chosen]"})
+def _select_columns(
+    x: Annotated[Tensor, "T[..., columns]"], order: Annotated[Tensor, "index[chosen]"]
+) -> Tensor:
     """x[..., order], with zeros for -1."""
     order = checked(order, x.shape[-1], "order", "a column of x")
     return torch.where(order >= 0, x[..., order], 0)
 
 
-@op(
-    types={"x": "u8[rows, bytes]", "order": "index[chosen]"},
-    results={"out": "u8[chosen, bytes]"},
-    dynamic=("rows", "chosen"),
-)
-def _select_rows(x: Tensor, order: Tensor) -> Tensor:
+@op(results={"out": "u8[chosen, bytes]"}, dynamic=("rows", "chosen"))
+def _select_rows(
+    x: Annotated[Tensor, "u8[rows, bytes]"], order: Annotated[Tensor, "index[chosen]"]
+) -> Tensor:
     """x[order], with zeros for -1."""
     return torch.cat((x, x.new_zeros(1, x.shape[1])))[checked(order, len(x), "order", "a row of x")]
 
 
-@op(
-    types={
-        "logits": "T[seqs, vocabulary]",
-        "in_prompt": "bool[seqs, vocabulary]",
-        "in_output": "bool[seqs, vocabulary]",
-        "penalties": "float[seqs]",
-    },
-    dynamic=("seqs",),
-    writes=("logits",),
-)
-def _penalize(logits: Tensor, in_prompt: Tensor, in_output: Tensor, penalties: Tensor) -> None:
+@op(dynamic=("seqs",))
+def _penalize(
+    logits: Annotated[Tensor, "T[seqs, vocabulary]", "written"],
+    in_prompt: Annotated[Tensor, "bool[seqs, vocabulary]"],
+    in_output: Annotated[Tensor, "bool[seqs, vocabulary]"],
+    penalties: Annotated[Tensor, "float[seqs]"],
+) -> None:
     """Where either mask is set, divide a positive logit by its row's penalty, or else multiply."""
     x, factors = logits.float(), torch.where(in_prompt | in_output, penalties.float()[:, None], 1)
     logits.copy_(torch.where(x > 0, x / factors, x * factors))
@@ -51,19 +46,13 @@ def _top_k_rules(call: Inference) -> None:
     call.equal(call.sizes["seqs"] * each, call.sizes["rows"], "logits: expected {} rows, got {}")
 
 
-@op(
-    types={
-        "logits": "T[rows, columns]",
-        "indices": "i32[rows, k]",
-        "ends": "index[seqs]",
-        "starts": "index[seqs]",
-    },
-    dynamic=("rows", "columns", "seqs"),
-    writes=("indices",),
-    rules=_top_k_rules,
-)
+@op(dynamic=("rows", "columns", "seqs"), rules=_top_k_rules)
 def _top_k_indices(
-    logits: Tensor, indices: Tensor, ends: Tensor, starts: Tensor | None = None, rows_each: int = 1
+    logits: Annotated[Tensor, "T[rows, columns]"],
+    indices: Annotated[Tensor, "i32[rows, k]", "written"],
+    ends: Annotated[Tensor, "index[seqs]"],
+    starts: Annotated[Tensor | None, "index[seqs]"] = None,
+    rows_each: int = 1,
 ) -> None:
     """The places of the k largest logits of each row's range, from its start, in rising order.
 
@@ -78,7 +67,9 @@ def _top_k_indices(
         indices[row, : len(best)] = best.sort().values
 
 
-@op(types={"x": "u8[count]", "link": LINK}, dynamic=("count",), writes=("x", "link"))
-def _broadcast(x: Tensor, link: Tensor) -> None:
+@op(dynamic=("count",))
+def _broadcast(
+    x: Annotated[Tensor, "u8[count]", "written"], link: Annotated[Tensor, LINK, "written"]
+) -> None:
     """Give every rank the first one's x."""
     torch.distributed.broadcast(x, 0)

@@ -43,7 +43,7 @@ def cutlass_moe_mm(
             raise ArgumentError(f"{name}: expected {due} values, got {list(scales.shape)}")
     weight = weight_of(*byte_encoding(b, b_scales, rank=3), sizes=problem_sizes)
     scales = per_row("a_scales", a_scales, a)
-    ops._ranged_linear(a, weight, expert_offsets[: len(b)], problem_sizes, out, scales)
+    ops._ranged_linear(out, a, weight, expert_offsets[: len(b)], problem_sizes, scales)
 
 
 def shuffle_rows(input: Tensor, dst2src_map: Tensor, output: Out) -> None:
@@ -73,7 +73,7 @@ def cutlass_fp4_group_mm(
     weight = weight_of(*fp4_encoding(b, b_blockscales, alphas), sizes=problem_sizes)
     x, ranges = output.new_empty(len(a), 2 * a.shape[-1]), (expert_offsets[: len(b)], problem_sizes)
     ops._widen_ranges(a, a_blockscale.view(torch.uint8), *ranges, sf_offsets[: len(b)], x)
-    ops._ranged_linear(x, weight, *ranges, output)
+    ops._ranged_linear(output, x, weight, *ranges)
 
 
 def _ggml_product(X: Tensor, W: Tensor, ids: Tensor, type: int, row: int) -> Tensor:
