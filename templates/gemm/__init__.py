@@ -6,7 +6,7 @@ from functools import partial
 from typing import Literal
 
 from kernmill.targets import Target
-from kernmill.templates.gemm import cpu, mma, plain, prologue, sm90
+from kernmill.templates.gemm import cpu, epilogue, mma, plain, prologue, sm90
 from kernmill.templates.gemm.config import NO_HOOK
 from kernmill.templates.gemm.mma import hip
 from kernmill.templates.gemm.problem import Backend, Problem
@@ -35,7 +35,8 @@ def kernels(
             reasons: list[str] = []
 
             def ask(problem: Problem, target: Target) -> Iterable[Launch]:
-                reasons.extend(why for n in (*needs, backend.unmet) for why in n(problem, target))
+                for need in (*needs, backend.unmet, backend.gating_unmet):
+                    reasons.extend(need(problem, target))
                 return ()
 
             list(launches(prologue.arranged(backend._replace(launches=ask)), call, target))
@@ -55,7 +56,10 @@ def kernels(
 
 def _linear(backend: Backend, call: Call, target: Target) -> Iterable[Launch]:
     problem = Problem(call["x"], call["weight"], call["bias"], call["out"], call["act_quant"])
-    return backend.launches(replace(problem, fused=call["hook"] or NO_HOOK), target)
+    hook = call["hook"] or NO_HOOK
+    if call["gate"]:
+        return backend.launches(replace(problem, gating=epilogue.gating(call, hook)), target)
+    return backend.launches(replace(problem, fused=hook), target)
 
 
 KERNELS = kernels("linear", _linear) + kernels("fused_linear", _linear)

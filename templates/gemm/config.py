@@ -1,9 +1,11 @@
 """The typed configs that the GEMM templates read. Each docstring names the template variable."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Self
 
 from kernmill.templates.operands import Real, View
+from kernmill.templates.rows.config import Stages
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,23 @@ NO_HOOK = Hook()
 
 
 @dataclass(frozen=True)
+class Gating:
+    """Joins the results of each gate and its up projection, which one weight holds, into one.
+
+    Both are first rounded to the result's dtype. The hook's `acc` starts as the gated activation,
+    or without one, as the gate, and it may also read `up`. Its operands have the result's columns.
+    """
+
+    stages: Stages  # Where the gates are, and perhaps an activation,
+    constants: Mapping[str, Real] = field(default_factory=dict, compare=False)  # with its numbers.
+    hook: Hook = NO_HOOK
+
+    @property
+    def args(self) -> dict[str, View | Real]:
+        return {**self.constants, **self.hook.args}
+
+
+@dataclass(frozen=True)
 class GemmConfig:
     """`gemm`: the problem, as the scheduler and the epilogue of every backend see it."""
 
@@ -56,6 +75,8 @@ class GemmConfig:
     k: int
     packed: bool  # The weight is quantized.
     hook: Hook
+    gating: Gating | None
+    halves: int  # See `Problem`.
     grouped: bool  # Each tile of rows has its own expert.
     fanout: int  # See `Groups`.
     gathered: bool  # The kernel's x is a copy, with its rows in the order of the tiles.
@@ -153,6 +174,7 @@ class GemvConfig:
     block_m: int
     panels: int  # Of 16 columns, for each warp.
     depth: int  # K blocks that a warp has on their way.
+    across: int  # Warps that have different columns. The rest share out K.
     narrow: bool = False  # The codes are so narrow that instructions, not memory, are the limit.
     prefetches: bool = False
 

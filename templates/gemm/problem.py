@@ -1,14 +1,14 @@
 """What all GEMMs share: the problem, and what a backend offers."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from kernmill.runtime.dtypes import DTYPES
 from kernmill.targets import Target
 from kernmill.templates.gemm import epilogue
-from kernmill.templates.gemm.config import NO_HOOK, GemmConfig, Hook, QuantizerConfig
+from kernmill.templates.gemm.config import NO_HOOK, Gating, GemmConfig, Hook, QuantizerConfig
 from kernmill.templates.kernel import Launch
 from kernmill.templates.operands import Packed, View
 from kernmill.templates.symbolic import Size, ceil_div, round_up
@@ -62,6 +62,7 @@ class Problem:
     x_scale: View | None = None
     x_zero: View | None = None
     fused: Hook = NO_HOOK  # What the epilogue does after the bias.
+    gating: Gating | None = None  # With it, `out` has half of the weight's N.
 
     @property
     def n(self) -> int:
@@ -70,6 +71,11 @@ class Problem:
     @property
     def k(self) -> int:
         return self.weight.shape[-1]
+
+    @property
+    def halves(self) -> int:
+        """2 if a tile takes its gates from one half of the weight, and the rest from the other."""
+        return 2 if self.gating and self.gating.stages.gate != "even" else 1
 
     @property
     def bits(self) -> int:
@@ -143,6 +149,8 @@ class Problem:
             self.k,
             packed=isinstance(self.weight, Packed),
             hook=scales + self.hook,
+            gating=self.gating,
+            halves=self.halves,
             grouped=groups is not None,
             fanout=self.fanout,
             gathered=gathered,
@@ -155,7 +163,8 @@ class Problem:
         rows: dict[str, Any] = {"m": self.out.rows, "height": height}
         if self.groups:
             rows = {"order": self.groups.order, "tiles": self.groups.tiles}
-        return {**weight, **rows, **self.hook.args, "out": self.out}
+        gating = self.gating.args if self.gating else {}
+        return {**weight, **rows, **self.hook.args, **gating, "out": self.out}
 
     def quantizer_args(self) -> dict[str, Any]:
         """For the `Args` of a kernel that includes prologue/quantizer.h.j2."""
@@ -170,3 +179,10 @@ class Backend(NamedTuple):
     unmet: Callable[[Problem, Target], Iterable[str]]
     # Whether it arranges x itself: see prologue/.
     arranges: Callable[[Problem, Target], bool] = lambda problem, target: False
+    has_gating: bool = False
+
+    def gating_unmet(self, problem: Problem, target: Target) -> Iterator[str]:
+        if problem.gating and not self.has_gating:
+            yield "has no gating in its epilogue"
+        elif problem.gating and problem.n % 32:
+            yield f"needs a multiple of 16 gates, not {problem.n // 2}"

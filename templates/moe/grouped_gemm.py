@@ -1,10 +1,12 @@
 """Grouped GEMMs, with a stack of weights, alone and as the experts' layer."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from kernmill.targets import Target
 from kernmill.templates import gemm
+from kernmill.templates.gemm import epilogue
 from kernmill.templates.gemm.problem import Backend, Groups, Problem, Stack
 from kernmill.templates.kernel import Call, Launch, bad_index
 from kernmill.templates.moe.combine import combine
@@ -105,8 +107,14 @@ def _fused_experts(backend: Backend, call: Call, target: Target) -> Iterator[Lau
         activated, call["w2"], call["w2_bias"], down, mode, groups._replace(first=False)
     )
     yield sort.launch
-    yield from backend.launches(first, target)
-    yield gated_activation(gate_up, activated, call["activation"], groups.order, gate=call["gate"])
+    gated = replace(first, out=activated, gating=epilogue.gating(call))
+    if any(backend.gating_unmet(gated, target)):
+        yield from backend.launches(first, target)
+        yield gated_activation(
+            gate_up, activated, call["activation"], groups.order, gate=call["gate"]
+        )
+    else:
+        yield from backend.launches(gated, target)
     yield from backend.launches(second, target)
     by_token = View(down.storage, (tokens, k, hidden), (k * hidden, hidden, 1))
     yield combine(by_token, call["out"], target, call["topk_weights"], sort.experts)

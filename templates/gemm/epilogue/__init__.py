@@ -2,8 +2,12 @@
 
 from dataclasses import replace
 
-from kernmill.templates.gemm.config import Hook, Operand
-from kernmill.templates.operands import View
+from kernmill.templates.gemm.config import NO_HOOK, Gating, Hook, Operand
+from kernmill.templates.kernel import Call
+from kernmill.templates.operands import Real, View
+from kernmill.templates.rows.config import Stages
+
+_CONSTANTS = {"alpha": 1.702, "limit": 7, "threshold": 0}  # Of activations, unless a call has them.
 
 
 def _by_column(name: str, view: View) -> Operand:
@@ -68,3 +72,10 @@ def activation_zero_point(zeros: View, scales: View, weight_sums: View) -> Hook:
 
 def bias(values: View) -> Hook:
     return Hook(("acc += column.bias;",), (_by_column("bias", values),))
+
+
+def gating(call: Call, hook: Hook = NO_HOOK) -> Gating:
+    """From the arguments that a call has in common with `gated_activation`."""
+    stages = Stages(call["activation"], call["gate"], stepwise=bool(call["stepwise"]))
+    constants = {name: call[name] or Real.of(usual) for name, usual in _CONSTANTS.items()}
+    return Gating(stages, constants, hook)

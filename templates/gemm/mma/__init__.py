@@ -44,7 +44,8 @@ def _ranges(grouped: bool) -> tuple[MRange, ...]:
 
 def _blocks_a_processor(bucket: Bucket, sms: int, panels: int) -> int:
     """At least, for a grouped GEMM: one token may meet as few as eight experts."""
-    return ceil_div(ceil_div(bucket.problem.n, 16 * panels) * min(bucket.experts, 8), sms)
+    columns = 16 * panels * bucket.problem.halves
+    return ceil_div(ceil_div(bucket.problem.n, columns) * min(bucket.experts, 8), sms)
 
 
 def _is_narrow(bucket: Bucket, shape: Gemv) -> bool:
@@ -86,13 +87,18 @@ def _gemv_rule(bucket: Bucket, target: Target, sms: int) -> Gemv:
     if gpu_operands.is_sparse(problem):
         rule = Gemv(panels, 8, 2)
     elif problem.bits == 16 or is_light:  # Loading x is a small part of the work.
-        rule = Gemv(1, 8, 2)
+        rule = Gemv(1, 8 * problem.halves, 2)
     else:
         sizes = [(16, 2)] * (problem.bits < 4) + [(16, 1), (8, 2), (8, 1), (4, 2), (4, 1)]
         shapes = (Gemv(panels, *size) for size in sizes + [(2, 2)] * (problem.bits < 8))
         fitting = (each for each in shapes if _room(bucket, each, target) >= per_processor(panels))
         rule = next(fitting, Gemv(panels, 4, 1))
-    return rule._replace(warps=policy.gemv_k_splits(rule.warps, problem.k, BLOCK_K * rule.depth))
+    splits = policy.gemv_k_splits(rule.warps // problem.halves, problem.k, BLOCK_K * rule.depth)
+    return rule._replace(warps=splits * problem.halves)
+
+
+def _across(problem: Problem, shape: Gemv) -> int:
+    return problem.halves
 
 
 def _gemv_smem(bucket: Bucket, shape: Gemv) -> int:
@@ -125,21 +131,21 @@ def _gemv(bucket: Bucket, operands: Operands, shape: Gemv, target: Target) -> La
     problem, blocks = bucket.problem, _blocks_a_processor(bucket, bucket.cards[0].sms, shape.panels)
     prefetches = problem.bits < 16 and not problem.groups and blocks * shape.warps <= 16
     prefetches &= "bulk_prefetch" in target.instructions and not fp4.applies(problem, target)
-    config = GemvConfig(
-        bucket.range.block_m, shape.panels, shape.depth, _is_narrow(bucket, shape), prefetches
-    )
+    sizes = bucket.range.block_m, shape.panels, shape.depth, _across(problem, shape)
+    config = GemvConfig(*sizes, _is_narrow(bucket, shape), prefetches)
     resident = max(1, min(blocks, _room(bucket, shape, target)))
     return gemv(bucket, operands, config, shape.warps, resident=resident, looks_ahead=prefetches)
 
 
 def gemv(
-    bucket: Bucket, operands: Operands, config: GemvConfig, warps: int, twins: int = 1, **entry: int
+    bucket: Bucket, operands: Operands, config: GemvConfig, warps: int, **entry: int
 ) -> Launch:
     """`entry` has the variables of the kernel's entry point."""
     problem = bucket.problem
     return Launch(
         "gemm/mma/gemv.cc.j2",
-        units=problem.tiles(config.block_m) * ceil_div(problem.n, 16 * config.panels * twins),
+        units=problem.tiles(config.block_m)
+        * ceil_div(problem.n, 16 * config.panels * config.across),
         args=operands.args(problem, config.block_m),
         writes=("out",),
         constants=operands.constants(config=config, **entry),
@@ -192,4 +198,6 @@ def _launches(problem: Problem, target: Target) -> Iterator[Launch]:
         yield gemm(bucket, operands, _GEMM, target)
 
 
-BACKEND = Backend(_launches, partial(gpu.block_m, _ranges(True)), _unmet, arranges=fp4.applies)
+BACKEND = Backend(
+    _launches, partial(gpu.block_m, _ranges(True)), _unmet, arranges=fp4.applies, has_gating=True
+)

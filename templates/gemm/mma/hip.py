@@ -25,18 +25,18 @@ def _ranges(grouped: bool) -> tuple[MRange, MRange]:
 
 def _gemv(bucket: Bucket, operands: Operands, target: Target) -> Launch:
     """Two panels share their loads of x, if that leaves enough blocks. Fewer get more waves."""
-    problem, twins = bucket.problem, target.warp // 32
-    blocks = ceil_div(problem.n, 16 * twins) * min(bucket.experts, 8)
+    problem, across = bucket.problem, max(target.warp // 32, bucket.problem.halves)
+    blocks = ceil_div(problem.n, 16 * across) * min(bucket.experts, 8)
     panels = 2 if problem.bits < 16 and blocks >= 4 * target.processors else 1
     depth = 1 if "wmma_whole_rows" in target.instructions else 2  # There x takes 32 registers.
     wanted = 8 if blocks < 4 * target.processors else 4
     waves = policy.gemv_k_splits(wanted, problem.k, depth * BLOCK_K)
-    rule = mma.Gemv(panels, waves * twins, depth)
-    others = itertools.product((1, 2), (2 * twins, 4 * twins, 8 * twins), (1, 2))
+    rule = mma.Gemv(panels, waves * across, depth)
+    others = itertools.product((1, 2), (2 * across, 4 * across, 8 * across), (1, 2))
     key = bucket.tuning_key("GEMV")
     shape = tuning.choose(key, rule, map(mma.Gemv._make, others), tokens=bucket.tokens)
-    config = GemvConfig(bucket.range.block_m, shape.panels, shape.depth)
-    return mma.gemv(bucket, operands, config, shape.warps, twins)
+    config = GemvConfig(bucket.range.block_m, shape.panels, shape.depth, across)
+    return mma.gemv(bucket, operands, config, shape.warps)
 
 
 def _launches(problem: Problem, target: Target) -> Iterator[Launch]:
@@ -51,4 +51,6 @@ def _launches(problem: Problem, target: Target) -> Iterator[Launch]:
         yield mma.gemm(bucket, operands, config, target)
 
 
-BACKEND = Backend(_launches, partial(gpu.block_m, _ranges(True)), gpu_operands.unmet)
+BACKEND = Backend(
+    _launches, partial(gpu.block_m, _ranges(True)), gpu_operands.unmet, has_gating=True
+)

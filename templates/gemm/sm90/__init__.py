@@ -129,7 +129,7 @@ def _launches(problem: Problem, target: Target) -> Iterator[Launch]:
         if (low, high) not in (rows[:2] for rows in few):
             tuning.pass_over(Bucket(problem, MRange(low, high)).tuning_key(kernel))
     taken = gpu_operands.mma_operands(problem, target)
-    model = Model(problem.n, problem.k, stack.experts if stack else 0, taken)
+    model = Model(problem.n, problem.k, stack.experts if stack else 0, taken, problem.halves)
     by_gemv = list(gpu.buckets(problem, few))
     by_tile = _by_tile(model, list(gpu.buckets(problem, more)), target)
     gathering = {tile: served for tile, served in by_tile.items() if _gathers(problem, tile)}
@@ -151,4 +151,4 @@ def _launches(problem: Problem, target: Target) -> Iterator[Launch]:
         yield _gemm(model, served, tile, operands, target)
 
 
-BACKEND = Backend(_launches, _block_m, _unmet)
+BACKEND = Backend(_launches, _block_m, _unmet, has_gating=True)

@@ -53,6 +53,7 @@ class Model(NamedTuple):
     k: int
     experts: int  # Or 0.
     mma: MmaOperands
+    halves: int
 
     @property
     def k_blocks(self) -> int:
@@ -120,6 +121,8 @@ def _suits(model: Model, rows: MRange, tile: Tile) -> bool:
     mma = model.mma
     multicasts = rows.block_m == 256 if model.experts else rows.low >= _MULTICAST_ROWS
     if tile.cluster != 1 + multicasts or tile.splits not in (1, model.best_splits(tile)):
+        return False
+    if mma.block_scaled and tile.columns < model.halves * tile.block_m:  # Two scales in one wgmma.
         return False
     if model.experts:  # Dense weights are bound by DRAM until the tiles are tall.
         return mma.bits > 0 or tile.bands == 1 or rows.high is None
