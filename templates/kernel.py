@@ -40,6 +40,12 @@ class Call:
             elif isinstance(value, Packed):
                 yield from value.buffers
 
+    def launch(self, template: str, units: Size, **fields: Any) -> "Launch":
+        """One on the call's own arguments. `args` adds to those, or with None leaves one out."""
+        return Launch(
+            template, units, {**self.args, **fields.pop("args", {})}, self.writes, **fields
+        )
+
 
 @dataclass(frozen=True)
 class Launch:
@@ -79,6 +85,11 @@ class Kernel:
 
     def is_for(self, target: Target) -> bool:
         return target.device in _DEVICES.get(self.device, (self.device,))
+
+
+def sole_kernels(name: str, *functions: Callable[[Call, Target], Iterable[Launch]]) -> list[Kernel]:
+    """For ops whose one kernel serves every call and device. Each function is named as its op."""
+    return [Kernel(function.__name__, name, "tuned", function) for function in functions]
 
 
 def team_for(width: int) -> int:

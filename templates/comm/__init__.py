@@ -44,11 +44,10 @@ def _launches(call: Call, target: Target) -> Iterator[Launch]:
     channels = most(1, least(wanted, geometry.channels))
     if target.device != "cpu":  # With an SM each, they all run at once.
         channels = least(channels, SMS)
-    yield Launch(
+    yield call.launch(
         f"comm/{call.op.lstrip('_')}.cc.j2",
-        units=channels,
-        args={**call.tensors(), "channels": channels},
-        writes=call.writes,
+        channels,
+        args={"channels": channels},
         constants={
             "geometry": geometry,
             "most_ranks": MOST_RANKS,

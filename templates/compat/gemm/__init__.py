@@ -10,7 +10,7 @@ from kernmill.templates import gemm
 from kernmill.templates.compat.gemm import gemv, repack
 from kernmill.templates.gemm.problem import Backend, Problem
 from kernmill.templates.gemm.prologue import as_floats
-from kernmill.templates.kernel import Call, Kernel, Launch, bad_index, team_for
+from kernmill.templates.kernel import Call, Kernel, Launch, bad_index, sole_kernels, team_for
 from kernmill.templates.operands import View, temporary
 from kernmill.templates.symbolic import ceil_div
 
@@ -91,10 +91,7 @@ KERNELS = (
     *gemm.kernels("_scaled_linear", _scaled_linear),
     *gemm.kernels("_fp4_linear", _fp4_linear),
     *gemm.kernels("_row_scaled_linear", _row_scaled_linear),
-    Kernel("_widen_ranges", "rows", "tuned", _widen_ranges),
-    Kernel("_sigmoid_gate", "rows", "tuned", _sigmoid_gate),
-    Kernel("_dequantize_awq", "rows", "tuned", _dequantize_awq),
-    Kernel("_dequantize_gguf", "rows", "tuned", _dequantize_gguf),
-    Kernel("_dequantize_by_index", "rows", "tuned", _dequantize_by_index),
+    *sole_kernels("rows", _widen_ranges, _sigmoid_gate),
+    *sole_kernels("rows", _dequantize_awq, _dequantize_gguf, _dequantize_by_index),
     Kernel("_repack", "panels", "tuned", repack.launches),
 )

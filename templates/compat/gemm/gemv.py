@@ -7,7 +7,7 @@ from typing import Any
 
 from kernmill.targets import Target
 from kernmill.templates.compat.gemm.repack import gguf_constants
-from kernmill.templates.kernel import Call, Kernel, Launch, bad_index
+from kernmill.templates.kernel import Call, Launch, bad_index, sole_kernels
 from kernmill.templates.symbolic import ceil_div
 
 _SCALE_BLOCK = 128
@@ -44,8 +44,4 @@ def _int4_gemv(call: Call, target: Target) -> Iterator[Launch]:
     yield _launch(call, 32, 256, source=call["source"], group=group, run=run)
 
 
-KERNELS = (
-    Kernel("_byte_gemv", "rows", "tuned", _byte_gemv),
-    Kernel("_gguf_gemv", "rows", "tuned", _gguf_gemv),
-    Kernel("_int4_gemv", "columns", "tuned", _int4_gemv),
-)
+KERNELS = sole_kernels("rows", _byte_gemv, _gguf_gemv) + sole_kernels("columns", _int4_gemv)

@@ -4,19 +4,17 @@ from collections.abc import Iterator
 
 from kernmill.runtime.dtypes import DTYPES
 from kernmill.targets import Target
-from kernmill.templates.kernel import Call, Kernel, Launch, bad_index, team_for
+from kernmill.templates.kernel import Call, Launch, bad_index, sole_kernels, team_for
 from kernmill.templates.symbolic import ceil_div
 
 _STAGED_BYTES = 64 << 10  # The longest row that a gather first copies to shared memory.
 
 
 def _select_rows(call: Call, target: Target) -> Iterator[Launch]:
-    width = call["x"].shape[1]
-    yield Launch(
+    rows, width = call["out"].shape
+    yield call.launch(
         "compat/indexing/select_rows.cc.j2",
-        units=call["out"].rows,
-        args={name: call[name] for name in ("x", "order", "out")},
-        writes=("out",),
+        rows,
         constants={"width": width},
         faults={"BAD_ROW": bad_index(call.op, "order", "-1 or a row of x")},
         work=max(width, 16),
@@ -27,21 +25,16 @@ def _select_rows(call: Call, target: Target) -> Iterator[Launch]:
 def _select_columns(call: Call, target: Target) -> Iterator[Launch]:
     columns, chosen = call["x"].shape[-1], call["out"].shape[-1]
     size = columns * DTYPES[call["x"].dtype].size
-    staged = target.device != "cpu" and size <= _STAGED_BYTES
-    yield Launch(
+    yield call.launch(
         "compat/indexing/select_columns.cc.j2",
-        units=call["x"].rows,
-        args={**call.args, "rows": call["x"].rows},
-        writes=("out",),
+        call["x"].rows,
+        args={"rows": call["x"].rows},
         constants={"columns": columns, "chosen": chosen},
         faults={"BAD_COLUMN": bad_index(call.op, "order", "-1 or a column of x")},
         work=chosen,
         team=team_for(ceil_div(chosen, 2)),
-        scratch=size if staged else 0,
+        scratch=0 if target.is_cpu or size > _STAGED_BYTES else size,
     )
 
 
-KERNELS = (
-    Kernel("_select_rows", "rows", "tuned", _select_rows),
-    Kernel("_select_columns", "rows", "tuned", _select_columns),
-)
+KERNELS = sole_kernels("rows", _select_rows, _select_columns)

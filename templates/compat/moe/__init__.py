@@ -17,11 +17,10 @@ _SORTERS = 64  # GPU blocks in a sort.
 def _stable_sort(template: str, call: Call, target: Target) -> Iterator[Launch]:
     experts = call["experts"] or call["first_sizes"].shape[0]
     own = experts if target.device == "cpu" else ceil_div(experts, _SORTERS)
-    yield Launch(
+    yield call.launch(
         template,
-        units=ceil_div(experts, own),
-        args={name: value for name, value in call.args.items() if name != "experts"},
-        writes=call.writes,
+        ceil_div(experts, own),
+        args={"experts": None},
         constants={
             "experts": experts,
             "k": call["ids"].shape[1],
@@ -40,7 +39,7 @@ def _stable_sort(template: str, call: Call, target: Target) -> Iterator[Launch]:
 
 def _ids_of_blocks(call: Call, target: Target) -> Iterator[Launch]:
     faults = {"BAD_ROW": bad_index(call.op, "sorted_rows", "rows in blocks that have experts")}
-    yield Launch("compat/moe/unalign.cc.j2", 1, call.args, call.writes, faults=faults, team=1024)
+    yield call.launch("compat/moe/unalign.cc.j2", 1, faults=faults, team=1024)
 
 
 def _ranged_linear(backend: Backend, call: Call, target: Target) -> Iterator[Launch]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from kernmill.targets import Target
-from kernmill.templates.kernel import Call, Kernel, Launch, bad_index
+from kernmill.templates.kernel import Call, Kernel, Launch, bad_index, sole_kernels
 from kernmill.templates.operands import temporary
 from kernmill.templates.quant.quantizers import dynamic, full_range, static, unmet
 from kernmill.templates.symbolic import least
@@ -39,9 +39,5 @@ def _quantize_swizzled(call: Call, target: Target) -> Iterator[Launch]:
     yield dynamic(call, target, "e2m1", more, faults)
 
 
-KERNELS = (
-    Kernel("_quantize_static", "rows", "tuned", _quantize_static),
-    Kernel("_quantize_dynamic", "rows", "tuned", _quantize_dynamic, unmet=unmet),
-    Kernel("_quantize_tensor", "rows", "tuned", _quantize_tensor),
-    Kernel("_quantize_swizzled", "rows", "tuned", _quantize_swizzled),
-)
+KERNELS = sole_kernels("rows", _quantize_static, _quantize_tensor, _quantize_swizzled)
+KERNELS += [Kernel("_quantize_dynamic", "rows", "tuned", _quantize_dynamic, unmet=unmet)]

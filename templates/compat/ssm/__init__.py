@@ -3,40 +3,21 @@
 from collections.abc import Iterator
 
 from kernmill.targets import Target
-from kernmill.templates.kernel import Call, Kernel, Launch, team_for
+from kernmill.templates.kernel import Call, Launch, sole_kernels, team_for
 
 
-def _gates(call: Call, target: Target) -> Iterator[Launch]:
+def _delta_gates(call: Call, target: Target) -> Iterator[Launch]:
     tokens, heads = call["a"].shape
-    yield Launch(
-        "compat/ssm/gates.cc.j2",
-        units=tokens,
-        args=call.args,
-        writes=call.writes,
-        constants={"heads": heads},
-        work=8 * heads,
-        team=team_for(heads),
-    )
+    template, team = "compat/ssm/gates.cc.j2", team_for(heads)
+    yield call.launch(template, tokens, constants={"heads": heads}, work=8 * heads, team=team)
 
 
-def _split(call: Call, target: Target) -> Iterator[Launch]:
+def _split_projections(call: Call, target: Target) -> Iterator[Launch]:
     (tokens, key_heads, width), (_, heads, value_size) = call["qkvz"].shape, call["z"].shape
-    yield Launch(
-        "compat/ssm/split.cc.j2",
-        units=tokens * key_heads,
-        args={name: value for name, value in call.args.items() if name != "key_size"},
-        writes=call.writes,
-        constants={
-            "key_heads": key_heads,
-            "per_key": heads // key_heads,
-            "key_size": call["key_size"],
-            "value_size": value_size,
-        },
-        work=width,
-    )
+    sizes = {"key_heads": key_heads, "per_key": heads // key_heads}
+    sizes |= {"key_size": call["key_size"], "value_size": value_size}
+    template, units = "compat/ssm/split.cc.j2", tokens * key_heads
+    yield call.launch(template, units, args={"key_size": None}, constants=sizes, work=width)
 
 
-KERNELS = (
-    Kernel("_delta_gates", "rows", "tuned", _gates),
-    Kernel("_split_projections", "rows", "tuned", _split),
-)
+KERNELS = sole_kernels("rows", _delta_gates, _split_projections)
