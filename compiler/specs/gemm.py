@@ -1,5 +1,7 @@
 """Matrix products."""
 
+from typing import Annotated
+
 from torch import Tensor
 
 from kernmill.compiler.specs.act_quant import rounded
@@ -36,16 +38,13 @@ def check_act_quant(call: Inference, *weights: str) -> None:
             )
 
 
-@op(
-    types={"x": "T[..., k]", "weight": "T[n, k]", "bias": "float[n]"},
-    results={"out": "T[..., n]"},
-    pinned=("weight",),
-    quantizable=("weight",),
-    rules=lambda call: check_act_quant(call, "weight"),
-    heavy=True,
-)
+@op(results={"out": "T[..., n]"}, rules=lambda call: check_act_quant(call, "weight"), heavy=True)
 def linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None = None, *, act_quant: str | None = None
+    x: Annotated[Tensor, "T[..., k]"],
+    weight: Annotated[Tensor, "T[n, k]", "pinned", "quantizable"],
+    bias: Annotated[Tensor | None, "float[n]"] = None,
+    *,
+    act_quant: str | None = None,
 ) -> Tensor:
     """x @ weight.T + bias, summed in f32, for a tensor or a quantized `Weight`.
 

@@ -1,5 +1,7 @@
 """Products with a stack of weights."""
 
+from typing import Annotated
+
 import torch
 from torch import Tensor
 
@@ -11,16 +13,17 @@ from kernmill.compiler.specs.spec import Inference, op
 
 
 @op(
-    types={"x": "T[batch, rows, k]", "weight": "T[batch, n, k]", "bias": "float[batch, n]"},
     results={"out": "T[batch, rows, n]"},
     dynamic=("rows",),
-    pinned=("weight",),
-    quantizable=("weight",),
     rules=lambda call: check_act_quant(call, "weight"),
     heavy=True,
 )
 def batched_linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None = None, *, act_quant: str | None = None
+    x: Annotated[Tensor, "T[batch, rows, k]"],
+    weight: Annotated[Tensor, "T[batch, n, k]", "pinned", "quantizable"],
+    bias: Annotated[Tensor | None, "float[batch, n]"] = None,
+    *,
+    act_quant: str | None = None,
 ) -> Tensor:
     """`linear` of x[b], weight[b] and bias[b], for each b."""
     left = rounded(x, weight, act_quant, torch.arange(x.shape[0])[:, None])
@@ -33,25 +36,12 @@ def _grouped_rules(call: Inference) -> None:
     check_act_quant(call, "weight")
 
 
-@op(
-    types={
-        "x": "T[tokens, k]",
-        "weight": "T[experts, n, k]",
-        "ids": "index[tokens, choices]",
-        "bias": "float[experts, n]",
-    },
-    results={"out": "T[tokens, choices, n]"},
-    dynamic=("tokens",),
-    pinned=("weight",),
-    quantizable=("weight",),
-    rules=_grouped_rules,
-    heavy=True,
-)
+@op(results={"out": "T[tokens, choices, n]"}, dynamic=("tokens",), rules=_grouped_rules, heavy=True)
 def grouped_linear(
-    x: Tensor,
-    weight: Tensor,
-    ids: Tensor,
-    bias: Tensor | None = None,
+    x: Annotated[Tensor, "T[tokens, k]"],
+    weight: Annotated[Tensor, "T[experts, n, k]", "pinned", "quantizable"],
+    ids: Annotated[Tensor, "index[tokens, choices]"],
+    bias: Annotated[Tensor | None, "float[experts, n]"] = None,
     *,
     act_quant: str | None = None,
 ) -> Tensor:

@@ -1,5 +1,7 @@
 """The experts' layer."""
 
+from typing import Annotated
+
 import torch
 from torch import Tensor
 
@@ -36,36 +38,24 @@ def _experts_rules(call: Inference) -> None:
 
 
 @op(
-    types={
-        "x": "T[tokens, hidden]",
-        "w13": "T[experts, 2*inner, hidden]",
-        "w2": "T[experts, hidden, inner]",
-        "topk_weights": "float[tokens, k]",
-        "topk_ids": "index[tokens, k]",
-        "w13_bias": "float[experts, 2*inner]",
-        "w2_bias": "float[experts, hidden]",
-        "expert_map": "index[all_experts]",
-    },
     results={"out": "T[tokens, hidden]"},
     dynamic=("tokens",),
-    pinned=("w13", "w2"),
-    quantizable=("w13", "w2"),
     out_may_be="x",
     rules=_experts_rules,
     heavy=True,
 )
 def fused_experts(
-    x: Tensor,
-    w13: Tensor,
-    w2: Tensor,
-    topk_weights: Tensor,
-    topk_ids: Tensor,
+    x: Annotated[Tensor, "T[tokens, hidden]"],
+    w13: Annotated[Tensor, "T[experts, 2*inner, hidden]", "pinned", "quantizable"],
+    w2: Annotated[Tensor, "T[experts, hidden, inner]", "pinned", "quantizable"],
+    topk_weights: Annotated[Tensor, "float[tokens, k]"],
+    topk_ids: Annotated[Tensor, "index[tokens, k]"],
     *,
     activation: str = "silu",
     act_quant: str | None = None,
-    w13_bias: Tensor | None = None,
-    w2_bias: Tensor | None = None,
-    expert_map: Tensor | None = None,
+    w13_bias: Annotated[Tensor | None, "float[experts, 2*inner]"] = None,
+    w2_bias: Annotated[Tensor | None, "float[experts, hidden]"] = None,
+    expert_map: Annotated[Tensor | None, "index[all_experts]"] = None,
     gate: str = "first",
 ) -> Tensor:
     """The weighted sum of each token's experts, each a gated MLP with w13 = [gate; up].
@@ -86,12 +76,11 @@ def fused_experts(
     return (second * topk_weights[..., None]).where(ids[..., None] >= 0, 0).sum(1).to(x.dtype)
 
 
-@op(
-    types={"x": "T[tokens, k, hidden]", "weights": "float[tokens, k]"},
-    results={"out": "T[tokens, hidden]"},
-    dynamic=("tokens",),
-)
-def sum_experts(x: Tensor, weights: Tensor | None = None) -> Tensor:
+@op(results={"out": "T[tokens, hidden]"}, dynamic=("tokens",))
+def sum_experts(
+    x: Annotated[Tensor, "T[tokens, k, hidden]"],
+    weights: Annotated[Tensor | None, "float[tokens, k]"] = None,
+) -> Tensor:
     """The sum of each token's k rows, each times its weight."""
     rows = x.float() if weights is None else x.float() * weights[..., None]
     return rows.sum(1).to(x.dtype)

@@ -3,12 +3,13 @@
 import math
 from collections.abc import Callable
 from functools import partial
+from typing import Annotated
 
 import torch
 from torch import Tensor
 
 from kernmill.compiler.specs.moe import check_expert_count
-from kernmill.compiler.specs.spec import Inference, Scalar, op
+from kernmill.compiler.specs.spec import Inference, op
 from kernmill.errors import ArgumentError
 
 _SCORINGS: dict[str | None, Callable[[Tensor], Tensor]] = {
@@ -43,18 +44,13 @@ def _best(keys: Tensor, count: int) -> Tensor:
     return ranked.argsort(dim=-1, descending=True, stable=True)[..., :count]
 
 
-@op(
-    types={"logits": "T[..., experts]", "bias": "float[experts]"},
-    results={"weights_out": "f32[..., k]", "ids_out": "i32[..., k]"},
-    scalars={"scale": Scalar("f32")},
-    rules=routing_rules,
-)
+@op(results={"weights_out": "f32[..., k]", "ids_out": "i32[..., k]"}, rules=routing_rules)
 def select_experts(
-    logits: Tensor,
+    logits: Annotated[Tensor, "T[..., experts]"],
     k: int,
     *,
     scoring: str | None = "softmax",
-    bias: Tensor | None = None,
+    bias: Annotated[Tensor | None, "float[experts]"] = None,
     groups: int = 1,
     top_groups: int = 1,
     group_k: int = 1,
@@ -80,12 +76,10 @@ def select_experts(
     return scale * (weights / total.where(total != 0, 1) if renormalize else weights), ids.int()
 
 
-@op(
-    types={"logits": "T[..., experts]"},
-    results={"weights": "f32[..., k]", "ids": "i32[..., k]"},
-    rules=routing_rules,
-)
-def topk_softmax(logits: Tensor, k: int, *, renormalize: bool = True) -> tuple[Tensor, Tensor]:
+@op(results={"weights": "f32[..., k]", "ids": "i32[..., k]"}, rules=routing_rules)
+def topk_softmax(
+    logits: Annotated[Tensor, "T[..., experts]"], k: int, *, renormalize: bool = True
+) -> tuple[Tensor, Tensor]:
     """The k largest probabilities of each row, in falling order, and their experts.
 
     The lower id wins a tie, and NaN ranks last. `renormalize` makes the k weights sum to one.
