@@ -2,7 +2,7 @@
 
 import math
 import sys
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any, Literal, NamedTuple
 
 from kernmill.errors import ArgumentError, _unknown
@@ -93,6 +93,7 @@ class WeightType:
     zero_bias: int = 0  # Added to the stored zero points, so that one may be 256.
     inputs: str | None = None
     reduce_range: bool = False  # Its int8 values are -64 to 63.
+    padded_k: int | None = None  # The stored columns, if a permutation has gaps that pad groups.
 
     def __post_init__(self) -> None:
         if not isinstance(self.format, str) or self.format not in FORMATS:
@@ -106,6 +107,12 @@ class WeightType:
         for name in ("symmetric", "sparse", "permuted", "reduce_range"):
             if not isinstance(value := getattr(self, name), bool):
                 raise ArgumentError(f"{name}: expected True or False, got {value!r}")
+        if self.padded_k is not None and not (
+            self.permuted and type(self.padded_k) is int and self.padded_k > self.shape[-1]
+        ):
+            raise ArgumentError(
+                f"padded_k: expected None, or more than K if permuted, got {self.padded_k!r}"
+            )
         self._check_options(fixed := self.spec)
         if fixed.group:
             found = {"group": fixed.group, "scale": fixed.scale, "symmetric": not fixed.mins}
@@ -164,17 +171,26 @@ class WeightType:
         return 1 << self.bits - 1 if self.element.is_integer and not self.spec.mins else 0
 
     @property
+    def stored_k(self) -> int:
+        return self.padded_k or self.shape[-1]
+
+    @property
+    def as_stored(self) -> "WeightType":
+        """What activations meet once they are permuted."""
+        return replace(self, shape=(*self.shape[:-1], self.stored_k), padded_k=None)
+
+    @property
     def group_size(self) -> int:
-        return min(self.group or self.shape[-1], self.shape[-1])
+        return min(self.group or self.stored_k, self.stored_k)
 
     @property
     def groups(self) -> int:
-        return -(-self.shape[-1] // self.group_size)
+        return -(-self.stored_k // self.group_size)
 
     @property
     def act_group(self) -> int:
         """The columns of a quantized activation that share a scale."""
-        k = self.shape[-1]
+        k = self.stored_k
         if self.ungrouped_inputs:
             return k
         return min(SUPER_GROUP, k) if self.spec.super_scales else self.group_size
@@ -198,17 +214,19 @@ class WeightType:
         def array(name: str, dtype: str, step: int) -> Part:
             return Part(name, dtype, 8 * DTYPES[dtype].size, step)
 
-        k, group, mins = self.shape[-1], self.group_size, self.spec.mins
+        k, group, mins = self.stored_k, self.group_size, self.spec.mins
+        scales = array("scales", self.scale, group)
+        scales = scales._replace(bits=4) if self.spec.paired else scales
         zero_bits = 4 if self.bits < 4 and group <= 16 else 8  # Where a byte would be much.
         candidates = (
             (True, Part("codes", "u8", self.low_bits, 2 if self.sparse else 1)),
-            (True, array("scales", self.scale, group)),
+            (True, scales),
             (not self.symmetric and not mins, Part("zeros", "u8", zero_bits, group)),
             (self.bits > self.low_bits, Part("high", "u8", self.bits - self.low_bits, 1)),
             (self.sparse, Part("positions", "u8", 4, 4, padding=0b0100)),
-            (mins, array("mins", "u8", group)),
+            (mins, scales._replace(name="mins")),
             (self.spec.super_scales, array("super_scales", "f16", SUPER_GROUP)),
-            (mins, array("super_mins", "f16", SUPER_GROUP)),
+            (mins and self.spec.super_scales, array("super_mins", "f16", SUPER_GROUP)),
             (self.spec.row_scales, array("row_scales", "f32", k)),  # A negative one divides.
             (self.asymmetric_inputs, array("row_sums", "f32", k)),
         )
@@ -216,7 +234,7 @@ class WeightType:
 
     def entries(self, part: Part) -> int:
         """In a row. A sparse weight's last four columns may be partly padding."""
-        k = self.shape[-1]
+        k = self.stored_k
         return -(-k // 4) * 2 if self.sparse and part.name == "codes" else -(-k // part.step)
 
     def field_bits(self, part: Part) -> int:
@@ -228,7 +246,7 @@ class WeightType:
         """The buffers after the parts, which are the same in every layout."""
         experts = math.prod(self.shape[:-2])
         candidates = (
-            (self.permuted, "permutation", TensorType("i32", (experts, self.shape[-1]))),
+            (self.permuted, "permutation", TensorType("i32", (experts, self.stored_k))),
             (self.static_inputs, "input_scale", TensorType("f32", (experts,))),
             (self.inputs == "static_asymmetric", "input_zero", TensorType("i32", (experts,))),
         )

@@ -17,6 +17,7 @@ from kernmill.runtime.drivers import devices
 from kernmill.runtime.dtypes import DTYPES, TensorType, WeightType
 from kernmill.runtime.weights import layouts
 from kernmill.runtime.weights.decoding import values_of
+from kernmill.runtime.weights.groups import Grouping, places_of
 from kernmill.runtime.workers import thread_map
 from kernmill.targets.host import usable_cores
 
@@ -100,25 +101,41 @@ class Weight:
         return restore, (self.descriptor, self.buffers)
 
     def __getitem__(self, index: Any) -> "Weight":
-        """A copy of some rows of a matrix, or of some experts: by a slice, a list or a tensor.
+        """A copy of some experts, rows or columns, each picked by a slice, a list or a tensor.
 
-        One number picks an expert as a matrix.
+        One number picks an expert as a matrix. Columns are a range, of whole blocks if the format
+        fixes its groups.
         """
-        wanted, is_stack = f"index: expected one for the first axis of {self}", len(self.shape) == 3
+        indices = index if isinstance(index, tuple) else (index,)
+        if len(indices) > len(self.shape):
+            raise ArgumentError(f"index: expected one for each axis of {self}, got {index!r}")
+        indices = (*indices, slice(None), slice(None), slice(None))
+        *stack, rows, columns = map(self._picks, range(len(self.shape)), indices)
+        experts = stack[0].reshape(-1) if stack else [0]
+        shape = *(stack[0].shape if stack else ()), len(rows), self.shape[-1]
+        kind, read = replace(self._type, shape=shape), self._rows()
+        extras = {name: array[experts] for name, array in self._extras().items()}
+
+        def source(expert: int, slab: slice) -> dict[str, Any]:
+            return read(experts[expert], rows[slab])
+
+        parts = kind, source, extras
+        if not np.array_equal(columns, np.arange(self.shape[-1])):
+            parts = _cut(*parts, columns)
+        return assemble(parts[0], self.layout, parts[1], self._family, self.device, parts[2])
+
+    def _picks(self, axis: int, index: Any) -> Any:
+        wanted = f"index: expected one for axis {axis} of {self}"
         try:
-            picks = np.arange(self.shape[0])[index.tolist() if hasattr(index, "tolist") else index]
+            picks = np.arange(self.shape[axis])[
+                index.tolist() if hasattr(index, "tolist") else index
+            ]
         except (IndexError, TypeError, ValueError) as why:
             raise ArgumentError(f"{wanted}: {why}") from None
-        if isinstance(index, tuple) or not picks.size or picks.ndim not in (1, 1 - is_stack):
+        may_vanish = axis < len(self.shape) - 2
+        if index is ... or not picks.size or picks.ndim not in (1, 1 - may_vanish):
             raise ArgumentError(f"{wanted}, which leaves a matrix or a stack, got {index!r}")
-        kind = replace(self._type, shape=(*picks.shape, *self.shape[1:]))
-        read, extras, picks = self._rows(), self._extras(), picks.reshape(-1)
-
-        def source(expert: int, rows: slice) -> dict[str, Any]:
-            return read(picks[expert], rows) if is_stack else read(0, picks[rows])
-
-        extras = {name: array[picks] if is_stack else array for name, array in extras.items()}
-        return assemble(kind, self.layout, source, self._family, self.device, extras)
+        return picks
 
     __iter__ = None  # Python would otherwise iterate with `__getitem__`.
 
@@ -144,8 +161,10 @@ class Weight:
         values, source, extras = np.empty(self.shape, np.float32), self._rows(), self._extras()
         matrices = values.reshape(-1, *self.shape[-2:])
         for expert, rows in _slabs(self._type):
-            columns = extras["permutation"][expert] if self._type.permuted else slice(None)
-            matrices[expert][rows, columns] = values_of(self._type, source(expert, rows))
+            stored = values_of(self._type, source(expert, rows))
+            if self._type.permuted:
+                stored = stored[:, places_of(extras["permutation"][expert], self.shape[-1])]
+            matrices[expert, rows] = stored
         return self._family.from_numpy(values, self.device)
 
     def _find_flaw(self) -> str | None:
@@ -186,6 +205,37 @@ class Weight:
             return {name: a[order * height + within] for name, a in found.items()}
 
         return source
+
+
+def _cut(
+    kind: WeightType, read: RowSource, extras: dict[str, Any], columns: Any
+) -> tuple[WeightType, RowSource, dict[str, Any]]:
+    """A range of columns. Where groups are the weight's own choice, they are made anew."""
+    k, start, count = kind.shape[-1], int(columns[0]), len(columns)
+    is_free = not kind.spec.group and not kind.sparse
+    block = 1 if is_free else max(part.step for part in kind.parts.values() if part.per != "row")
+    block = 4 if kind.sparse else block
+    if start % block or (np.diff(columns) != 1).any() or (kind.permuted and not is_free):
+        raise ArgumentError(f"index: expected a range of columns from a multiple of {block} on")
+    cut = replace(kind, shape=(*kind.shape[:-1], count), padded_k=None)
+    if is_free:
+        in_order = np.tile(np.arange(k), (math.prod(kind.shape[:-2]), 1))
+        places = places_of(extras.pop("permutation", in_order), k)[:, columns]
+        grouping = Grouping(places // kind.group_size)
+        cut = replace(cut, **grouping.fields)
+        extras |= {"permutation": grouping.permutation} if cut.permuted else {}
+
+    def source(expert: int, rows: slice) -> dict[str, Any]:
+        found = read(expert, rows)
+        found.pop("row_sums", None)
+        if is_free:
+            return grouping.arranged(expert, found | {"codes": found["codes"][:, places[expert]]})
+        parts = ((kind.parts[name], array) for name, array in found.items())
+        return {
+            p.name: a[:, start // p.step :][:, : cut.entries(cut.parts[p.name])] for p, a in parts
+        }
+
+    return cut, source, extras
 
 
 @lru_cache(maxsize=1024)

@@ -21,11 +21,14 @@ def rounded(x: Tensor, weight: Tensor, mode: str | None, experts: Tensor | None 
     experts = torch.tensor(0) if experts is None else experts.cpu()
     own = {n: torch.tensor(each)[experts].to(x.device) for n, each in weight._extras().items()}
     columns = torch.arange(x.shape[-1], device=x.device).expand(*experts.shape, -1)
-    x, order = torch.broadcast_tensors(x, own.pop("permutation", columns).long())
-    y = x.gather(-1, order).to(torch.float32)  # Groups follow the order of the weight's codes.
+    x = torch.nn.functional.pad(x.float(), (0, 1))  # For a permutation's gaps, which are -1.
+    order = own.pop("permutation", columns).long() % x.shape[-1]
+    rows = torch.broadcast_shapes(x.shape[:-1], order.shape[:-1])
+    x, order = x.expand(*rows, -1), order.expand(*rows, -1)
+    y = x.gather(-1, order)  # Groups follow the order of the weight's codes.
     static = {name: number[..., None] for name, number in own.items()}
     y = _to_bytes(y, mode, weight._type, **static) if mode in _TOP else _to_blocks(y, mode, static)
-    return y.scatter(-1, order, y).float()
+    return x.scatter(-1, order, y)[..., :-1]
 
 
 def _to_bytes(

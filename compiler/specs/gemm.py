@@ -36,6 +36,8 @@ def check_act_quant(call: Inference, *weights: str) -> None:
             raise UnsupportedError(
                 f"{name}: expected an {formats} Weight for act_quant={mode!r}, got {w}"
             )
+        if mode == "fp8" and w.asymmetric_inputs:
+            raise UnsupportedError(f"{name}: fp8 activations have no zero point, as {w} asks")
 
 
 @op(results={"out": "T[..., n]"}, rules=lambda call: check_act_quant(call, "weight"), heavy=True)

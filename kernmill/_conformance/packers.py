@@ -9,7 +9,8 @@ import torch
 from kernmill.runtime.weights.ggml import BLOCKS
 
 GGUF_TYPES = list(BLOCKS)
-_HALVES = {"Q3_K": [108], "Q4_K": [0, 2], "Q5_K": [0, 2], "Q6_K": [208], "MXFP4": []}
+_HALVES = {"Q2_K": [80, 82], "Q3_K": [108], "Q6_K": [208], "TQ1_0": [52], "TQ2_0": [64]}
+_HALVES |= {"MXFP4": [], "NVFP4": [], **{name: [0, 2] for name in ("Q4_1", "Q5_1", "Q4_K", "Q5_K")}}
 
 
 def words(fields: torch.Tensor, bits: int) -> torch.Tensor:
@@ -63,6 +64,10 @@ def ggml(name: str, *shape: int) -> tuple[torch.Tensor, torch.Tensor]:
         blocks[:, at : at + 2] = halves.half().view(torch.uint8)
     if name == "MXFP4":
         blocks[:, 0] = 118 + blocks[:, 0] % 4
+    if name == "NVFP4":
+        blocks[:, :4] &= 0x7F
+    if name == "IQ1_M":
+        blocks[:, 55] &= 0xBF  # The top bit of its scale's exponent.
     data = blocks.view(*shape[:-1], -1)
     return data, torch.from_numpy(gguf.quants.dequantize(data.numpy(), kind))
 

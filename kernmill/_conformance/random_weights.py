@@ -20,6 +20,8 @@ ENCODINGS: dict[str, dict[str, Any]] = {
     "int3": {"format": "int3", "group": 32, "symmetric": False, "scale": "f16"},
     "awq": {"format": "int4", "group": 128, "symmetric": False, "scale": "f16"},
     "act_order": {"format": "int4", "group": 32, "scale": "f16", "permuted": True},
+    "act_order_shard": {"format": "int4", "group": 16, "permuted": True, "padded_k": 784},
+    "w4a8": {"format": "int4", "group": 128, "inputs": "token"},
     "gptq8": {"format": "int8", "group": 64, "symmetric": False, "scale": "f16", "zero_bias": 1},
     "w8": {"format": "int8", "scale": "f32"},
     "block_fp8": {"format": "fp8", "group": 128, "scale": "f32"},
@@ -54,7 +56,9 @@ def random_weight(shape: Sequence[int], encoding: str, **changes: Any) -> Weight
         if part.name == "positions":
             return rng.choice(np.array([0x4, 0x8, 0xC, 0x9, 0xD, 0xE], np.uint8), count)
         if part.dtype in ("i8", "u8"):
-            return rng.integers(*((-32, 32) if part.dtype == "i8" else (0, 64)), count)
+            return rng.integers(*((-32, 32) if part.dtype == "i8" else (0, 64)), count) >> 2 * (
+                part.bits == 4
+            )
         if part.dtype == "fp8":
             return rng.uniform(0, 448, count).astype(ml_dtypes.float8_e4m3fn)
         if kind.spec.power_of_two:
@@ -62,12 +66,18 @@ def random_weight(shape: Sequence[int], encoding: str, **changes: Any) -> Weight
         scales = rng.uniform(0.5, 1.5, count) * size
         if part.name == "row_scales":
             return np.where(rng.random(count) < 0.5, scales / 256, -256 / scales)
-        factor = {"super_scales": 1 / 32, "super_mins": 2**kind.bits / 64}.get(part.name, 1)
-        return (scales * factor).astype(DTYPES[part.dtype].long_name)
+        factors = {
+            "super_scales": 1 / 32,
+            "super_mins": 2**kind.bits / 64,
+            "mins": 2**kind.bits / 2,
+        }
+        return (scales * factors.get(part.name, 1)).astype(DTYPES[part.dtype].long_name)
 
     made = {p.name: entries(p) for p in kind.parts.values() if p.name not in ("high", "row_sums")}
     extras = {
-        "permutation": [rng.permutation(k) for _ in range(experts)],
+        "permutation": [
+            rng.permutation(np.arange(k - kind.stored_k, k).clip(-1)) for _ in range(experts)
+        ],
         "input_scale": rng.uniform(4, 5, experts)
         / {"fp8": 448, "fp4": 2688}.get(element.dtype or "", 127),
         "input_zero": rng.integers(-9, 9, experts),

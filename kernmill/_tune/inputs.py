@@ -92,7 +92,7 @@ def _weight(packed: Packed, device: str) -> Weight:
         if part in ("codes", "high"):
             buffer.random_(256).bitwise_and_(mask)
         elif part == "permutation":
-            buffer[:] = torch.randperm(weight.shape[-1])
+            buffer[:] = torch.randperm(weight.stored_k) % weight.shape[-1]
         elif part == "positions":
             buffer.fill_(0x4D)  # Columns 1 and 3, then 0 and 1.
         else:

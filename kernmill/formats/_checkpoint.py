@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from kernmill.errors import ArgumentError, UnsupportedError
 
@@ -12,13 +12,26 @@ class Checkpoint(dict[str, Any]):
     """Tensors and `Weight`s by name.
 
     `config` is the folder's config.json, or a GGUF file's metadata. `act_quant` has, for each
-    weight whose activations the checkpoint quantizes, that option of `ops.linear`.
+    weight whose activations the checkpoint quantizes, that option of `ops.linear`. `unread` has,
+    for each tensor of a GGUF type that has no decoder, the error that asking for it raises.
     """
 
     def __init__(self, config: dict[str, Any]) -> None:
         super().__init__()
         self.config = config
         self.act_quant: dict[str, str] = {}
+        self.unread: dict[str, str] = {}
+
+    def __missing__(self, name: str) -> NoReturn:
+        if name in self.unread:
+            raise UnsupportedError(f"{name}: {self.unread[name]}")
+        raise KeyError(name)
+
+
+class Unread(NamedTuple):
+    """In place of a tensor that cannot be decoded."""
+
+    why: str
 
 
 class Item(NamedTuple):

@@ -107,7 +107,9 @@ def _scaled(form: str, weights: Settings, inputs: Settings | None, layer: Layer)
     strategy = weights.choice("strategy", "tensor", "channel", *finer)
     group = weights.get("group_size", int) if strategy == "group" else -1
     block = weights.get("block_structure", list) if strategy == "block" else None
-    tensors, options = _inputs(inputs, is_float, block[-1] if block else group)
+    types = ["float"] if is_float else ["int"]
+    types += ["float"] * (not is_sparse and weights.values.get("num_bits") in range(7))
+    tensors, options = _inputs(inputs, types, block[-1] if block else group)
     tensors.append("weight_scale")
     if not _is_symmetric(weights, must_be=is_float or is_sparse):
         tensors.append("weight_zero_point")
@@ -117,13 +119,14 @@ def _scaled(form: str, weights: Settings, inputs: Settings | None, layer: Layer)
         tensors += ["weight_g_idx"] * (order in _ACT_ORDER or layer.has("weight_g_idx"))
         bits = weights.choice("num_bits", 2, 3, 4, 5, 6, 8)
         return layer.recipe(from_compressed_tensors, *tensors, bits=bits, group=group, **options)
-    weights.choice("num_bits", *[8] if is_float else range(2, 9))
+    bits = weights.choice("num_bits", *[8] if is_float else range(2, 9))
     if is_sparse:
         return layer.recipe(_from_bitmask, *_SPARSE, *tensors, **options)
     if is_float:
         block = [1, group] if group > 0 else block
         return layer.recipe(from_fp8, "weight", *tensors, block=block, **options)
-    return layer.recipe(from_int8, "weight", *tensors, group=group, **options)
+    bits += bits == 7
+    return layer.recipe(from_int8, "weight", *tensors, bits=bits, group=group, **options)
 
 
 def _is_symmetric(side: Settings, must_be: bool) -> bool:
@@ -136,12 +139,12 @@ def _check_scale_dtype(inputs: Settings, *dtypes: str) -> None:
 
 
 def _inputs(
-    inputs: Settings | None, is_float: bool, group: int
+    inputs: Settings | None, types: list[str], group: int
 ) -> tuple[list[str], dict[str, Any]]:
     """The tensors and options for 8-bit activations."""
     if not inputs:
         return [], {}
-    inputs.choice("type", "float" if is_float else "int", default="int")
+    is_float = inputs.choice("type", *types, default="int") == "float"
     inputs.choice("num_bits", 8)
     symmetric = _is_symmetric(inputs, must_be=is_float)
     options: dict[str, Any] = {"act_quant": "fp8" if is_float else "int8"}

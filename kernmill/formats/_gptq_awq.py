@@ -1,4 +1,4 @@
-"""The configs of GPTQ and AWQ, as AutoGPTQ, AutoAWQ, GPTQModel and `transformers` write them."""
+"""The configs of GPTQ and AWQ, as AutoGPTQ, AutoAWQ, GPTQModel and AutoRound write them."""
 
 import re
 from collections.abc import Callable
@@ -14,6 +14,13 @@ from kernmill.formats._recipe import Layer, Patterns, Recipe, Recipes, Settings
 from kernmill.runtime.weight import Weight
 
 _EARLY_3_BIT_OFFSETS = (0x24924924, 0x92492492, 0x49249249)
+_AUTO_ROUND_PACKINGS = {
+    **dict.fromkeys(
+        ("auto_round:auto_gptq", "auto_round:gptq", "auto_round:gptq:exllamav2"), "gptq"
+    ),
+    **dict.fromkeys(("auto_round", "auto_round:exllamav2", "auto_round:gptqmodel"), "gptq_v2"),
+    **dict.fromkeys(("auto_round:auto_awq", "auto_round:awq"), "awq"),
+}
 
 
 def awq(config: Settings) -> Recipes:
@@ -49,6 +56,35 @@ def gptq(config: Settings) -> Recipes:
     return recipe
 
 
+def auto_round(config: Settings) -> Recipes:
+    """It writes GPTQ's tensors or AWQ's. `extra_config` has exceptions, by name or by pattern."""
+    exceptions = {
+        key: Settings(f"{config.name}.extra_config.{key}", values)
+        for key, values in config.get("extra_config", dict, {}).items()
+    }
+    for own in exceptions.values():
+        check_keys(own, KEYS["auto-round"])
+    is_name = re.compile(r"[\w.]+").fullmatch
+    patterns = Patterns((f".*?(?:{k})", own) for k, own in exceptions.items() if not is_name(k))
+    key = "packing_format" if "packing_format" in config.values else "backend"
+    packing = config.choice(key, *_AUTO_ROUND_PACKINGS, default="auto_round:auto_gptq")
+
+    def recipe(layer: Layer) -> Recipe:
+        settings = config.updated(exceptions.get(layer.name) or patterns.first_match(layer.name))
+        settings.choice("data_type", "int", "int_sym", "int_asym", None)
+        settings.choice("act_bits", 16, 32, None)
+        tensors, group = ["qweight", "qzeros", "scales"], _group(settings)
+        if (form := _AUTO_ROUND_PACKINGS[packing]) == "awq":
+            _bits(settings, 4)
+            return layer.recipe(from_awq, *tensors, group=group)
+        build = partial(_symmetric, from_gptq) if settings.get("sym", bool, False) else from_gptq
+        tensors += ["g_idx"] * layer.has("g_idx")
+        bits = _bits(settings, 2, 3, 4, 5, 6, 8)
+        return layer.recipe(build, *tensors, bits=bits, v2=form == "gptq_v2", group=group)
+
+    return recipe
+
+
 def _by_layer(config: Settings) -> Callable[[Layer], Settings]:
     """GPTQModel's `dynamic` has exceptions for some layers."""
     exceptions = []
@@ -60,8 +96,7 @@ def _by_layer(config: Settings) -> Callable[[Layer], Settings]:
     patterns = Patterns(exceptions)
 
     def settings_of(layer: Layer) -> Settings:
-        own = patterns.first_match(layer.name)
-        settings = Settings(config.name, config.values | own.values) if own else config
+        settings = config.updated(patterns.first_match(layer.name))
         settings.spelling("quant_method", "method")
         settings.choice("pack_dtype", "int32", None)
         settings.choice("is_marlin_format", False, default=False)

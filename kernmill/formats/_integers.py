@@ -1,6 +1,5 @@
 """Integers in groups, packed into 32-bit words."""
 
-import math
 import numbers
 from typing import Any
 
@@ -12,6 +11,7 @@ from kernmill.formats._scaled import input_scheme
 from kernmill.runtime.call import arrays
 from kernmill.runtime.dtypes import FLOATS, short_name
 from kernmill.runtime.weight import RowSource, Weight
+from kernmill.runtime.weights.groups import Grouping
 from kernmill.runtime.weights.layouts import split_bits
 
 _WORDS = ("i32",)
@@ -58,7 +58,7 @@ def from_gptq(
     `wrap`, as GPTQModel writes them, one of 0 has wrapped around. `group` is needed only if the
     last group is partial and there is no `g_idx`.
     """
-    _check_bits(bits, 2, 3, 4, 8)
+    _check_bits(bits, 2, 3, 4, 5, 6, 8)
     check_flags(v2=v2, wrap=wrap)
     raw = Raw("qweight", qweight, *_WORDS)
     if 32 * raw.rows % bits:
@@ -87,10 +87,10 @@ def from_gptq(
 def _unwrapped(words: Any, bits: int) -> Any:
     """GPTQModel takes 1 from all of a word's fields at once, so that a 0 borrows from the next.
 
-    Fields of 3 bits straddle words, and wrap one by one.
+    Fields that straddle words wrap one by one.
     """
-    if bits == 3:
-        return unpack(words, bits) + 1 & 7
+    if 32 % bits:
+        return unpack(words, bits) + 1 & (1 << bits) - 1
     return unpack(words + np.int32(ones(bits)), bits)
 
 
@@ -157,7 +157,7 @@ class _Groups:
         self, raw: Raw, names: tuple[str, str], k: int, count: int, g_idx: Any, group: int | None
     ) -> None:
         self.permutation: Any = None
-        self._picks: Any = None
+        self._grouping: Grouping | None = None
         if g_idx is None or 0 in shape_of(names[1], g_idx) or raw.device == "meta":
             self.fields: dict[str, Any] = {"group": group_of(names[0], k, count, group)}
             return
@@ -172,23 +172,13 @@ class _Groups:
             raise ArgumentError(
                 f"{names[1]}: expected at most {most} columns in a group, got {largest}"
             )
-        order = np.argsort(of_column, kind="stable")
-        ordered = np.take_along_axis(of_column, order, -1)
-        # Groups of unequal sizes are cut into equal ones, which repeat their scales.
-        size = math.gcd(*(np.nonzero(np.diff(ordered))[1] + 1).tolist())
-        self._picks = ordered[:, :: size or k]
-        self.permutation = order if (order != np.arange(k)).any() else None
-        self.fields = {"group": size or None, "permuted": self.permutation is not None}
+        self._grouping = Grouping(of_column)
+        self.fields, self.permutation = self._grouping.fields, self._grouping.permutation
 
     def in_order(self, source: RowSource) -> RowSource:
-        def ordered(expert: int, rows: slice) -> dict[str, Any]:
-            found = source(expert, rows)
-            codes = found.pop("codes")
-            if self.permutation is not None:
-                codes = codes[:, self.permutation[expert]]
-            return {name: a[:, self._picks[expert]] for name, a in found.items()} | {"codes": codes}
-
-        return source if self._picks is None else ordered
+        if (grouping := self._grouping) is None:
+            return source
+        return lambda expert, rows: grouping.arranged(expert, source(expert, rows))
 
 
 def unpack(words: Any, bits: int) -> Any:

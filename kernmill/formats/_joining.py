@@ -10,10 +10,11 @@ import numpy as np
 from kernmill.errors import ArgumentError
 from kernmill.runtime.dtypes import WeightType
 from kernmill.runtime.weight import RowSource, Weight, assemble
+from kernmill.runtime.weights import layouts
 
 
 def stack(weights: Sequence[Weight]) -> Weight:
-    """Matrices [N, K] of one encoding as experts [E, N, K]."""
+    """Matrices [N, K] as experts [E, N, K]."""
     kind = _common_type(weights, lambda shape: shape)
     if len(kind.shape) != 2:
         raise ArgumentError(f"weights: expected matrices [N, K], got {kind}")
@@ -24,7 +25,7 @@ def stack(weights: Sequence[Weight]) -> Weight:
 
 
 def cat(weights: Sequence[Weight]) -> Weight:
-    """Weights of one encoding, joined along N, as for a fused projection.
+    """Weights joined along N, as for a fused projection.
 
     They then share their input, so a static scale for it becomes one that covers all their ranges.
     """
@@ -46,31 +47,51 @@ def cat(weights: Sequence[Weight]) -> Weight:
 
 
 def _common_type(weights: Sequence[Weight], outline: Callable[..., Any]) -> WeightType:
-    """Zero points and permutations that only some have are given to all."""
+    """One that holds them all: the widest codes and scales, the finest groups, and any extras."""
     if not isinstance(weights, Sequence) or {type(weight) for weight in weights} != {Weight}:
         raise ArgumentError(f"weights: expected a list of one or more Weights, got {weights!r}")
     types = [weight._type for weight in weights]
-    bare: dict[str, Any] = {"symmetric": True, "zero_bias": 0, "permuted": False}
-    first, *others = (replace(kind, shape=outline(kind.shape), **bare) for kind in types)
-    biases = {kind.zero_bias for kind in types if not kind.symmetric}
-    for weight, other in zip(weights[1:], others, strict=True):
-        if other != first or weight.device != weights[0].device or len(biases) > 1:
+    widest = max(types, key=lambda kind: kind.bits)
+    biases = {kind.zero_bias for kind in types if not kind.symmetric and kind.bits == 8}
+
+    def traits(kind: WeightType) -> tuple[Any, ...]:
+        spec = replace(kind.spec, element=widest.element) if kind.element.is_integer else kind.spec
+        return spec, kind.element.is_integer, outline(kind.shape), kind.sparse, kind.inputs
+
+    for weight in weights:
+        is_alike = traits(weight._type) == traits(types[0]) and weight.device == weights[0].device
+        if not is_alike or len(biases) > 1:
             raise ArgumentError(f"weights: expected ones like {weights[0]}, got {weight}")
-    permuted = any(kind.permuted for kind in types)
-    return replace(first, symmetric=not biases, zero_bias=sum(biases), permuted=permuted)
+    return replace(
+        widest,
+        group=math.gcd(*(kind.group or 0 for kind in types)) or None,
+        symmetric=all(kind.symmetric for kind in types),
+        scale=widest.scale if len({kind.scale for kind in types}) == 1 else "f32",
+        permuted=any(kind.permuted for kind in types),
+        zero_bias=sum(biases),
+        reduce_range=all(kind.reduce_range for kind in types),
+        padded_k=max(kind.padded_k or 0 for kind in types) or None,
+    )
 
 
 def _read_as(kind: WeightType, weight: Weight) -> tuple[RowSource, dict[str, Any]]:
-    read, extras = weight._rows(), weight._extras()
+    own, read, extras = weight._type, weight._rows(), weight._extras()
+    gaps = (0, 0), (0, kind.stored_k - own.stored_k)
     if kind.permuted and weight.device != "meta":
-        experts = math.prod(kind.shape[:-2])
-        extras.setdefault("permutation", np.tile(np.arange(kind.shape[-1]), (experts, 1)))
+        in_order = np.tile(np.arange(own.stored_k), (math.prod(own.shape[:-2]), 1))
+        extras["permutation"] = np.pad(
+            extras.get("permutation", in_order), gaps, constant_values=-1
+        )
+    groups = (np.arange(kind.groups) * kind.group_size // own.group_size).clip(0, own.groups - 1)
+    shift = kind.zero - own.zero
 
     def source(expert: int, rows: slice) -> dict[str, Any]:
         found = read(expert, rows)
-        if "zeros" in kind.parts and "zeros" not in found:
-            found["zeros"] = np.full(found["scales"].shape, kind.zero - kind.zero_bias, np.uint8)
-        return found
+        if "zeros" in kind.parts:
+            zeros = found.get("zeros", np.full(found["scales"].shape, own.zero)).astype(np.int16)
+            found["zeros"] = zeros[:, groups] + (own.zero_bias + shift - kind.zero_bias)
+        scales = found["scales"][:, groups].astype(layouts.entry_dtype(kind.parts["scales"]))
+        return found | {"codes": np.pad(found["codes"] + shift, gaps), "scales": scales}
 
     return source, extras
 

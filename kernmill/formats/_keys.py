@@ -12,6 +12,7 @@ _ROTATION = "activations that are rotated are not supported"
 _REFUSED = {
     "rotation": _ROTATION,
     "rotation_config": _ROTATION,
+    "rotation_configs": _ROTATION,
     "transform_config": "transforms are not supported",
     "adapter": "a low-rank correction of the weights is not supported",
     "pre_quant_scale": "activations that are smoothed are not supported",
@@ -59,6 +60,15 @@ _FLOATS = f"""
 _OWN = {
     "awq": _INTEGERS,
     "gptq": _INTEGERS,
+    "auto-round": f"""
+        backend bits extra_config group_size packing_format super_bits super_group_size
+        supported_types sym {_AUTO_ROUND}
+    """,
+    "bitsandbytes": """
+        _load_in_4bit _load_in_8bit bnb_4bit_compute_dtype bnb_4bit_quant_storage
+        bnb_4bit_quant_type bnb_4bit_use_double_quant llm_int8_enable_fp32_cpu_offload
+        llm_int8_has_fp16_weight llm_int8_skip_modules llm_int8_threshold load_in_4bit load_in_8bit
+    """,
     "compressed-tensors": """
         config_groups format global_compression_ratio quantization_status sparsity_config version
     """,
@@ -66,6 +76,10 @@ _OWN = {
     "modelopt": "activation_scheme config_groups group_size quant_algo quantized_layers",
     "mxfp4": "",
     "mxfp8": _FLOATS,
+    "quark": """
+        algo_config exclude export global_quant_config kv_cache_post_rope kv_cache_quant_config
+        layer_quant_config layer_type_quant_config quant_mode softmax_quant_spec version
+    """,
 }
 KEYS = {method: frozenset(f"quant_method {_COMMON} {own}".split()) for method, own in _OWN.items()}
 

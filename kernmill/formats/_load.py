@@ -1,11 +1,12 @@
 """Reads a checkpoint from its files."""
 
 import os
+import warnings
 from collections.abc import Collection
 from pathlib import Path
 
 from kernmill.errors import ArgumentError, UnsupportedError
-from kernmill.formats._checkpoint import Checkpoint, blaming
+from kernmill.formats._checkpoint import Checkpoint, Unread, blaming
 from kernmill.runtime.drivers import devices
 
 
@@ -43,6 +44,10 @@ def load(
             with tqdm(None, path.name, total, unit="B", unit_scale=True, disable=hidden) as bar:
                 for item in items:
                     value, act_quant = item.read()
+                    if isinstance(value, Unread):
+                        warnings.warn(f"{item.name} is left out: {value.why}", stacklevel=2)
+                        checkpoint.unread[item.name] = value.why
+                        continue
                     checkpoint[item.name] = value.to(place) if place else value
                     del value  # Or its copy on the host would stay while the next is read.
                     if act_quant:

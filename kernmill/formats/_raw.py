@@ -12,6 +12,7 @@ from kernmill.runtime.call import arrays
 from kernmill.runtime.dtypes import DTYPES, FLOATS, WeightType, viewed
 from kernmill.runtime.weight import RowSource, Weight, assemble
 from kernmill.runtime.weights import layouts
+from kernmill.runtime.weights.decoding import powers_of_two
 
 _BYTES = ("float8_e8m0fnu", "float4_e2m1fn_x2")  # Taken as the u8 that files hold them in.
 
@@ -38,6 +39,8 @@ class Raw:
         if isinstance(tensor, numbers.Real):
             tensor = _number(name, tensor, dtypes)
         family, facts = arrays.describe(name, tensor)
+        if facts.dtype == "float8_e8m0fnu" and "bf16" in dtypes:
+            return powers_of_two(self.host(name, tensor, ("u8",)))
         if facts.dtype in _BYTES:
             return self.host(name, viewed(tensor, "u8"), dtypes)
         if facts.dtype not in dtypes:

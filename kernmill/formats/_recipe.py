@@ -1,12 +1,11 @@
 """What a quantization config says, and how that makes a layer's tensors a `Weight`."""
 
 import re
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from kernmill.errors import ArgumentError, UnsupportedError
-from kernmill.runtime.weight import Weight
 
 _REQUIRED: Any = object()
 _LITERAL = re.compile(r"\^?((?:\w|\\\.)+)\$")  # A regular expression that matches one name.
@@ -45,6 +44,10 @@ class Settings:
             listed = " and ".join(f"{key} = {self.values[key]!r}" for key in given)
             raise ArgumentError(f"{self.name}: expected one value, got {listed}")
         return (given or synonyms)[0]
+
+    def updated(self, own: "Settings | None") -> "Settings":
+        """With a layer's own values."""
+        return Settings(self.name, self.values | own.values) if own else self
 
     def without(self, keys: Collection[str]) -> "Settings":
         """In its tables too."""
@@ -85,28 +88,52 @@ class Patterns:
 
 
 class Recipe(NamedTuple):
-    build: Callable[..., Weight]
+    build: Callable[..., Any]  # Gives a Weight, or a tensor if no encoding holds it.
     tensors: dict[str, str]  # Its arguments, and their names in the checkpoint.
     act_quant: str | None = None
 
 
+class Listed(Protocol):
+    """What a file's header says of a tensor."""
+
+    @property
+    def dtype(self) -> str: ...
+    @property
+    def shape(self) -> list[int]: ...
+
+
 class Layer(NamedTuple):
+    """A module, or a stack of experts: a parameter whose name its scales extend."""
+
     name: str
-    stored: Collection[str]  # The names of the checkpoint's tensors.
+    stored: Mapping[str, Listed]  # All of the checkpoint's tensors.
+    is_stack: bool = False
+
+    def path(self, tensor: str) -> str:
+        """The checkpoint's name for one of its tensors."""
+        if not self.is_stack:
+            return f"{self.name}.{tensor}"
+        if tensor == "weight":
+            return self.name
+        short = f"{self.name}_{tensor.removeprefix('weight_')}"
+        return short if short in self.stored else f"{self.name}_{tensor}"
 
     def has(self, tensor: str) -> bool:
-        return f"{self.name}.{tensor}" in self.stored
+        return self.path(tensor) in self.stored
+
+    def dtype(self, tensor: str) -> str | None:
+        return self.stored[self.path(tensor)].dtype if self.has(tensor) else None
 
     def recipe(
         self,
-        build: Callable[..., Weight],
+        build: Callable[..., Any],
         *tensors: str,
         act_quant: str | None = None,
         **options: Any,
     ) -> Recipe:
         """A tensor is named as its argument is, or else is given as "argument=name"."""
         pairs = (tensor.split("=") for tensor in tensors)
-        names = {pair[0]: f"{self.name}.{pair[-1]}" for pair in pairs}
+        names = {pair[0]: self.path(pair[-1]) for pair in pairs}
         return Recipe(partial(build, **options), names, act_quant)
 
 

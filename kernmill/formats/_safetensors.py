@@ -14,7 +14,6 @@ from kernmill.formats import _folder
 from kernmill.formats._checkpoint import Item, blaming, check_end, read_bytes
 from kernmill.formats._methods import quantized_layers
 from kernmill.formats._recipe import Recipe
-from kernmill.runtime.weight import Weight
 
 _NEVER_ALONE = (
     *("qweight", "qzeros", "g_idx", "weight_packed", "weight_scale", "weight_scale_inv"),
@@ -59,7 +58,10 @@ def contents(path: Path, ignore_keys: Collection[str]) -> tuple[dict[str, Any], 
     stored = _listing(_folder.shards(path, config) if path.is_dir() else _folder.Shards([path], {}))
     has_codes = any(each.dtype not in _DENSE for each in stored.values())
     items, settings = [], _folder.quantization_config(folder, config, has_codes)
-    for name, recipe in quantized_layers(settings.without(ignore_keys), stored) if settings else ():
+    layers = (
+        quantized_layers(settings.without(ignore_keys), dict(stored), config) if settings else ()
+    )
+    for name, recipe in layers:
         if missing := [part for part in recipe.tensors.values() if part not in stored]:
             raise ArgumentError(f"{missing[0]}: expected this tensor for {name}, but it is missing")
         parts = {key: stored.pop(part) for key, part in recipe.tensors.items()}
@@ -129,7 +131,7 @@ def _dense(stored: _Stored) -> tuple[Any, None]:
     return stored.read(), None
 
 
-def _weight(name: str, recipe: Recipe, parts: dict[str, _Stored]) -> tuple[Weight, str | None]:
+def _weight(name: str, recipe: Recipe, parts: dict[str, _Stored]) -> tuple[Any, str | None]:
     tensors = {key: part.read() for key, part in parts.items()}
     try:
         return recipe.build(**tensors), recipe.act_quant

@@ -9,6 +9,7 @@ from kernmill.errors import ArgumentError
 from kernmill.formats._raw import Raw, check_flags, group_of
 from kernmill.runtime.dtypes import FLOATS, short_name
 from kernmill.runtime.weight import Weight
+from kernmill.runtime.weights.formats import FORMATS
 
 SPARSE_DTYPES = ("f16", "bf16", "i8", "fp8")
 
@@ -18,6 +19,7 @@ def from_int8(
     weight_scale: Any,
     *,
     weight_zero_point: Any = None,
+    bits: int = 8,
     group: int | None = None,
     input_scale: Any = None,
     input_zero_point: Any = None,
@@ -27,24 +29,27 @@ def from_int8(
 ) -> Weight:
     """int8 [N, K], with one scale, one for each row, or [N, groups]. Zero points are int8, alike.
 
+    If all those integers fit fewer `bits`, the weight keeps only so many.
     The `input_*` say how `act_quant="int8"` treats x: with this static scale and zero point, or
     with ones that it finds, for each token and group, for each token or for the whole tensor.
     """
     raw = Raw("weight", weight, "i8")
+    if f"int{bits}" not in FORMATS:
+        raise ArgumentError(f"bits: expected one of 2, 3, 4, 5, 6, 8, got {bits!r}")
     scales = raw.per_row("weight_scale", weight_scale, FLOATS)
     count, per_group = scales.shape[2], {"scales": scales}
     if weight_zero_point is not None:
         zeros = raw.per_row("weight_zero_point", weight_zero_point, ("i8",), count)
-        per_group["zeros"] = _unsigned(zeros)
+        per_group["zeros"] = _narrowed("weight_zero_point", zeros, bits)
 
     def source(expert: int, rows: slice) -> dict[str, Any]:
         found = {name: array[expert, rows] for name, array in per_group.items()}
-        return found | {"codes": _unsigned(raw.first[expert, rows])}
+        return found | {"codes": _narrowed("weight", raw.first[expert, rows], bits)}
 
     options = input_scale, input_zero_point, input_symmetric, input_per_tensor, input_per_token
     scheme, extras = input_scheme(raw, *options)
     kind = raw.type(
-        "int8",
+        f"int{bits}",
         raw.rows,
         raw.columns,
         group=group_of("weight_scale", raw.columns, count, group),
@@ -167,6 +172,13 @@ def input_scheme(
     if (zeros != zeros.astype(np.int32)).any():
         raise ArgumentError(f"input_zero_point: expected integers that fit i32, got {zeros}")
     return "static_asymmetric", extras | {"input_zero": zeros}
+
+
+def _narrowed(name: str, integers: Any, bits: int) -> Any:
+    codes = integers.view(np.uint8) + np.uint8(1 << bits - 1)
+    if int(codes.max()) >> bits:
+        raise ArgumentError(f"{name}: expected integers that fit {bits} bits")
+    return codes
 
 
 def _unsigned(codes: Any) -> Any:

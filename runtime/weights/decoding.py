@@ -32,14 +32,15 @@ def dequantized(
         factors = entries("row_scales")
         scales = scales * where(factors >= 0, factors, 1) / where(factors < 0, -factors, 1)
     values = elements * by_column(scales)
-    if weight.spec.mins:
-        return values - by_column(entries("mins") * entries("super_mins"))
-    return values
+    if not weight.spec.mins:
+        return values
+    mins = entries("mins")
+    return values - by_column(mins * entries("super_mins") if weight.spec.super_scales else mins)
 
 
 def values_of(weight: WeightType, rows: dict[str, Any]) -> Any:
     """In f32, from rows as `layouts.decode` gives them. A permutation is left to the caller."""
-    k, group, element, codes = weight.shape[-1], weight.group_size, weight.element, rows["codes"]
+    k, group, element, codes = weight.stored_k, weight.group_size, weight.element, rows["codes"]
 
     def by_group(name: str) -> Any:
         return rows[name].astype(np.float32)[:, np.arange(0, k, group) // weight.parts[name].step]

@@ -60,14 +60,21 @@ class Format:
     power_of_two: bool = False  # Each scale is one, as in the OCP's microscaling formats.
     row_scales: bool = False  # A row has a second scale, in f32.
     super_scales: bool = False  # Scales are integers. SUPER_GROUP columns have a second, in f16.
-    mins: bool = False  # A group has a minimum, which is stored as such a scale is.
+    mins: bool = False  # A group has a minimum, which is stored as its scale is.
+    paired: bool = False  # Integer scales and minima have 4 bits, so two share a byte.
     block_inputs: tuple[str, ...] = ()  # The formats to which `act_quant` can round activations.
+
+    @property
+    def has_plain_scales(self) -> bool:
+        """Whether a group's one number is all that its elements need."""
+        return not (self.super_scales or self.mins)
 
     @property
     def act_quants(self) -> tuple[str, ...]:
         """The values of `act_quant` that suit it."""
         if self.element.is_integer or self.element.unit:
-            return "int8", *self.block_inputs
+            is_narrow = not self.group and self.element.bits < 8  # As in W4A8 checkpoints.
+            return "int8", *["fp8"] * is_narrow, *self.block_inputs
         return *["fp8"] * (self.element.dtype == "fp8"), *self.block_inputs
 
 
@@ -80,6 +87,14 @@ _NF4 = (  # Quantiles of a normal distribution: Dettmers et al., "QLoRA" (2023).
     *(0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224),
     *(0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0),
 )
+_BNB_FP4 = (0, 1 / 192, 2 / 3, 1, 1 / 3, 1 / 2, 1 / 6, 1 / 4)
+
+
+def _mirrored(*sizes: float) -> Element:
+    """A table of up to eight magnitudes, whose codes have a sign bit."""
+    half = [float(size) for size in np.resize(np.float32(sizes), 8)]
+    return Element(4, table=(*half, *(-size for size in half)))
+
 
 # Stored weights and artifacts hold these names, so what one means never changes.
 FORMATS = {
@@ -88,12 +103,21 @@ FORMATS = {
     "nvfp4": Format(E2M1, 16, "fp8", row_scales=True, block_inputs=("nvfp4",)),
     "mxfp4": Format(E2M1, 32, "bf16", power_of_two=True, block_inputs=("mxfp4", "mxfp8")),
     "mxfp8": Format(E4M3, 32, "bf16", power_of_two=True, block_inputs=("mxfp8",)),
+    "q4_1": Format(Element(4), 32, "f16", mins=True),
+    "q5_1": Format(Element(5), 32, "f16", mins=True),
+    "q2_k": Format(Element(2), 16, "u8", super_scales=True, mins=True, paired=True),
     "q3_k": Format(Element(3), 16, "i8", super_scales=True),
     "q4_k": Format(Element(4), 32, "u8", super_scales=True, mins=True),
     "q5_k": Format(Element(5), 32, "u8", super_scales=True, mins=True),
     "q6_k": Format(Element(6), 16, "i8", super_scales=True),
     "iq4_nl": Format(Element(4, table=_IQ4_NL), 32, "f16"),
+    "iq4_xs": Format(Element(4, table=_IQ4_NL), 32, "i8", super_scales=True),
+    # The coordinates of ggml's lattices, one code each. "iq2" has those of IQ1 too.
+    "iq2": Format(_mirrored(1, 25 / 8, 43 / 8, 1 / 8, 7 / 8, 9 / 8), 16, "i8", super_scales=True),
+    "iq3_xxs": Format(_mirrored(*range(1, 15, 2), 15.5), 32, "i8", super_scales=True),
+    "iq3_s": Format(_mirrored(*range(1, 17, 2)), 32, "i8", super_scales=True),
     "nf4": Format(Element(4, table=_NF4), 64, "f32"),
+    "bnb_fp4": Format(_mirrored(*_BNB_FP4), 64, "f32"),
     "f16": Format(Element(16, "f16")),
     "bf16": Format(Element(16, "bf16")),
 }

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import ml_dtypes
 import numpy as np
 
 from kernmill.runtime.dtypes import WeightType
@@ -29,12 +30,30 @@ def _q5_0(d: Any, qh: Any, qs: Any) -> dict[str, Any]:
     return {"codes": _fields(qs, 4, 16) | _fields(qh, 1, 1) << 4, "scales": _half(d)}
 
 
+def _q4_1(d: Any, m: Any, qs: Any) -> dict[str, Any]:
+    return _q4_0(d, qs) | {"mins": -_half(m)}
+
+
+def _q5_1(d: Any, m: Any, qh: Any, qs: Any) -> dict[str, Any]:
+    return _q5_0(d, qh, qs) | {"mins": -_half(m)}
+
+
 def _q8_0(d: Any, qs: Any) -> dict[str, Any]:
     return {"codes": qs ^ 0x80, "scales": _half(d)}
 
 
 def _mxfp4(e: Any, qs: Any) -> dict[str, Any]:
     return {"codes": _fields(qs, 4, 16), "scales": powers_of_two(e)}
+
+
+def _nvfp4(e: Any, qs: Any) -> dict[str, Any]:
+    scales = np.where(e == 0x7F, 0, e & 0x7F).view(ml_dtypes.float8_e4m3fn)  # Its NaN means 0.
+    return {"codes": _fields(qs, 4, 8), "scales": scales}
+
+
+def _q2_k(both: Any, qs: Any, d: Any, dmin: Any) -> dict[str, Any]:
+    found = {"codes": _fields(qs, 2, 32), "scales": both & 15, "mins": both >> 4}
+    return found | {"super_scales": _half(d), "super_mins": _half(dmin)}
 
 
 def _q3_k(hm: Any, qs: Any, low: Any, high: Any, d: Any) -> dict[str, Any]:
@@ -63,6 +82,11 @@ def _q6_k(ql: Any, qh: Any, scales: Any, d: Any) -> dict[str, Any]:
     return {"codes": codes, "scales": scales.view(np.int8), "super_scales": _half(d)}
 
 
+def _iq4_xs(d: Any, high: Any, low: Any, qs: Any) -> dict[str, Any]:
+    scales = (_fields(low, 4, 1) | _fields(high, 2, 1) << 4).view(np.int8) - 32
+    return {"codes": _fields(qs, 4, 16), "scales": scales, "super_scales": _half(d)}
+
+
 class Block(NamedTuple):
     number: int  # In files, and in engines' calls.
     values: int
@@ -75,8 +99,8 @@ class Block(NamedTuple):
         return sum(self.fields)
 
     def type(self, *shape: int) -> WeightType:
-        plain: dict[str, Any] = {} if FORMATS[self.format].group else {"group": 32, "scale": "f16"}
-        return WeightType(self.format, shape, **plain)
+        plain: dict[str, Any] = {"group": self.values, "scale": "f16"}
+        return WeightType(self.format, shape, **{} if FORMATS[self.format].group else plain)
 
     def arrays(self, rows: Any) -> dict[str, Any]:
         """From rows of bytes, as `layouts.encode` takes them."""
@@ -84,6 +108,7 @@ class Block(NamedTuple):
         return {name: a.reshape(len(rows), -1) for name, a in self.unpack(*fields).items()}
 
 
+# The engines' adapters also read these in place, by templates/compat/gemm/gguf.h.j2.
 BLOCKS = {
     "Q4_0": Block(2, 32, (2, 16), _q4_0, "int4"),
     "Q5_0": Block(6, 32, (2, 4, 16), _q5_0, "int5"),
@@ -94,4 +119,11 @@ BLOCKS = {
     "Q6_K": Block(14, 256, (128, 64, 16, 2), _q6_k, "q6_k"),
     "IQ4_NL": Block(20, 32, (2, 16), _q4_0, "iq4_nl"),
     "MXFP4": Block(39, 32, (1, 16), _mxfp4, "mxfp4"),
+}
+FILE_BLOCKS = BLOCKS | {
+    "Q4_1": Block(3, 32, (2, 2, 16), _q4_1, "q4_1"),
+    "Q5_1": Block(7, 32, (2, 2, 4, 16), _q5_1, "q5_1"),
+    "Q2_K": Block(10, 256, (16, 64, 2, 2), _q2_k, "q2_k"),
+    "IQ4_XS": Block(23, 256, (2, 2, 4, 128), _iq4_xs, "iq4_xs"),
+    "NVFP4": Block(40, 64, (4, 32), _nvfp4, "nvfp4"),
 }

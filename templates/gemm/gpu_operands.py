@@ -79,7 +79,7 @@ def _arrays(problem: Problem, per: str) -> Iterator[Array]:
 
 def _is_row_scaled(problem: Problem) -> bool:
     weight = problem.weight.type if isinstance(problem.weight, Packed) else None
-    return weight is not None and weight.groups == 1 and not weight.spec.super_scales
+    return weight is not None and weight.groups == 1 and weight.spec.has_plain_scales
 
 
 class GpuDecoder(NamedTuple):
@@ -128,7 +128,7 @@ def prepare(problem: Problem, target: Target, when: Size = 1, sorts: bool = True
     mma, k_chunk = mma_operands(problem, target), problem.k_chunk(BLOCK_K, longest=BLOCK_K)
     decoder = None
     if isinstance(weight := problem.weight, Packed):
-        scales_first = k_chunk < 32 or weight.type.spec.super_scales
+        scales_first = k_chunk < 32 or not weight.type.spec.has_plain_scales
         decoder = GpuDecoder(weight.type, k_chunk, _is_row_scaled(problem), scales_first)
     preparation: tuple[Launch, ...] = ()
     x = {"x": problem.x}

@@ -168,7 +168,7 @@ def test_configs_as_quantizers_write_them(settings, tmp_path):
         (AWQ | {"checkpoint_format": "gemv"}, "checkpoint_format"),
         (AWQ | {"krot": 8}, "krot"),
         (FP8 | {"weight_scale_semantics": "inverse"}, "weight_scale_semantics"),
-        (FP8 | {"expert_dtype": "fp4"}, "expert_dtype"),
+        (FP8 | {"expert_dtype": "fp6"}, "expert_dtype"),
         (FP8 | {"scale_fmt": "e4m3"}, "scale_fmt"),
         (FP8 | {"act_per_tensor": True}, "act_per_tensor"),
         ({"quant_method": "mxfp8", "activation_scheme": "static"}, "activation_scheme"),

@@ -201,6 +201,7 @@ STATIC = {"strategy": "tensor", "dynamic": False}
         ("W3A16", {"strategy": "channel", "group_size": None}, "int3[40, 256] scale=f32", None),
         ("W8A16", {"symmetric": False}, "group=128 asymmetric scale=f32", None),
         ("W4A8", {}, "int4[40, 256] group=128 scale=f32 inputs=token", "int8"),
+        ("W4AFP8", {}, "int4[40, 256] group=128 scale=f32 inputs=token", "fp8"),
         ("W8A8", {"strategy": "tensor", "inputs": STATIC}, "inputs=static", "int8"),
         ("W8A8", {"inputs": {"symmetric": False}}, "inputs=asymmetric", "int8"),
         ("W8A8", {"inputs": STATIC | {"symmetric": False}}, "inputs=static_asymmetric", "int8"),
@@ -528,5 +529,22 @@ def test_damaged_files_are_named(tmp_path):
     fails(tmp_path, "third: expected it in other.safetensors, which is missing")
     index.write_text('{"weight_map": {')
     fails(tmp_path, "index.json: it is truncated or is not JSON")
-    odd = {"blk.0.ffn_up.weight": (torch.zeros(2, 20, dtype=torch.uint8).numpy(), "Q4_1")}
-    fails(write_gguf(tmp_path / "odd.gguf", odd), "ffn_up.weight: unknown GGUF type 'Q4_1'")
+
+
+def test_one_odd_tensor_blocks_no_file(tmp_path):
+    tensors = {
+        "odd": (torch.zeros(2, 292, dtype=torch.uint8).numpy(), "Q8_K"),
+        "ids": (torch.arange(4).int().numpy(), "I32"),
+    }
+    with pytest.warns(UserWarning, match="odd is left out"):
+        checkpoint = formats.load(write_gguf(tmp_path / "m.gguf", tensors))
+    assert checkpoint.keys() == {"ids"} and checkpoint["ids"].tolist() == [0, 1, 2, 3]
+    with pytest.raises(km.UnsupportedError, match=r"odd: .* no decoder for the GGUF type 'Q8_K'"):
+        checkpoint["odd"]
+
+
+def test_nvfp4_in_gguf_takes_the_scale_beside_it(tmp_path):
+    (data, values), scales = packers.ggml("NVFP4", 2, 4, 64), torch.tensor([0.5, 4])
+    tensors = {"up.scale": (scales.numpy(), "F32"), "up.weight": (data.numpy(), "NVFP4")}
+    [weight] = formats.load(write_gguf(tmp_path / "m.gguf", tensors)).values()
+    assert torch.equal(weight.dequantize(), values * scales[:, None, None])

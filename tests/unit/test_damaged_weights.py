@@ -10,6 +10,7 @@ import re
 
 import gguf
 import numpy as np
+import pytest
 import torch
 from safetensors.torch import save
 from torch.utils._pytree import tree_flatten, tree_unflatten
@@ -115,6 +116,7 @@ def test_a_damaged_config_or_safetensors_file(draw, tmp_path):
             assert torch.equal(checkpoint["l.weight"].dequantize(), expected), (text, data[:end])
 
 
+@pytest.mark.filterwarnings("ignore:.* is left out")
 def test_a_damaged_gguf_file(draw, tmp_path):
     """GGUF has no checksum, so a header that still makes sense is read as its own library does."""
     rng, writer = random.Random(draw), gguf.GGUFWriter(path := tmp_path / "m.gguf", "llama")
@@ -130,7 +132,7 @@ def test_a_damaged_gguf_file(draw, tmp_path):
     data, header = path.read_bytes(), int(gguf.GGUFReader(path).data_offset)
     for _ in range(TRIES):
         path.write_bytes(damaged_bytes(data, header, rng))
-        if (checkpoint := loaded(path)) is None:
+        if (checkpoint := loaded(path)) is None or checkpoint.unread:
             continue
         tensors = gguf.GGUFReader(path).tensors
         assert list(checkpoint) == [tensor.name for tensor in tensors]

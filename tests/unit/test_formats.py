@@ -2,13 +2,16 @@
 
 import pickle
 import tracemalloc
+import warnings
 
+import gguf
 import pytest
 import torch
+from gguf import GGML_QUANT_SIZES
 
 import kernmill as km
-from kernmill import formats
-from kernmill._conformance import packers
+from kernmill import formats, ops
+from kernmill._conformance import packers, reference
 from kernmill._conformance.random_weights import ENCODINGS, random_weight
 from kernmill._tune import inputs
 from kernmill.compiler.frontend.type_syntax import weight_type
@@ -44,7 +47,7 @@ def test_gptq(bits, v2, order):
     for symmetric in (False, True):
         tensors, expected = packers.gptq(n, k, g_idx, bits, v2, symmetric)
         weight = formats.from_gptq(**tensors, bits=bits, v2=v2)
-        assert weight.symmetric == symmetric
+        assert weight.symmetric == symmetric and weight.group % 16 == 0
         check(weight, expected, *tensors.values() if order in ("in order", "act-order") else ())
     if order == "in order":
         del tensors["g_idx"]
@@ -58,10 +61,43 @@ def test_gptq_in_groups_of_16_stays_small(bits):
     check(formats.from_gptq(**tensors, bits=bits), expected, *tensors.values())
 
 
-@pytest.mark.parametrize("name", packers.GGUF_TYPES)
+@pytest.mark.parametrize("act_quant", [None, "int8"])
+def test_a_desc_act_layer_that_is_cut_along_k(act_quant):
+    g_idx = torch.randperm(1024) // 128
+    tensors, values = packers.gptq(32, 1024, g_idx)
+    halves = [
+        formats.from_gptq(**tensors | {"qweight": words, "g_idx": groups})
+        for words, groups in zip(tensors["qweight"].chunk(2), g_idx.chunk(2), strict=True)
+    ]
+    assert halves[0].nbytes < 0.75 * formats.from_gptq(**tensors).nbytes
+    check(formats.stack(halves), torch.stack(values.chunk(2, 1)))
+    x = torch.randn(3, 512)
+    with warnings.catch_warnings(action="error"):
+        product = ops.linear(x, halves[0], act_quant=act_quant)
+    assert reference.error(product, x @ values[:, :512].T) < (0.02 if act_quant else 1e-5)
+    w2, routing = (
+        random_weight((2, 512, 16), "w8"),
+        (torch.ones(3, 1), torch.tensor([[1], [0], [1]])),
+    )
+    mixed = ops.fused_experts(x, formats.stack(halves), w2, *routing, act_quant=act_quant)
+    expected = ops.fused_experts(x, torch.stack(values.chunk(2, 1)), w2.dequantize(), *routing)
+    assert reference.error(mixed, expected) < (0.05 if act_quant else 1e-5)
+
+
+def _decodes(kind):
+    try:
+        gguf.quants.dequantize(torch.zeros(GGML_QUANT_SIZES[kind][1]).byte().numpy(), kind)
+    except NotImplementedError:
+        return False
+    return GGML_QUANT_SIZES[kind][0] > 1
+
+
+@pytest.mark.parametrize("name", [kind.name for kind in GGML_QUANT_SIZES if _decodes(kind)])
 def test_gguf(name):
     data, expected = packers.ggml(name, 32, 512)
-    check(formats.from_gguf(data.flatten(), name, shape=(32, 512)), expected, data)
+    is_widened = name.startswith(("IQ1", "IQ2", "IQ3", "TQ1"))
+    check(formats.from_gguf(data.flatten(), name, (32, 512)), expected, *[data] * (not is_widened))
+    assert torch.equal(formats.from_gguf(data[0], name, (512,)), expected[0])
     data, expected = packers.ggml(name, 3, 19, 256)
     check(formats.from_gguf(data, name, shape=(3, 19, 256)), expected)
     assert (
@@ -181,6 +217,8 @@ def test_storing_joining_and_splitting(encoding):
     joined = formats.cat([experts[1][5:], experts[1][rows], experts[1]])
     check(joined, torch.cat([values[1, 5:], values[1, rows], values[1]]))
     check(formats.cat([experts, experts]), torch.cat([values, values], 1))
+    check(experts[1:, 3:9, 256:], values[1:, 3:9, 256:])
+    check(experts[2][:, :256], values[2, :, :256])
     assert experts.to("meta")[0][:4].shape == (4, 300)
     assert weight_type({"shape": [3, 21, 300], **ENCODINGS[encoding]}) == experts._type
 
@@ -239,6 +277,17 @@ def test_joining_what_differs_only_by_its_data():
         formats.cat(weights)
 
 
+@pytest.mark.parametrize(
+    "encodings",
+    [("q4_0", "q8_0"), ("int2_fine", "awq", "gptq8", "w8"), ("q4_k", "q5_k"), ("q3_k", "q6_k")],
+)
+def test_joining_weights_of_mixed_encodings(encodings):
+    weights = [random_weight((5, 512), encoding) for encoding in encodings]
+    values = [weight.dequantize() for weight in weights]
+    check(formats.cat(weights), torch.cat(values))
+    check(formats.stack(weights), torch.stack(values))
+
+
 def test_joined_static_scales_cover_every_range():
     codes = torch.ones(4, 8, dtype=torch.int8)
     schemes = [
@@ -275,7 +324,7 @@ def _mistakes():
         ("from_awq", awq | {"qweight": awq["qweight"].long()}, "qweight: expected dtype i32"),
         ("from_awq", awq | {"qweight": None}, "qweight: expected a tensor"),
         ("from_awq", awq | {"group": 16}, "scales: expected 4 groups of 16"),
-        ("from_gptq", gptq | {"bits": 5}, "bits: expected one of 2, 3, 4, 8, got 5"),
+        ("from_gptq", gptq | {"bits": 7}, "bits: expected one of 2, 3, 4, 5, 6, 8, got 7"),
         ("from_gptq", gptq | {"bits": 8}, r"qzeros: expected shape \[2, 4\]"),
         (
             "from_gptq",
@@ -284,9 +333,9 @@ def _mistakes():
         ),
         ("from_gptq", gptq | {"g_idx": gptq["g_idx"][1:]}, r"g_idx: expected shape \[64\]"),
         ("from_compressed_tensors", packed | {"weight_shape": (8, 64)}, "weight_shape: expected"),
-        ("from_gguf", gguf | {"type": "IQ2_XS"}, "unknown GGUF type 'IQ2_XS'"),
+        ("from_gguf", gguf | {"type": "Q8_K"}, "no decoder for the GGUF type 'Q8_K'"),
         ("from_gguf", gguf | {"shape": (3, 256)}, "data: expected 432 bytes .* got 288"),
-        ("from_gguf", gguf | {"shape": (4, 128)}, "K is a multiple of 256"),
+        ("from_gguf", gguf | {"shape": (4, 128)}, "rows that are a multiple of 256"),
         ("from_nvfp4", nvfp4, "either it or weight_scale_2"),
         ("from_nvfp4", nvfp4 | {"weight_global_scale": 0.0}, "expected a positive number, got 0"),
         ("from_mxfp4", {"weight": nibbles, "weight_scale": nibbles}, r"expected shape \[4, 2\]"),

@@ -39,8 +39,7 @@ def test_a_reduced_range_has_seven_bits_and_survives_storing_and_joining():
     assert ((weight.dequantize() - dense).abs().amax(1) <= step / 2 * (1 + 2**-7)).all()
     both = km.formats.cat([weight, weight[:3]])
     assert "reduce_range" in both.descriptor
-    with pytest.raises(km.ArgumentError, match="expected ones like"):
-        km.formats.cat([weight, km.quantize(dense, "int8")])
+    assert not km.formats.cat([weight, km.quantize(dense, "int8")])._type.reduce_range
     x = (x * 30).round().clamp(-127, 127).index_fill(1, torch.tensor(0), 127)
     run = backends.cpu("x86-generic")
     y = run("linear", {"x": x, "weight": both, "act_quant": "int8"})

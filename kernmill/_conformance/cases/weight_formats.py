@@ -29,6 +29,14 @@ CASES = [
     _product(BF16, 200, "sparse_bf16"),
     _product(F16, 200, "sparse_f16"),
     _product(F16, 200, "sparse_fp8", act_quant="fp8"),
+    _product(BF16, 200, "act_order_shard"),
+    _product(BF16, 384, "w4a8", act_quant="fp8"),
+    _product(BF16, 320, "q4_1"),
+    _product(F16, 320, "q5_1", act_quant="int8"),
+    _product(F16, 512, "iq2"),
+    _product(BF16, 512, "iq3_xxs", act_quant="int8"),
+    _product(BF16, 512, "iq3_s"),
+    _product(F16, 320, "bnb_fp4"),
 ]
 # A format that has no case by name gets one for floats, and one for each kind of rounded x.
 _NAMED = {arg for each in (*CASES, *gemm.CASES) for arg in each.args if isinstance(arg, str)}

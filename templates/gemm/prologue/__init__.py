@@ -52,6 +52,7 @@ def as_floats(dtype: str, rows: Size, k: int, target: Target) -> View:
 def _arrange(problem: Problem, weight: Packed, target: Target) -> _Step:
     mode, groups, rows = problem.act_quant, problem.groups, problem.out.rows
     scale = zero = None
+    problem = replace(problem, weight=replace(weight, type=weight.type.as_stored))
     if mode in ("nvfp4", "mxfp4") and target.device == "cpu":
         # Twice an e2m1 number is an integer, and a CPU multiplies those faster.
         mode, scale = "int8", temporary("f32", rows, weight.type.groups)
