@@ -23,6 +23,7 @@ __all__ = [
     "gated_delta_rule",
     "grouped_linear",
     "hadamard_transform",
+    "indexer_scores",
     "layer_norm",
     "linear",
     "log_probs",
@@ -172,6 +173,28 @@ def hadamard_transform(x: _A, *, out: _Array | None = None) -> _A:
     """Multiply each row by Sylvester's Hadamard matrix, scaled to be orthogonal.
 
     x: T[..., n]; out: T[..., n]
+    """
+
+def indexer_scores(
+    q: _Array,
+    weights: _Array,
+    k_cache: _Array,
+    block_table: _Array,
+    seq_ids: _Array,
+    lengths: _Array,
+    scores: _Array,
+    *,
+    k_scales: _Array | None = None,
+) -> None:
+    """Write how much each token wants each key of a paged cache, as in DeepSeek's sparse attention.
+
+    A score is the sum over the heads of `weights * relu(q . k)`, times the key's scale. Token t
+    sees the first `lengths[t]` keys of row `seq_ids[t]` of the table, and the others score -inf.
+
+    q: T[tokens, heads, head_size]; weights: float[tokens, heads];
+    k_cache: T|fp8[blocks, block_size, head_size]; block_table: index[seqs, pages];
+    seq_ids: index[tokens]; lengths: index[tokens]; scores: f32[tokens, keys];
+    k_scales: f32[blocks, block_size]
     """
 
 def layer_norm(

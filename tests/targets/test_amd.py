@@ -27,6 +27,7 @@ DECODE, MIXED = Named("decode", [[300, 0, 17]]), Named("mixed", [[(1, 140), (35,
 W8A8 = {"act_quant": "int8", "rows": (3, 20, 70)}  # One tile of the GEMV, both, and the GEMM.
 DELTA = cases.BY_NAME["gated_delta_rule-float16-1-1-40-24-stateless-scale-strided"]
 BLOCK_FP8 = case(_scaled_linear, BF16, 24, 330, "block_fp8", rows=(13, 40))
+INDEXER = case(cases.indexer_scores, BF16, 20, 64, 16, fp8=True, bound=1e-5)
 RUNS = [  # Each with the end of its instruction's name.
     ("gfx90a", "16i8", case(linear, BF16, 40, 333, ("int8", None, False), **W8A8)),
     ("gfx90a", "bf16_1k", BLOCK_FP8),
@@ -39,6 +40,7 @@ RUNS = [  # Each with the end of its instruction's name.
     ("gfx950", "_fp8", case(fused_experts, BF16, 128, 64, FP8, act_quant="fp8", tokens=(3, 50))),
     ("gfx950", "_f16", DELTA),
     ("gfx1100", "_bf16", case(_attention, BF16, "paged", 16, 1, 576, 16, DECODE, latent=512)),
+    *((chip, "_bf16", INDEXER) for chip in ("gfx942", "gfx1100", "gfx1201")),
     ("gfx1100", "_bf16", BLOCK_FP8),
     ("gfx1100", "_f16", case(linear, F16, 140, 200, "sparse_f16", strided=True, rows=(3, 70))),
     ("gfx1103", "_iu8", case(linear, BF16, 40, 333, INT8, **W8A8)),

@@ -1,4 +1,4 @@
-"""The recurrent ops and the sum of experts."""
+"""The recurrent ops, the indexer and the sum of experts."""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,12 +6,15 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from benchmarks import indexer, recurrent
 from benchmarks.cpu.case import Case
 from benchmarks.cpu.rows import Row
 from benchmarks.cpu.workloads import Workload
-from benchmarks.recurrent import WORKS, Work
+from benchmarks.recurrent import Work
 
 _PEERS = {"conv1d-2048": ("sum", "conv1d"), "moe_sum-2048": ("sum",)}
+_PEERS |= dict.fromkeys(indexer.WORKS, ("matmul",))
+_WORKS = recurrent.WORKS | indexer.WORKS
 
 
 class _Workload(Workload):
@@ -37,7 +40,7 @@ def _row(name: str) -> Row[_Workload]:
         for peer in _PEERS.get(name, ())
         for prefix in ("torch", "torch.compile")
     } or {"transformers": partial(_case, "transformers", False)}
-    return Row(name, partial(_Workload, WORKS[name]), partial(_case, None, False), peers)
+    return Row(name, partial(_Workload, _WORKS[name]), partial(_case, None, False), peers)
 
 
-ROWS = [_row(name) for name in WORKS]
+ROWS = [_row(name) for name in _WORKS]

@@ -1,10 +1,11 @@
-"""The scan, the convolution and the sum of experts. The delta rule is in the race."""
+"""The scan, the convolution, the indexer and the sum of experts. The delta rule is in the race."""
 
 from collections.abc import Callable
 from functools import partial
 
+from benchmarks import indexer, recurrent
 from benchmarks.cuda.timing import Row
-from benchmarks.recurrent import WORKS, Work
+from benchmarks.recurrent import Work
 
 
 def _row(make: Callable[[str], Work], device: str) -> Row:
@@ -15,4 +16,5 @@ def _row(make: Callable[[str], Work], device: str) -> Row:
     return Row(work.reference, contenders, work.nbytes, work.operations)
 
 
-ROWS = {name: partial(_row, make) for name, make in WORKS.items() if "delta" not in name}
+_WORKS = recurrent.WORKS | indexer.WORKS
+ROWS = {name: partial(_row, make) for name, make in _WORKS.items() if "delta" not in name}
