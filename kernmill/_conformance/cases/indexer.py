@@ -3,14 +3,14 @@
 import torch
 
 from kernmill._conformance.cases import attention
-from kernmill._conformance.cases.common import BF16, F16, F32, Calls, case, randn
+from kernmill._conformance.cases.common import BF16, F16, F32, Args, Calls, case, randn
 
 
 def indexer_scores(
     dtype: torch.dtype, heads: int, size: int, block_size: int, fp8: bool = False
 ) -> Calls:
     batches = [[(1, 1100)], [(1, 300), (0, 5), (17, 50), (2, 2)], []]
-    options = {"k_scale": 1.0} if fp8 else {}
+    options: Args = {"k_scale": 1.0} if fp8 else {}
     for args in attention.paged_attention(dtype, heads, 1, size, block_size, batches, **options):
         q, cache, seq_lens = args["q"], args["k_cache"][:, :, 0], args["seq_lens"]
         ends, tokens = args.get("query_start", torch.zeros(1))[1:].long(), torch.arange(len(q))

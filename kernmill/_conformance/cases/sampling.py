@@ -6,7 +6,7 @@ import torch
 
 from kernmill._conformance.cases.common import BF16, F16, F32, Args, Calls, case, randn
 
-_SETTINGS = {
+_SETTINGS: dict[str, list[float]] = {
     "temperature": [1, 0.6, 1.5, 0, 1, 0.8, 2],
     "top_k": [0, 50, 7, 3, 1, 10**6, 900],
     "top_p": [0.9, 0.8, 1, 0.5, 0.95, 0, 0.3],
