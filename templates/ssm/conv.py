@@ -33,6 +33,5 @@ def _conv(call: Call, target: Target) -> Iterator[Launch]:
 
 
 KERNELS = tuple(
-    Kernel(op, "window", "tuned", sequences.cleared(_conv))
-    for op in ("causal_conv1d", "_conv_transposed_states")
+    Kernel(op, "window", "tuned", _conv) for op in ("causal_conv1d", "_conv_transposed_states")
 )

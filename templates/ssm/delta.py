@@ -86,7 +86,7 @@ def _in_chunks(call: Call, target: Target) -> Iterator[Launch]:
         launch,
         template="ssm/delta_prepare.cc.j2",
         units=chunks * key_heads,
-        args=args | {"v": None, "out": None},
+        args=args | {"v": None, "out": None, "owners": None},
         writes=tuple(records),
         team=target.warp,
         scratch=keys + 4 * _CHUNK * (_CHUNK + 2),
@@ -100,7 +100,7 @@ def _tensor_cores(call: Call, target: Target) -> Iterator[str]:
 
 
 KERNELS = (
-    Kernel("gated_delta_rule", "vector", "tuned", sequences.cleared(_on_cpu), "cpu"),
-    Kernel("gated_delta_rule", "mma", "tuned", sequences.cleared(_in_chunks), "gpu", _tensor_cores),
-    Kernel("gated_delta_rule", "steps", "tuned", sequences.cleared(_in_steps), "gpu"),
+    Kernel("gated_delta_rule", "vector", "tuned", _on_cpu, "cpu"),
+    Kernel("gated_delta_rule", "mma", "tuned", _in_chunks, "gpu", _tensor_cores),
+    Kernel("gated_delta_rule", "steps", "tuned", _in_steps, "gpu"),
 )

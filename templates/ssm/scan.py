@@ -54,7 +54,7 @@ def _on_gpu(call: Call, target: Target) -> Iterator[Launch]:
 
 
 KERNELS = tuple(
-    Kernel(op, name, "tuned", sequences.cleared(launches), device)
+    Kernel(op, name, "tuned", launches, device)
     for op in ("selective_scan", "_scan_in_place")
     for name, launches, device in (("vector", _on_cpu, "cpu"), ("lanes", _on_gpu, "gpu"))
 )

@@ -1,15 +1,13 @@
-"""What the launches over sequences share: see sequence.h.j2."""
+"""What the launches over sequences share: see sequence.h.j2 and chores.h.j2."""
 
-import math
-from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from kernmill.targets import Target
 from kernmill.templates.kernel import Call, Launch, bad_index
-from kernmill.templates.symbolic import Size, least
+from kernmill.templates.operands import temporary
+from kernmill.templates.symbolic import Size, ceil_div, least
 
-_Launches = Callable[[Call, Target], Iterable[Launch]]
 _BATCHED = ("x", "u", "delta", "B", "C", "z", "q", "k", "v", "g", "beta", "out")
+_CLEARED_TOKENS, _MOST_CLEARERS = 16, 32
 
 
 def count(call: Call, batch: Size, tokens: Size) -> Size:
@@ -18,35 +16,45 @@ def count(call: Call, batch: Size, tokens: Size) -> Size:
     return seqs * least(tokens, 1)
 
 
-def cleared(launches: _Launches) -> _Launches:
-    """The launches, after one that gives zeros to the tokens of no sequence."""
-
-    def both(call: Call, target: Target) -> Iterator[Launch]:
-        if call["query_start"] and (out := call["out"]):
-            tokens_last = call.op == "selective_scan"
-            constants: dict[str, Any] = {"tokens_last": tokens_last}
-            if not tokens_last:
-                constants |= {"width": out.shape[-1], "rows_each": math.prod(out.shape[2:-1])}
-            tokens = out.shape[2 if tokens_last else 1]
-            args = {"query_start": call["query_start"], "out": out, "tokens": tokens}
-            yield Launch("ssm/clear.cc.j2", out.rows, args, ("out",), constants, work=1)
-        yield from launches(call, target)
-
-    return both
+def _chores(call: Call, tokens: Size, own_units: Size) -> dict[str, Any]:
+    """The arguments of the units that follow the kernel's own."""
+    starts, slots = call["query_start"], call["slots"] or call["slot_table"]
+    if not (starts or slots):
+        return {}
+    return {
+        "own_units": own_units,
+        "seqs": starts.shape[0] - 1 if starts else slots.shape[0],
+        "owners": slots and temporary("i32", call["states"].shape[0]),
+        "clearers": starts and call["out"] and _clearers(tokens),
+    }
 
 
-def launch(template: str, call: Call, tokens: Size, **fields: Any) -> Launch:
+def _clearers(tokens: Size) -> Size:
+    return least(ceil_div(tokens, _CLEARED_TOKENS), _MOST_CLEARERS)
+
+
+def launch(
+    template: str, call: Call, tokens: Size, units: Size, constants: dict[str, Any], **fields: Any
+) -> Launch:
     args: dict[str, Any] = call.operands()
     if call["query_start"]:  # One row needs no stride.
         args |= {n: args[n].drop_axes(0, 1).insert_axes(0, [1]) for n in _BATCHED if n in args}
+    if chores := _chores(call, tokens, units):
+        units += least(tokens, 1) + (chores["clearers"] or 0)
+    tokens_last = "u" in args
+    out_row = None if tokens_last else args["out"].shape[2:]
     return Launch(
         template,
-        args=args | {"tokens": tokens, "block_size": call["block_size"]},
-        writes=call.writes,
+        units,
+        args | chores | {"tokens": tokens, "block_size": call["block_size"]},
+        writes=(*call.writes, "owners"),
+        constants=constants | {"tokens_last": tokens_last, "out_row": out_row},
         faults={
             "BAD_START": bad_index(call.op, "query_start", "rising positions among the tokens"),
             "BAD_SLOT": bad_index(call.op, "slots", "-1 or an index of states"),
             "BAD_COLUMN": bad_index(call.op, "columns", "-1 or a column of slot_table"),
+            "SHARED_SLOT": f"{call.op}: slots: expected each sequence to have its own,"
+            " or -1 for padding, got one that two sequences share",
         },
         **fields,
     )

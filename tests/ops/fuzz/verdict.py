@@ -11,8 +11,8 @@ from kernmill._conformance.runner import Mismatch
 from kernmill.errors import ArgumentError
 
 _NEAR = 2**14
-# These indices say where to write, so equal ones race.
-_DESTINATIONS = ("slots", "slot_table", "sorted_rows")
+# These indices say where to write, so equal ones race. The recurrent ops report that.
+_DESTINATIONS = ("slots", "sorted_rows")
 # These are only compared or copied. Out of order they have no right result, but must do no harm.
 _UNJUDGED = {
     "_vertical_slash": ("verticals", "slashes", "q_lens", "kv_lens"),
@@ -31,7 +31,7 @@ def check(draw, found):
         return  # At the edges of f32's range, float64 is no guide.
     if draw.spoil is wild_indices and draw.spoiled in _UNJUDGED.get(draw.op.name, ()):
         return
-    if draw.spoiled in _DESTINATIONS and _repeats(value):
+    if draw.spoiled in _DESTINATIONS and "states" not in draw.args and _repeats(value):
         return
     if draw.op.name == "_ids_of_blocks" and _padding_became_a_row(draw):
         return
