@@ -7,11 +7,9 @@ equal kernels share one object whatever they serve, and a build does not wait fo
 import hashlib
 import json
 import re
-import shutil
 import struct
 import subprocess
 import textwrap
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import fields, is_dataclass
 from functools import cache
@@ -112,10 +110,9 @@ def _marking() -> jinja2.Environment:
 
 @cache
 def _formatted(source: str) -> str:
-    if not shutil.which("clang-format"):
-        warnings.warn("kernels are not formatted: clang-format is not installed", stacklevel=1)
-        return source
-    command = "clang-format", f"--style={json.dumps(_STYLE)}"
+    import clang_format
+
+    command = clang_format.get_executable("clang-format"), f"--style={json.dumps(_STYLE)}"
     source = source.replace("UNROLL for ", "for /*UN*/ ")  # Or it would not see a loop.
     formatted = subprocess.check_output(command, input=source, encoding="utf-8")
     return formatted.replace("for /*UN*/ ", "UNROLL for ")
