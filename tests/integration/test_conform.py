@@ -2,10 +2,8 @@
 
 import json
 import re
-import runpy
 import shutil
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import misbehaving
@@ -20,7 +18,7 @@ from kernmill._conformance.runner import CannotRun, Mismatch, Runner, runner_for
 from kernmill._conformance.slice import SLICE
 from kernmill.compiler.specs import public_ops
 from kernmill.errors import UnsupportedError
-from kernmill.targets import host
+from kernmill.targets import REFUSED, TARGETS, host
 
 DOCS = Path(__file__).parents[2] / "docs"
 HOST = host.cpu_target()
@@ -148,21 +146,7 @@ def test_a_mistake_exits_with_2(arguments, message, kit, capsys):
     assert message in capsys.readouterr().err
 
 
-def test_the_page_keeps_the_best_evidence_and_every_failure(tmp_path, monkeypatch):
-    norm, moe = (
-        Cell("arm-neon", "", SLICE[label], "emulated", "QEMU") for label in ("norm", "moe")
-    )
-    board = [
-        replace(norm, status="ran", by="a board"),
-        Cell("arm-neon", "", moe.case, reason="NaN"),
-    ]
-    paths = [tmp_path / "board.json", tmp_path / "here.json"]
-    for path, cells in zip(paths, (board, [norm, moe]), strict=True):
-        path.write_text(json.dumps(report.as_json(cells)))
-    monkeypatch.syspath_prepend(DOCS)
-    text = runpy.run_path(str(DOCS / "matrix.py"))["text"]
-    for page in (text(paths), text(paths[::-1])):
-        assert "| `moe`, `norm` | 1 |  |  |  | 1 | a board |" in page
-        assert "| `arm-neon` | failed | `moe` | NaN |" in page
-        others = re.findall(r"(?m)^\| `vulkan` .*", (DOCS / "targets.md").read_text())
-        assert len(others) > 2 and re.findall(r"(?m)^\| `vulkan` .*", page) == others
+def test_the_page_says_what_is_proven_of_every_target():
+    tables = (DOCS / "targets.md").read_text().partition("## What has been proven")[2]
+    names = re.findall(r"`([\w-]+)`", " ".join(re.findall(r"(?m)^\| ([^|]*)", tables)))
+    assert sorted(names) == sorted([*TARGETS, *REFUSED])
