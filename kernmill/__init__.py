@@ -22,7 +22,7 @@ from kernmill.runtime import forks as _forks  # noqa: F401  (it must be there be
 if TYPE_CHECKING:
     from kernmill import distributed, extend, formats, ops
     from kernmill._build import compile
-    from kernmill._cache import precompile
+    from kernmill._cache import forbid_compiling, precompile
     from kernmill._jit.decorator import jit
     from kernmill.runtime.call.choices import kernels_used
     from kernmill.runtime.call.status import check_errors
@@ -48,6 +48,7 @@ __all__ = [
     "compile",
     "distributed",
     "extend",
+    "forbid_compiling",
     "formats",
     "get_num_threads",
     "jit",
@@ -66,6 +67,7 @@ _HOMES = {
     "Weight": "runtime.weight",
     "check_errors": "runtime.call.status",
     "compile": "_build",
+    "forbid_compiling": "_cache",
     "get_num_threads": "runtime.threads",
     "jit": "_jit.decorator",
     "kernels_used": "runtime.call.choices",

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import textwrap
 import warnings
 from collections.abc import Iterable
 from contextlib import suppress
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from kernmill import _cache
 from kernmill._cache import shared_files
 from kernmill.errors import ArgumentError, ArtifactError, CompileError
-from kernmill.runtime import forks
+from kernmill.runtime import forks, progress
 from kernmill.runtime.artifact.archive import Artifact
 from kernmill.targets import Target, host, toolchain
 from kernmill.targets.toolchain import object_cache
@@ -67,9 +68,11 @@ def _artifacts(
         graphs = []
         with _cache.tuned(target):
             for function in source.functions(target):
-                with source.located(function.name):
+                with source.located(function.name), progress.step(f"tracing {function.name}"):
                     graphs.append(pipeline.front_end(function, target, save, for_library=True))
-            return pipeline.back_end(graphs, target, save)
+            names = textwrap.shorten(", ".join(each.graph.name for each in graphs), 300)
+            with progress.step(f"building {names} for {target.name}"):
+                return pipeline.back_end(graphs, target, save)
 
     source = Spec(spec)
     return [build(source, target) for target in targets]

@@ -11,7 +11,7 @@ import kernmill
 from kernmill import _cache
 from kernmill.errors import Error
 from kernmill.runtime.artifact.archive import read_library
-from kernmill.runtime.artifact.manifest import FORMAT, Choice, ConstantParameter, Parameter
+from kernmill.runtime.artifact.manifest import FORMAT, Choice, call_text, parameter_text
 from kernmill.runtime.drivers import cuda, devices
 from kernmill.targets import REFUSED, TARGETS, Target, host, spirv, toolchain
 
@@ -67,11 +67,10 @@ def inspect(library: Path) -> Report:
         ]
         entries = {}
         for name, entry in manifest.entries.items():
-            parameters = {p.name: _parameter_text(p) for p in entry.parameters}
+            parameters = {p.name: parameter_text(p) for p in entry.parameters}
             choices = [dataclasses.asdict(choice) for choice in entry.choices]
             entries[name] = {"parameters": parameters, "kernels": choices}
-            shown = (f"{key}: {text}" for key, text in parameters.items() if text != "= None")
-            lines.append(f"  {name}({', '.join(shown).replace(': = ', '=')})")
+            lines.append(f"  {call_text(name, entry.parameters)}")
             lines += _choice_lines(entry.choices)
         data[manifest.target] = {
             "format": FORMAT,
@@ -82,13 +81,6 @@ def inspect(library: Path) -> Report:
             "entries": entries,
         }
     return Report(data, lines)
-
-
-def _parameter_text(parameter: Parameter) -> str:
-    if isinstance(parameter, ConstantParameter):
-        return f"= {parameter.value!r}"
-    default = getattr(parameter, "default", None)
-    return f"{parameter.type}{'' if default is None else f' = {default:g}'}"
 
 
 def _choice_lines(choices: Iterable[Choice]) -> Iterable[str]:

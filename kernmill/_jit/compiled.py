@@ -3,6 +3,7 @@
 import inspect
 import re
 from collections.abc import Callable, Container, Iterator, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -12,6 +13,7 @@ from kernmill._jit.arguments import LEAF, parts
 from kernmill.compiler.frontend import type_syntax
 from kernmill.compiler.frontend.function import Function, parameter
 from kernmill.errors import ArgumentError, SpecError, _unknown
+from kernmill.runtime import progress
 from kernmill.runtime.artifact.archive import Artifact
 from kernmill.runtime.artifact.manifest import ScalarParameter
 from kernmill.runtime.call import arrays
@@ -108,14 +110,16 @@ class Compiled:
 
         parameters = tuple(parameter(name, kind, target) for name, kind in types.items())
         function = Function(self._name, parameters, len(parameters), body)
-        return read(function, trace(function, target, device, strided))
+        with progress.step(f"tracing {self._name}"):
+            return read(function, trace(function, target, device, strided))
 
 
 def artifact_of(graph: "Graph", target: Target) -> Artifact:
     """The key is the trace itself, so an edited helper or closure is never served stale."""
     dtype = torch.get_default_dtype()  # Which a trace's ops use without naming it.
     description = str(graph) + ("" if dtype is torch.float32 else f"with {dtype}\n")
-    return _cache.fetch(graph.name, description, target, lambda: build(graph, target), graph.ops())
+    job = partial(build, graph, target)
+    return _cache.fetch(graph.name, description, target, job, graph.ops(), graph.parameters)
 
 
 def build(graph: "Graph", target: Target) -> Artifact:

@@ -128,7 +128,8 @@ def artifact_of(function: Function, target: Target) -> Artifact:
         return pipeline.back_end([pipeline.front_end(function, target)], target)
 
     description = f"{function.parameters} {function.kernel}"
-    return _cache.fetch(function.name, description, target, build, [function.name])
+    name = function.name
+    return _cache.fetch(name, description, target, build, [name], function.parameters)
 
 
 def _on_meta(
@@ -137,8 +138,7 @@ def _on_meta(
     results: dict[str, Any],
     values: Sequence[Any],
 ) -> Any:
-    for target in _cache.PRECOMPILING.get():
-        artifact_of(function_for(target), target)
+    _cache.fill(lambda target: artifact_of(function_for(target), target))
     empty = arrays.torch_family().allocator
     made = {name: empty(result.shape, result.dtype, "meta")() for name, result in results.items()}
     named = zip(op.signature.parameters, values, strict=True)

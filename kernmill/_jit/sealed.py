@@ -5,9 +5,7 @@ its signature finds its artifact, as an op's does.
 """
 
 import re
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from operator import itemgetter
 from typing import Any
@@ -15,25 +13,13 @@ from typing import Any
 from kernmill import _cache, ops
 from kernmill._jit import compiled, eager
 from kernmill._jit.arguments import LEAF, join, split
+from kernmill.compiler.frontend.function import parameter
 from kernmill.runtime.artifact.archive import Artifact
 from kernmill.runtime.artifact.manifest import ScalarParameter
 from kernmill.runtime.call import memo
 from kernmill.runtime.drivers import devices
 from kernmill.runtime.program import Program
 from kernmill.targets import Target
-
-Jobs = dict[Hashable, Callable[[], object]]
-_DEFERRED: ContextVar[Jobs | None] = ContextVar("builds put off", default=None)
-
-
-@contextmanager
-def deferred() -> Iterator[Jobs]:
-    """Inside, `km.precompile` only lists what it would build of sealed functions."""
-    token = _DEFERRED.set(jobs := Jobs())
-    try:
-        yield jobs
-    finally:
-        _DEFERRED.reset(token)
 
 
 class Sealed(compiled.Compiled):
@@ -74,7 +60,7 @@ class Sealed(compiled.Compiled):
         values = dict(zip(self._names(structure), leaves, strict=True))
         device, types = eager.common_device(self._name, values), self._types(values)
         if device == "meta":
-            build = partial(self._precompile, structure, types)
+            build = partial(self._artifact, structure, types, device="cpu")
             return lambda leaves: _cache.on_meta(build, partial(self._body, structure, *leaves))
         key = structure, tuple(types.values()), device
         if key not in self._programs:
@@ -96,11 +82,5 @@ class Sealed(compiled.Compiled):
         tensors = [f"{k}: {v}" for k, v in types.items() if not isinstance(v, ScalarParameter)]
         constants = re.sub(r"<class '(?:\w+\.)*(\w+)'>", r"\1", str(structure))
         description = f"({', '.join(tensors)}) with {constants}"
-        return _cache.fetch(self._name, description, target, build, ops.__all__)
-
-    def _precompile(self, structure: Any, types: dict[str, Any], target: Target) -> None:
-        job = partial(self._artifact, structure, types, target, "cpu")
-        if (jobs := _DEFERRED.get()) is None:
-            job()
-        else:
-            jobs[self._name, structure, tuple(types.values()), target] = job
+        parameters = (parameter(name, kind, target) for name, kind in types.items())
+        return _cache.fetch(self._name, description, target, build, ops.__all__, parameters)

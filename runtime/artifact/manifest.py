@@ -2,6 +2,9 @@
 
 import dataclasses
 import json
+import sys
+import textwrap
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,6 +52,20 @@ class ConstantParameter:
 
 
 Parameter = TensorParameter | WeightParameter | ScalarParameter | ConstantParameter
+
+
+def parameter_text(parameter: Parameter) -> str:
+    if isinstance(parameter, ConstantParameter):
+        return f"= {parameter.value!r}"
+    default = getattr(parameter, "default", None)
+    return f"{parameter.type}{'' if default is None else f' = {default:g}'}"
+
+
+def call_text(name: str, parameters: Iterable[Parameter], width: int = sys.maxsize) -> str:
+    """One line, in which the parameters take at most `width` characters."""
+    texts = {p.name: parameter_text(p) for p in parameters}
+    shown = ", ".join(f"{key}: {text}" for key, text in texts.items() if text != "= None")
+    return f"{name}({textwrap.shorten(shown.replace(': = ', '='), width, placeholder=' ...')})"
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,6 @@ from tiny_models import generate, prompts
 
 from kernmill import _cache
 from kernmill._cli import main
-from kernmill._jit import sealed
 from kernmill.integrations.transformers import _build, _parts, accelerate
 
 SERVE = """
@@ -40,7 +39,7 @@ def test_the_folder_serves_any_batch_without_a_compiler_or_a_trace(tmp_path, cap
     options = "--quantize", "int4", "--act-quant", "int8", "--out", str(out)
     assert main(["compile", "--model", str(source), *options]) == 0
     printed, count = capsys.readouterr(), len(list(out.glob("*/*.vmfb")))
-    assert f"{count}/{count}" in printed.err and f"KERNMILL_CACHE={out}" in printed.out
+    assert f"{count} artifacts" in printed.out and f"KERNMILL_CACHE={out}" in printed.out
     assert dict(os.environ) == settings and not (out / "objects").exists()
 
     tiny.model("qwen3", torch.bfloat16).save_pretrained(source)
@@ -54,13 +53,10 @@ def test_the_config_alone_names_every_artifact_that_the_model_uses(name, tmp_pat
     tiny.config(name).save_pretrained(tmp_path)
     skeleton = _build._skeleton(str(tmp_path), "f32")
     accelerate(skeleton)
-    with _cache.precompile("host"), sealed.deferred() as jobs:
-        _build._exercise(skeleton)
-
     keys, fetch = [], _cache.fetch
     monkeypatch.setattr(_cache, "fetch", lambda name, key, *_: keys.append((name, key)))
-    for job in jobs.values():
-        job()
+    with _cache.precompile("host"):
+        _build._exercise(skeleton)
 
     def fetch_if_planned(name, key, *rest):
         used.append((name, key))

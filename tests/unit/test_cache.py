@@ -1,6 +1,7 @@
 """The JIT cache, across processes, and `km.precompile`."""
 
 import errno
+import math
 import multiprocessing
 import os
 import resource
@@ -9,6 +10,7 @@ import signal
 import stat
 import sys
 import tempfile
+import threading
 import warnings
 from pathlib import Path
 
@@ -24,8 +26,9 @@ from kernmill._cli import main
 from kernmill._jit import eager
 from kernmill._jit.sealed import Sealed
 from kernmill.compiler import pipeline
+from kernmill.runtime import progress
 from kernmill.runtime.artifact.archive import Artifact
-from kernmill.targets import toolchain
+from kernmill.targets import host, toolchain
 
 CALLS = """
 import sys, torch
@@ -75,6 +78,65 @@ with km.precompile("host", "cuda-sm90"):
 def test_precompile_serves_later_calls_which_import_no_compiler(filled):
     assert len(entries(filled)) == 4 and len(entries(filled / "cuda-sm90")) == 2
     assert processes.python(RUN, 1, 50, KERNMILL_CACHE=filled, KERNMILL_JIT=0).split() == []
+
+
+def test_a_parallel_precompile_builds_each_miss_once_and_together(cache, monkeypatch, caplog):
+    def back_end(selections, target):
+        together.wait(processes.HANG_SECONDS)
+        built.append(selections[0].graph.name)
+        return ARTIFACT
+
+    def calls():
+        x = torch.empty(3, 38, device="meta")
+        with km.precompile("x86-generic", parallel=True) as needed:
+            ops.silu_and_mul(x), ops.silu_and_mul(x[1:]), km.jit(lambda x: -x)(x)
+            with torch.device("meta"):  # Which sends it through the dispatcher.
+                torch.ops.kernmill.rms_norm(x)
+            assert len(entries(cache)) == len(built)
+        return needed
+
+    built, together = [], threading.Barrier(3)
+    monkeypatch.setattr(pipeline, "back_end", back_end)
+    monkeypatch.setattr(host, "usable_cores", lambda: 3)
+    monkeypatch.setattr(progress, "PATIENCE_SECONDS", 0)
+    assert calls() == calls() == set(entries(cache))
+    assert sorted(built) == ["lambda", "rms_norm", "silu_and_mul"]
+    assert "building [1/3] silu_and_mul(x: f32[rows0, 38]" in caplog.text
+
+
+def test_a_wait_is_explained_once_it_is_long_even_if_its_builds_are_short(
+    cache, monkeypatch, caplog
+):
+    monkeypatch.setattr(progress, "_ended", -math.inf)
+    monkeypatch.setattr(progress, "PATIENCE_SECONDS", 3600)
+    fetch("first")
+    monkeypatch.setattr(progress, "_PAUSE_SECONDS", 3600)
+    monkeypatch.setattr(progress, "_began", progress._began - 3600)
+    fetch("second"), fetch("first")
+    assert caplog.messages == ["kernmill: building second() for x86-generic"]
+
+
+def test_a_long_build_is_explained_while_it_runs(cache, monkeypatch):
+    monkeypatch.setattr(progress, "_ended", -math.inf)
+    monkeypatch.setattr(progress, "PATIENCE_SECONDS", 0.05)
+    logged = threading.Event()
+    monkeypatch.setattr(progress._LOG, "warning", lambda *_: logged.set())
+    assert fetch(build=lambda: logged.wait(processes.HANG_SECONDS) and ARTIFACT) is ARTIFACT
+
+
+def test_a_forbidden_miss_names_its_call_in_one_line(cache):
+    x = torch.ones(3, 34)
+    fetch()
+    km.forbid_compiling("the server has started")
+    try:
+        fetch()
+        for function, call in (ops.silu_and_mul, "silu_and_mul"), (km.jit(lambda x: -x), "lambda"):
+            line = rf"\A{call}\(x: f32\[\w+, 34\].* not in the cache .*: the server has started\Z"
+            with pytest.raises(km.CompileError, match=line):
+                function(x)
+    finally:
+        km.forbid_compiling(None)
+    assert fetch("another") is ARTIFACT
 
 
 def test_a_damaged_entry_is_rebuilt(filled, tmp_path):

@@ -5,27 +5,22 @@ from typing import Any
 
 import torch
 import transformers
-from tqdm import tqdm
 
 from kernmill import _cache
-from kernmill._jit import sealed
 from kernmill.compiler.frontend.opaque import torch_dtype
 from kernmill.errors import ArgumentError, UnsupportedError
 from kernmill.integrations.transformers import _describe
 from kernmill.integrations.transformers._accelerate import accelerate
-from kernmill.runtime.workers import thread_map
-from kernmill.targets import Target, host
+from kernmill.targets import Target
 
 
 def build(source: str, targets: Sequence[Target], dtype: str | None, **options: Any) -> int:
     """Fill the cache, and return how many artifacts the model needs. `options` are accelerate's."""
     model = _skeleton(source, dtype)
     accelerate(model, **options)
-    with _cache.precompile(*(target.name for target in targets)), sealed.deferred() as jobs:
+    with _cache.precompile(*(target.name for target in targets), parallel=True) as files:
         _exercise(model)
-    with tqdm(total=len(jobs), desc="Building", unit="artifact") as progress:
-        thread_map(lambda job: (job(), progress.update()), jobs.values(), host.usable_cores())
-    return len(jobs)
+    return len(files)
 
 
 def _skeleton(source: str, dtype: str | None) -> Any:
