@@ -139,7 +139,7 @@ def _restorer(op: str, name: str, descriptor: str, count: int) -> memo.Caller:
             if is_on_gpu and any(buffer.data_ptr() % GPU_ALIGNMENT for buffer in buffers):
                 return restore(descriptor, buffers)
             twin = Weight.__new__(Weight)
-            twin.__dict__ = {**fields, "_state": state(layout, buffers, descriptor)}
+            twin.__dict__ = {**fields, "_state": state(layout, tuple(buffers), descriptor)}
             return twin
 
         return alike
