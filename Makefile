@@ -9,12 +9,20 @@ QUICK := integration/test_cli.py integration/test_docs.py integration/test_forma
 	unit/test_jit.py unit/test_layouts.py unit/test_object_cache.py unit/test_spec_files.py \
 	unit/test_weights.py
 
-.PHONY: demo check test test-long test-targets lint clean
+# vLLM's many dependencies get an environment of their own, which also sees those of .venv.
+VLLM := .venv/vllm/bin/python
+VLLM_RELEASE := $(shell sed -n 's/^RELEASE = "\(.*\)"/\1/p' kernmill/integrations/vllm/__init__.py)
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+
+.PHONY: demo serve check test test-long test-targets test-vllm lint clean
 
 demo: .venv/examples.installed
 	$(BIN)/kernmill compile examples/layer.toml --target x86-amx,x86-avx512,x86-avx512vnni,x86-avx512f,x86-avx2,x86-generic,arm-neon,cuda-sm90 --out dist
 	$(BIN)/kernmill explain examples/layer.toml --target host,cuda-sm90
 	$(BIN)/python examples/generate.py
+
+serve: .venv/vllm/installed
+	VLLM_NO_USAGE_STATS=1 $(VLLM) -m kernmill serve $(MODEL) $(ARGS)
 
 check: .venv/dev.installed
 	$(BIN)/ruff check .
@@ -30,6 +38,9 @@ test-long: .venv/dev.installed
 test-targets: .venv/dev.installed
 	$(PYTEST) -m targets $(ARGS)
 
+test-vllm: .venv/dev.installed .venv/vllm/installed
+	OMP_WAIT_POLICY=passive $(VLLM) -m pytest --numprocesses 2 tests/serving $(ARGS)
+
 lint: .venv/dev.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -43,4 +54,14 @@ $(BIN)/python:
 
 .venv/%.installed: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) --editable '.[$*]'
+	touch $@
+
+# As pure Python. Without the override the archive calls itself "+empty", and pip refuses it.
+.venv/vllm/installed: constraints.txt kernmill/integrations/vllm/__init__.py | .venv/examples.installed
+	$(BIN)/python -m venv .venv/vllm
+	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
+		> "$$($(VLLM) -c 'import site; print(site.getsitepackages()[0])')/outer.pth"
+	$(VLLM) -m pip install --upgrade setuptools setuptools-scm setuptools-rust wheel
+	VLLM_TARGET_DEVICE=empty VLLM_VERSION_OVERRIDE=$(VLLM_RELEASE) $(VLLM) -m pip install \
+		--constraint constraints.txt --no-build-isolation --no-binary vllm vllm==$(VLLM_RELEASE)
 	touch $@

@@ -29,6 +29,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"kernmill {kernmill.__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     summaries = {
+        "serve": "serve a model's OpenAI API, with vLLM on kernmill's kernels",
         "compile": "build a spec into a library, with one artifact for each target",
         "explain": "show the kernels that a spec would get, and why not the others",
         "tune": "measure a spec's tile choices on this machine, for later builds to use",
@@ -175,6 +176,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         gc.set_threshold(100_000)
         atexit.register(gc.freeze)
     try:
+        if (words := [*(sys.argv[1:] if argv is None else argv)])[:1] == ["serve"]:
+            from kernmill.integrations.vllm._command import serve  # Most flags are vLLM's.
+
+            serve(words[1:])
         return _run(_parser().parse_args(argv))
     except kernmill.Error as why:
         return _fail(str(why))

@@ -1,0 +1,1 @@
+"""vLLM on a CPU, with neither its C++ extension nor Triton."""

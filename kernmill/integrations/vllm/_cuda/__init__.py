@@ -1,0 +1,1 @@
+"""vLLM on an NVIDIA GPU, with none of its compiled extensions."""
