@@ -116,17 +116,13 @@ def _checked(
     writes = [n for n in call.writes if n in args] if launch.writes is None else launch.writes
     if problem := next(_problems(launch, args, writes, call, origin), None):
         raise SpecError(f"{origin.name}: {problem}")
-    return internal.Launch(
-        f"{origin.module}:{launch.template}",
-        units=launch.units,
-        args={name: Real.of(v) if isinstance(v, float) else v for name, v in args.items()},
-        writes=tuple(writes),
-        constants=launch.constants,
-        faults={code: f"{call.op}: {message}" for code, message in launch.faults.items()},
-        work=launch.work,
-        team=launch.team,
-        scratch=launch.scratch,
-    )
+    restated = {
+        "template": f"{origin.module}:{launch.template}",
+        "args": {name: Real.of(v) if isinstance(v, float) else v for name, v in args.items()},
+        "writes": tuple(writes),
+        "faults": {code: f"{call.op}: {message}" for code, message in launch.faults.items()},
+    }
+    return internal.Launch(**vars(launch) | restated)
 
 
 def _problems(

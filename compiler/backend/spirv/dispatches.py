@@ -44,18 +44,9 @@ def _is_fill(op: Any) -> bool:
 def _tiling(op: Any) -> str:
     """A workgroup lies along the last axis of the result that is long enough to fill half of it."""
     shape, loops = op.results[0].type.shape, op.attributes["indexing_maps"][len(op.operands) - 1]
-    axes = [
-        ir.AffineDimExpr(e).position for e in loops.value.results if isinstance(e, ir.AffineDimExpr)
-    ]
-    sizes = [
-        n
-        for n, e in zip(shape, loops.value.results, strict=True)
-        if isinstance(e, ir.AffineDimExpr)
-    ]
-    filling = {
-        axis: min(size, _THREADS // 2) if size >= 0 else _THREADS // 2
-        for axis, size in zip(axes, sizes, strict=True)
-    }
+    pairs = zip(loops.value.results, shape, strict=True)
+    axes = {ir.AffineDimExpr(e).position: n for e, n in pairs if isinstance(e, ir.AffineDimExpr)}
+    filling = {axis: n if 0 <= n < _THREADS // 2 else _THREADS // 2 for axis, n in axes.items()}
     along = max(reversed(filling), key=filling.__getitem__, default=None)
     # IREE moves the summed loops to the end, and leaves these sizes in their order.
     order = sorted(range(loops.value.n_dims), key=lambda axis: axis not in axes)

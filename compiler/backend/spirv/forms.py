@@ -39,9 +39,8 @@ def _decomposed(body: Body, inputs: Sequence[Any]) -> torch.fx.GraphModule:
 
     def decompose(function: Callable[..., Any]) -> torch.fx.GraphModule:
         pure = torch.func.functionalize(function)
-        return make_fx(pure, decomposition_table={**get_decomposition_table(), **_DECOMPOSITIONS})(
-            *examples
-        )
+        table = {**get_decomposition_table(), **_DECOMPOSITIONS}
+        return make_fx(pure, decomposition_table=table)(*examples)
 
     shapes = ShapeEnv()
     with FakeTensorMode(shape_env=shapes), enable_python_dispatcher(), torch.no_grad():
@@ -120,10 +119,8 @@ def _first_in_order(x: Tensor, count: int, dim: int, descending: bool) -> tuple[
     index = torch.arange(x.shape[-1], dtype=torch.int32)
     own, other = x[..., None], x[..., None, :]
     high, low = (other, own) if descending else (own, other)
-    beats, ties = (
-        (high > low) | (high.isnan() & ~low.isnan()),
-        (own == other) | (own.isnan() & other.isnan()),
-    )
+    beats = (high > low) | (high.isnan() & ~low.isnan())
+    ties = (own == other) | (own.isnan() & other.isnan())
     ranks = (beats | (ties & (index < index[:, None]))).sum(-1, dtype=torch.int32)
     found = ranks[..., None, :] == torch.arange(count, dtype=torch.int32)[:, None]
     order = index.where(found, 0).amax(-1).long()

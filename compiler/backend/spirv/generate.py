@@ -40,11 +40,8 @@ def description(call: Call, replaceable: Collection[Storage]) -> str:
             return value.type, *map(show, value.buffers)
         if not isinstance(value, View):
             return value
-        memory = (
-            storages(call).index(value.storage),
-            value.storage.shape,
-            value.storage in replaceable,
-        )
+        storage = value.storage
+        memory = storages(call).index(storage), storage.shape, storage in replaceable
         return memory, value.type, value.strides, value.offset
 
     return f"{call.op}{ {name: show(value) for name, value in call.args.items()} }"

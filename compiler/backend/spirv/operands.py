@@ -49,10 +49,7 @@ def _solved(equality: Equality) -> dict[Size, Size]:
 def _restated(call: Call, sizes: Mapping[Size, Size]) -> Call:
     def restate(operand: Any) -> Any:
         if isinstance(operand, View):
-            shape, strides = (
-                tuple(map(restate, operand.shape)),
-                tuple(map(restate, operand.strides)),
-            )
+            shape, strides = (tuple(map(restate, s)) for s in (operand.shape, operand.strides))
             return View(operand.storage, shape, strides, restate(operand.offset))
         return plain(operand.xreplace(sizes)) if isinstance(operand, sympy.Expr) else operand
 

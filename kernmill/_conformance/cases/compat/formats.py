@@ -6,15 +6,7 @@ from typing import Any
 import torch
 
 from kernmill._conformance import packers
-from kernmill._conformance.cases.common import (
-    BF16,
-    E4M3,
-    F16,
-    F32,
-    Calls,
-    case,
-    randn,
-)
+from kernmill._conformance.cases.common import BF16, E4M3, F16, F32, Calls, case, randn
 from kernmill._conformance.measure import IDENTICAL
 from kernmill._conformance.random_weights import random_weight
 from kernmill.runtime.dtypes import WeightType, short_name

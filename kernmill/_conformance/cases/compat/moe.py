@@ -4,16 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
-from kernmill._conformance.cases.common import (
-    BF16,
-    E4M3,
-    F32,
-    Args,
-    Calls,
-    case,
-    randn,
-    weight,
-)
+from kernmill._conformance.cases.common import BF16, E4M3, F32, Args, Calls, case, randn, weight
 from kernmill._conformance.cases.routing import router_logits
 from kernmill._conformance.measure import IDENTICAL
 
