@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from kernmill.compiler.backend import entry, signature, spill
+from kernmill.compiler.backend import entry, exports, signature, spill
 from kernmill.compiler.backend.link import link, object_path
 from kernmill.compiler.backend.lower import Lowered, lower
 from kernmill.compiler.backend.spirv import entry as spirv_entry
@@ -55,9 +55,16 @@ def front_end(
     return replace(selection, meaning=graph.meaning()) if for_library else selection
 
 
-def back_end(selections: Sequence[Selection], target: Target, emit: Emit = discard) -> Artifact:
+def back_end(
+    selections: Sequence[Selection],
+    target: Target,
+    emit: Emit = discard,
+    *,
+    for_library: bool = False,
+) -> Artifact:
+    """A library also exports its entries to stock IREE."""
     try:
-        return _build(selections, target, emit)
+        return _build(selections, target, emit, for_library)
     except CompileError as why:
         choices = (choice.call for selection in selections for choice in selection.choices)
         plain = ", ".join(call for call in choices if call.startswith("torch("))
@@ -66,26 +73,31 @@ def back_end(selections: Sequence[Selection], target: Target, emit: Emit = disca
         raise UnsupportedError(f"no code can be generated for {plain} on {target.name}") from why
 
 
-def _build(selections: Sequence[Selection], target: Target, emit: Emit) -> Artifact:
+def _build(
+    selections: Sequence[Selection], target: Target, emit: Emit, for_library: bool
+) -> Artifact:
     tools = {"kernmill": toolchain.version("kernmill") or "unknown", **toolchain.require(target)}
     module = _Module(target, emit)
     for selection in selections:
         module.add(selection)
+    add_exports = module.export() if for_library else None
     emit("module.mlir", text := module.text())
     kernels, calls = module.sites | module.direct, module.calls
     for name, site in kernels.items() if emit is not discard else ():
-        for file, source in listing.files(site, calls[name], target):
+        for file, source in listing.files(site, calls[name], target) if calls[name] else ():
             emit(f"kernels/{file}", source)
     sources = {name: site.source for name, site in kernels.items()}
     has_regions = bool(module.regions)
-    vmfb, signatures, members = link(text, sources, module.signatures, target, emit, has_regions)
+    vmfb, signatures, members = link(
+        text, sources, module.signatures, target, emit, has_regions, add_exports
+    )
     for name, site in kernels.items():
         members[f"kernmill/{name}.cc"] = (listing.head(site, calls[name]) + site.source).encode()
     for name, described in signatures.items():
         if described.plan and module.direct:
             plan = spill.made_direct(described.plan, module.direct.values(), target)
             signatures[name] = replace(described, plan=plan)
-    faults = fault_messages(module.sites.values()) | module.faults
+    faults = module.all_faults()
     meanings = "".join(sorted(selection.meaning for selection in selections))
     program = meanings and hashlib.sha256(meanings.encode()).hexdigest()
     whole = Manifest(
@@ -108,6 +120,8 @@ class _Module:
     signatures: dict[str, Signature] = field(default_factory=dict)
     faults: dict[str, str] = field(default_factory=dict)  # Those of generated code.
     functions: list[dict[str, object]] = field(default_factory=list)
+    raw: dict[str, exports.RawFunction] = field(default_factory=dict)
+    locator: Site | None = None
 
     def add(self, selection: Selection) -> None:
         is_spirv = self.target.device in spirv.DEVICES
@@ -119,6 +133,21 @@ class _Module:
         integers = [(f"%input{n}", name) for n, name in enumerate(inputs) if name in taken]
         name = function_name(selection.graph.name)
         self.functions.append({"name": name, "entry": written, "integers": integers})
+        meanings = [meaning for _, meaning in integers]
+        self.raw[selection.graph.name] = exports.RawFunction(described, written.spans, meanings)
+
+    def export(self) -> Callable[[str], str]:
+        """Prepares for the entries' exports, and returns what adds them at the HAL stage."""
+        if self.target.device not in spirv.DEVICES:
+            self.locator = site = exports.locator(self.target)
+            self.sites[site.name], self.calls[site.name] = site, []
+        for name, described in self.signatures.items():
+            self.signatures[name] = replace(described, export=exports.declaration(name, described))
+        faults = self.all_faults()
+        return partial(exports.added_to, functions=self.raw, faults=faults, target=self.target)
+
+    def all_faults(self) -> dict[str, str]:
+        return fault_messages(self.sites.values()) | self.faults
 
     def _with_kernels(self, selection: Selection) -> tuple[entry.EntryPoint, Signature]:
         graph = selection.graph
@@ -155,4 +184,7 @@ class _Module:
 
     def text(self) -> str:
         template = environment().get_template("mlir/module.mlir.j2")
-        return template.render(vars(self), object_path=lambda name: object_path(name, self.target))
+        counts = sorted({len(exports.located(each)) for each in self.signatures.values()})
+        return template.render(
+            vars(self), counts=counts, object_path=lambda name: object_path(name, self.target)
+        )

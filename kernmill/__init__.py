@@ -21,7 +21,7 @@ from kernmill.runtime import forks as _forks  # noqa: F401  (it must be there be
 
 if TYPE_CHECKING:
     from kernmill import distributed, extend, formats, ops
-    from kernmill._build import compile
+    from kernmill._build import compile, pack
     from kernmill._cache import forbid_compiling, precompile
     from kernmill._jit.decorator import jit
     from kernmill.runtime.call.choices import kernels_used
@@ -55,6 +55,7 @@ __all__ = [
     "kernels_used",
     "load",
     "ops",
+    "pack",
     "precompile",
     "quantize",
     "set_num_threads",
@@ -72,6 +73,7 @@ _HOMES = {
     "jit": "_jit.decorator",
     "kernels_used": "runtime.call.choices",
     "load": "runtime.library",
+    "pack": "_build",
     "precompile": "_cache",
     "quantize": "runtime.weights.quantize",
     "set_num_threads": "runtime.threads",

@@ -15,6 +15,8 @@ from kernmill._cache import shared_files
 from kernmill.errors import ArgumentError, ArtifactError, CompileError
 from kernmill.runtime import forks, progress
 from kernmill.runtime.artifact.archive import Artifact
+from kernmill.runtime.weight import Weight, restore
+from kernmill.runtime.weight import pack as pack_in_place
 from kernmill.targets import Target, host, toolchain
 from kernmill.targets.toolchain import object_cache
 
@@ -72,7 +74,7 @@ def _artifacts(
                     graphs.append(pipeline.front_end(function, target, save, for_library=True))
             names = textwrap.shorten(", ".join(each.graph.name for each in graphs), 300)
             with progress.step(f"building {names} for {target.name}"):
-                return pipeline.back_end(graphs, target, save)
+                return pipeline.back_end(graphs, target, save, for_library=True)
 
     source = Spec(spec)
     return [build(source, target) for target in targets]
@@ -85,6 +87,14 @@ def _publish(folder: Path, files: dict[Path, Artifact]) -> None:
             for left_by_a_kill in shared_files.drafts_of(path):
                 left_by_a_kill.unlink()
         shared_files.replace({path: artifact.data for path, artifact in files.items()})
+
+
+def pack(weight: Weight, target: str) -> Weight:
+    """A weight as a target's artifacts read it, in NumPy arrays. It needs no such device."""
+    if not isinstance(weight, Weight):
+        raise ArgumentError(f"weight: expected a Weight, got {type(weight).__name__}")
+    on_host = restore(weight.descriptor, [*map(weight._family.to_numpy, weight.buffers)])
+    return pack_in_place(on_host, host.resolve(target).weight_layout)
 
 
 def compile_model(source: str, targets: str, out: Path, **options: Any) -> int:

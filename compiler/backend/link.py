@@ -11,6 +11,8 @@ from kernmill.targets import Target, host, toolchain
 from kernmill.targets.toolchain import cpu, spirv
 
 _SOURCE, _TRANSLATED, _OUTPUT = "module.mlir", "translated.mlir", "module.vmfb"
+_HAL = "hal.mlir"
+_FROM_HAL = _HAL, "--compile-from=hal"
 _FOLDER = "$OBJECTS"  # Stands in the stored module for the folder of the objects.
 _OBJECTS = {"cpu": "o", "cuda": "cubin", "hip": "hsaco"}
 # For the devices that have launch plans: IREE's name for its code, and the suffix of its files.
@@ -34,9 +36,11 @@ def link(
     target: Target,
     emit: Callable[[str, str], None],
     has_regions: bool = True,
+    add_exports: Callable[[str], str] | None = None,
 ) -> tuple[bytes, dict[str, Signature], dict[str, bytes]]:
     """Returns the .vmfb, the signatures with their launch plans, and the members to add to it.
 
+    `add_exports` changes the module's text at its HAL stage.
     The members hold IREE's input, from which a later release can rebuild for a newer IREE.
     """
     compile_kernel = partial(toolchain.compile_kernel, target=target)
@@ -52,19 +56,23 @@ def link(
         text = toolchain.iree_compile(target, files, *start, stage, "-o", _TRANSLATED)[_TRANSLATED]
         files[_TRANSLATED] = _MENDS[target.device](text, target)
         start = _TRANSLATED, "--compile-from=executable-targets"
-    if target.device not in _GENERATED:
-        vmfb = toolchain.iree_compile(target, files, *start, "-o", _OUTPUT)[_OUTPUT]
-        return vmfb, dict(signatures), members
-    vmfb, plans, generated = _link_with_plans(files, start, signatures, target)
-    for file, image in generated.items():
-        members[f"kernmill/{file}"] = image
-        if file.endswith(".ptx"):
-            emit(f"kernels/{file}", image.decode())
-    planned = {n: dataclasses.replace(s, plan=plans[n]) for n, s in signatures.items()}
-    return vmfb, planned, members
+    if target.device in _GENERATED:
+        hal, plans, generated = _hal_with_plans(files, start, signatures, target)
+        for file, image in generated.items():
+            members[f"kernmill/{file}"] = image
+            if file.endswith(".ptx"):
+                emit(f"kernels/{file}", image.decode())
+        signatures = {n: dataclasses.replace(s, plan=plans[n]) for n, s in signatures.items()}
+        files, start = {_HAL: hal}, _FROM_HAL
+    elif add_exports:
+        files = toolchain.iree_compile(target, files, *start, "--compile-to=hal", "-o", _HAL)
+    if add_exports:
+        files, start = {_HAL: add_exports(files[_HAL].decode()).encode()}, _FROM_HAL
+    vmfb = toolchain.iree_compile(target, files, *start, "-o", _OUTPUT)[_OUTPUT]
+    return vmfb, dict(signatures), members
 
 
-def _link_with_plans(
+def _hal_with_plans(
     files: dict[str, bytes],
     start: Sequence[str],
     signatures: Mapping[str, Signature],
@@ -73,7 +81,7 @@ def _link_with_plans(
     """Stops IREE twice on its way, to read its launches and the code that it has generated."""
     from kernmill.compiler.backend import launch_plan
 
-    run, translated, hal = partial(toolchain.iree_compile, target), _TRANSLATED, "hal.mlir"
+    run, translated = partial(toolchain.iree_compile, target), _TRANSLATED
     translate = partial(run, files, *start, "--compile-to=executable-targets", "-o", translated)
     try:  # It saves launches, but IREE cannot always distribute what it has fused.
         first = translate("--iree-dispatch-creation-enable-aggressive-fusion=true")
@@ -81,8 +89,7 @@ def _link_with_plans(
         first = translate()
     stages = "--compile-from=executable-targets", "--compile-to=hal"
     dump = "--iree-hal-dump-executable-binaries-to=."
-    second = run(files | first, translated, *stages, dump, "-o", hal)
-    vmfb = run({hal: second[hal]}, hal, "--compile-from=hal", "-o", _OUTPUT)[_OUTPUT]
+    second = run(files | first, translated, *stages, dump, "-o", _HAL)
 
     variant, suffix = _GENERATED[target.device]
     generated, members, ending = {}, {}, f"_{variant}.{suffix}"
@@ -94,5 +101,5 @@ def _link_with_plans(
             generated[file := f"{executable}.{suffix}"] = second[image]
         members[executable] = f"kernmill/{file}"
     exports = launch_plan.read_exports(first[translated].decode())
-    plans = launch_plan.read_plans(second[hal].decode(), signatures, exports, members, target)
-    return vmfb, plans, generated
+    plans = launch_plan.read_plans(second[_HAL].decode(), signatures, exports, members, target)
+    return second[_HAL], plans, generated

@@ -14,7 +14,11 @@ _ARITHMETIC = {
     "min": "minsi",
     "max": "maxsi",
     "shr": "shrui",
+    "and": "andi",
+    "or": "ori",
+    "xor": "xori",
 }
+_COMPARISONS = {"eq": "eq", "ne": "ne", "lt": "slt", "le": "sle"}
 
 
 class Value(NamedTuple):
@@ -61,11 +65,20 @@ class Body:
             return self.inputs[expr]
         if expr[0] == "mod":  # It has the divisor's sign, as in Python.
             return self.i64(("sub", expr[1], ("mul", ("div", *expr[1:]), expr[2])))
+        if expr[0] in _COMPARISONS:
+            return self.i64(("select", expr, 1, 0))
+        if expr[0] == "select":
+            flag, operands = self.flag(expr[1]), ", ".join(map(self.i64, expr[2:]))
+            return self.pure(f"arith.select {flag}, {operands} : i64")
         operands = ", ".join(map(self.i64, expr[1:]))
-        if expr[0] == "le":
-            flag = self.pure(f"arith.cmpi sle, {operands} : i64")
-            return self.pure(f"arith.select {flag}, {self.i64(1)}, {self.i64(0)} : i64")
         return self.pure(f"arith.{_ARITHMETIC[expr[0]]} {operands} : i64")
+
+    def flag(self, expr: Expr) -> str:
+        """Whether it is not zero, as an i1."""
+        if not (isinstance(expr, tuple) and expr[0] in _COMPARISONS):
+            expr = "ne", expr, 0
+        operands = ", ".join(map(self.i64, expr[1:]))
+        return self.pure(f"arith.cmpi {_COMPARISONS[expr[0]]}, {operands} : i64")
 
     def index(self, size: Size) -> str:
         return self.pure(f"arith.index_cast {self.i64(to_expr(size))} : i64 to index")

@@ -69,9 +69,10 @@ def inspect(library: Path) -> Report:
         for name, entry in manifest.entries.items():
             parameters = {p.name: parameter_text(p) for p in entry.parameters}
             choices = [dataclasses.asdict(choice) for choice in entry.choices]
-            entries[name] = {"parameters": parameters, "kernels": choices}
+            entries[name] = {"parameters": parameters, "export": entry.export, "kernels": choices}
             lines.append(f"  {call_text(name, entry.parameters)}")
             lines += _choice_lines(entry.choices)
+            lines += [f"    for stock IREE: {entry.export}"] * bool(entry.export)
         data[manifest.target] = {
             "format": FORMAT,
             "bytes": len(artifact.data),

@@ -27,7 +27,7 @@ from kernmill.runtime.weights import layouts
 
 MAX_SIZE = 2**31 - 1  # Kernels take sizes in 32 bits. Strides and offsets have 64.
 SCALAR_LIMITS = {"f32": 3.4e38, "i32": MAX_SIZE}
-_TINY = 2.0**-128  # A positive scalar is above it, so that its inverse fits f32.
+TINY = 2.0**-128  # A positive scalar is above it, so that its inverse fits f32.
 _F32_MAX = (2 - 2**-23) * 2.0**127
 _F32, _U32 = struct.Struct("<f"), struct.Struct("<I")
 
@@ -336,7 +336,7 @@ def _scalar_reader(entry: str, parameter: ScalarParameter) -> Callable[[Any], in
     real = parameter.type == "f32"
     usual, kind = (float, numbers.Real) if real else (int, numbers.Integral)
     limit = SCALAR_LIMITS[parameter.type]
-    floor = _TINY if parameter.positive else -limit
+    floor = TINY if parameter.positive else -limit
 
     def is_extreme(value: Any) -> bool:
         return real and not parameter.finite and not _F32_MAX < abs(value) < math.inf

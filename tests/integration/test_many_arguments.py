@@ -1,8 +1,6 @@
 """Kernels with more arguments than a dispatch of IREE has room for, on every route."""
 
 import importlib
-import io
-import zipfile
 from functools import partial
 
 import backends
@@ -87,10 +85,7 @@ def _through_irees_hip_driver(folder):
     many = importlib.import_module("many")
     (path,) = km.compile(SPEC, targets="hip-gfx942", out=folder)
     machine, seen = mock_gpu.Machine("gfx942"), []
-    with zipfile.ZipFile(io.BytesIO(path.read_bytes())) as archive:
-        for image in (archive.read(n) for n in archive.namelist() if n.endswith(".hsaco")):
-            for name, sizes in mock_gpu.declared_arguments(image).items():
-                machine.driver.mock_describe(name.encode(), sizes.encode())
+    machine.describe(Artifact.read(path))
     args = many.arguments(2, 3, 4)
     x, y, out = map(machine.place, (args["x"], args["y"], torch.empty(2, 3, 4, 20)))
     for driver in (None, "iree"):

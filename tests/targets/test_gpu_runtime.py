@@ -6,6 +6,7 @@ import re
 import shutil
 from pathlib import Path
 
+import iree.runtime as rt
 import mock_gpu
 import numpy as np
 import processes
@@ -22,11 +23,12 @@ from kernmill._conformance.cases import paged_attention
 from kernmill._jit import eager
 from kernmill._tune import search
 from kernmill.compiler import pipeline
-from kernmill.compiler.backend import direct
+from kernmill.compiler.backend import direct, exports
 from kernmill.compiler.specs import OPS
 from kernmill.runtime.artifact.archive import Artifact
 from kernmill.runtime.artifact.manifest import Copy, Fill, Plan
 from kernmill.runtime.drivers import devices
+from kernmill.runtime.executors import iree_gpu, vm
 from kernmill.runtime.program import Program
 from kernmill.targets import TARGETS, toolchain
 from kernmill.templates.render import fault_code
@@ -120,6 +122,22 @@ def test_irees_hip_driver_makes_the_same_launches(built):
     assert len(seen[0]) == 3 and seen[0] == seen[1]
 
 
+@forked
+def test_stock_iree_locates_the_buffers_and_makes_the_same_launches(built):
+    machine, library = started(built, MI300)
+    library.step(*arguments(machine, 5))
+    expected, artifact = machine.launches(), library._program.artifact
+    locator = exports.locator(TARGETS["hip-gfx942"]).name
+    device = iree_gpu._device(devices.gpu("cuda:0"))
+    module = vm.Module(artifact, device)
+    step = rt.FunctionInvoker(module._context, device, module._functions["step"])
+    machine.calls()
+    assert step(np.ones((5, WIDTH), "f4"), np.ones(WIDTH, "f4")).shape == [5]
+    launches = machine.launches()
+    assert [(k.kernel, k.arguments[-1]) for k in launches[:3]] == [(locator, n) for n in (8, 9, 10)]
+    assert [(k.kernel, k.grid) for k in launches[3:]] == [(k.kernel, k.grid) for k in expected]
+
+
 def test_hip_runs_without_torch(built):
     program = f"""
         import ctypes, sys
@@ -143,9 +161,7 @@ def test_hip_runs_without_torch(built):
         mock.mock_take_log.restype = ctypes.c_char_p
         print(library.target, *y.__dlpack_device__(), mock.mock_take_log().count(b"launch"))
     """
-    artifact, sizes = Artifact.read(built / "hip-gfx942.vmfb"), {}
-    for step in artifact.manifest.entries["step"].plan.steps:
-        sizes |= mock_gpu.declared_arguments(artifact.member(step.image))
+    sizes = mock_gpu.kernels_of(Artifact.read(built / "hip-gfx942.vmfb"))
     printed = processes.python(program, built, mock_gpu.library(), sizes, MOCK_CHIPS=MI300)
     assert printed.split() == ["hip-gfx942", "10", "0", "3"]  # 10 is DLPack's number for ROCm.
 

@@ -9,6 +9,7 @@ import zipfile
 import pytest
 
 import kernmill as km
+from kernmill.compiler.backend.link import object_file
 from kernmill.targets import TARGETS, toolchain
 
 NORM = {"op": "rms_norm", "x": "bf16[tokens, 640]", "weight": "bf16[640]"}
@@ -26,7 +27,7 @@ def test_a_listing_is_readable_and_compiles_to_the_artifacts_code(target, tmp_pa
 
     whole = re.sub(r'#include "(.*)"', lambda at: (listing.parent / at[1]).read_text(), text)
     archive = zipfile.ZipFile(io.BytesIO(path.read_bytes()))
-    (code,) = (archive.read(n) for n in archive.namelist() if n.endswith((".o", ".cubin")))
+    code = archive.read(f"kernmill/{object_file(listing.stem, TARGETS[target])}")
     assert toolchain.compile_kernel(whole, TARGETS[target]) == code
     stored = archive.read(f"kernmill/{listing.stem}.cc").decode()
     assert stored.partition("\n\n")[0] == text.partition("\n\n")[0]

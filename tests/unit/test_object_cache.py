@@ -39,14 +39,17 @@ def build(out):
 
 def test_a_second_build_runs_no_compiler_unless_the_cache_is_damaged(cache, tools, tmp_path):
     first = build(tmp_path)
-    assert tools == ["clang", "iree-compile"] and stat.S_IMODE(cache.stat().st_mode) == 0o700
-    assert build(tmp_path) == first and len(tools) == 2
+    assert (
+        tools == ["clang"] * 2 + ["iree-compile"] * 2
+        and stat.S_IMODE(cache.stat().st_mode) == 0o700
+    )
+    assert build(tmp_path) == first and len(tools) == 4
 
-    linked, kernel = files(cache)
+    linked, *_, kernel = files(cache)
     linked.write_bytes(kernel.read_bytes())  # Whole, but another's.
     kernel.write_bytes(kernel.read_bytes()[:100])
-    assert build(tmp_path) == first and len(tools) == 4
-    assert build(tmp_path) == first and len(tools) == 4
+    assert build(tmp_path) == first and len(tools) == 6
+    assert build(tmp_path) == first and len(tools) == 6
 
 
 @pytest.mark.parametrize("change", ["source", "target", "flags", "version"])

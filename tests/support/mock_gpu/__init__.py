@@ -2,10 +2,12 @@
 
 import ctypes
 import functools
+import io
 import multiprocessing
 import os
 import re
 import tempfile
+import zipfile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -68,6 +70,13 @@ def declared_arguments(code_object):
     return found
 
 
+def kernels_of(artifact):
+    """The same for all of a HIP artifact's kernels, of which a launch plan may use only some."""
+    with zipfile.ZipFile(io.BytesIO(artifact.data)) as archive:
+        objects = [archive.read(name) for name in archive.namelist() if name.endswith(".hsaco")]
+    return {name: sizes for each in objects for name, sizes in declared_arguments(each).items()}
+
+
 def declared_lds(code_object):
     """The first kernel's static shared memory, by the same notes."""
     found = re.search(
@@ -116,6 +125,8 @@ class Machine:
 
     def describe(self, artifact):
         """Tell the driver what each kernel takes, which a real one reads from its code."""
+        for kernel, sizes in kernels_of(artifact).items():
+            self.driver.mock_describe(kernel.encode(), sizes.encode())
         steps = (s for entry in artifact.manifest.entries.values() for s in entry.plan.steps)
         for step in (s for s in steps if isinstance(s, KernelLaunch)):
             if artifact.manifest.device == "hip":
