@@ -1,6 +1,6 @@
 """The paged KV cache, and writing it."""
 
-from typing import Any
+from typing import Annotated
 
 import torch
 from torch import Tensor
@@ -47,32 +47,18 @@ def stored(x: Tensor, dtype: torch.dtype, scale: Tensor | float) -> Tensor:
     return quotient.clamp(-limit, limit).to(dtype)
 
 
-WRITING: dict[str, Any] = {
-    "dynamic": ("tokens", "blocks"),
-    "writes": (*CACHES,),
-    "pinned": (*CACHES,),
-}
-WRITTEN = {
-    "k": "T[tokens, kv_heads, head_size]",
-    "v": "T[tokens, kv_heads, value_size]",
-    **CACHES,
-    "slots": "index[tokens]",
-    **SCALE_TENSORS,
-}
-
-
-@op(types=WRITTEN, scalars=SCALES, rules=cache_rules, **WRITING)
+@op(dynamic=("tokens", "blocks"), scalars=SCALES, rules=cache_rules)
 def write_kv(
-    k: Tensor,
-    v: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    slots: Tensor,
+    k: Annotated[Tensor, "T[tokens, kv_heads, head_size]"],
+    v: Annotated[Tensor, "T[tokens, kv_heads, value_size]"],
+    k_cache: Annotated[Tensor, CACHES["k_cache"], "written", "pinned"],
+    v_cache: Annotated[Tensor, CACHES["v_cache"], "written", "pinned"],
+    slots: Annotated[Tensor, "index[tokens]"],
     *,
     k_scale: float | None = None,
     v_scale: float | None = None,
-    k_scales: Tensor | None = None,
-    v_scales: Tensor | None = None,
+    k_scales: Annotated[Tensor | None, SCALE_TENSORS["k_scales"]] = None,
+    v_scales: Annotated[Tensor | None, SCALE_TENSORS["v_scales"]] = None,
 ) -> None:
     """Store each token's key and value at slot = block * block_size + offset. -1 is padding.
 

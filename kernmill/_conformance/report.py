@@ -3,7 +3,7 @@
 import dataclasses
 import json
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, get_args
 
@@ -38,11 +38,6 @@ def by_target(cells: Iterable[Cell]) -> dict[str, list[Cell]]:
     return groups
 
 
-def counts(cells: Sequence[Cell]) -> list[str]:
-    found = Counter(cell.status for cell in cells)
-    return [str(found[status]) for status in STATUSES]
-
-
 def rows(cells: Iterable[Cell]) -> Iterator[tuple[str, ...]]:
     for cell in cells:
         notes = [", ".join(cell.kernels), " ".join(cell.instructions), cell.reason]
@@ -54,4 +49,5 @@ def totals(cells: Iterable[Cell]) -> Iterator[tuple[str, ...]]:
     for target, own in by_target(cells).items():
         notes = [f"on {cell.by}" for cell in own if cell.by]
         notes += [f"code not checked: {cell.unchecked}" for cell in own if cell.unchecked]
-        yield target, *counts(own), "; ".join(dict.fromkeys(notes))
+        counts = Counter(cell.status for cell in own)
+        yield target, *(str(counts[status]) for status in STATUSES), "; ".join(dict.fromkeys(notes))

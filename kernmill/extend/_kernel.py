@@ -116,7 +116,7 @@ def _checked(
     writes = [n for n in call.writes if n in args] if launch.writes is None else launch.writes
     if problem := next(_problems(launch, args, writes, call, origin), None):
         raise SpecError(f"{origin.name}: {problem}")
-    restated = {
+    restated: dict[str, Any] = {
         "template": f"{origin.module}:{launch.template}",
         "args": {name: Real.of(v) if isinstance(v, float) else v for name, v in args.items()},
         "writes": tuple(writes),

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from kernmill.compiler.specs import kv_cache
 from kernmill.compiler.specs.indices import put
-from kernmill.compiler.specs.kv_cache import WRITING, WRITTEN, cache_rules, scale_of, stored
+from kernmill.compiler.specs.kv_cache import CACHES, SCALE_TENSORS, cache_rules, scale_of, stored
 from kernmill.compiler.specs.spec import Inference, Positive, op
 from kernmill.errors import ArgumentError
 from kernmill.runtime.dtypes import DTYPES, FP8_MAX
@@ -38,33 +38,33 @@ def unsplit(k_cache: Tensor, v_cache: Tensor, head_size: int, chunk: int) -> tup
     return keys, v_cache.unflatten(2, (head_size, -1)).movedim(3, 1)
 
 
-@op(types=WRITTEN, rules=cache_rules, **WRITING)
+@op(dynamic=("tokens", "blocks"), rules=cache_rules)
 def _write_rows(
-    k: Tensor,
-    v: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    slots: Tensor,
+    k: Annotated[Tensor, "T[tokens, kv_heads, head_size]"],
+    v: Annotated[Tensor, "T[tokens, kv_heads, value_size]"],
+    k_cache: Annotated[Tensor, CACHES["k_cache"], "written", "pinned"],
+    v_cache: Annotated[Tensor, CACHES["v_cache"], "written", "pinned"],
+    slots: Annotated[Tensor, "index[tokens]"],
     *,
-    k_scales: Tensor | None = None,
-    v_scales: Tensor | None = None,
+    k_scales: Annotated[Tensor | None, SCALE_TENSORS["k_scales"]] = None,
+    v_scales: Annotated[Tensor | None, SCALE_TENSORS["v_scales"]] = None,
 ) -> None:
     """`write_kv` for vLLM, in which any negative slot is padding. So it is in the next two."""
     slots = slots.clamp(min=-1)
     kv_cache.write_kv.definition(**locals())
 
 
-@op(types={**WRITTEN, "v": WRITTEN["k"], **SPLIT_CACHES}, rules=split_rules, **WRITING)
+@op(dynamic=("tokens", "blocks"), rules=split_rules)
 def _write_split(
-    k: Tensor,
-    v: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    slots: Tensor,
+    k: Annotated[Tensor, "T[tokens, kv_heads, head_size]"],
+    v: Annotated[Tensor, "T[tokens, kv_heads, head_size]"],
+    k_cache: Annotated[Tensor, SPLIT_CACHES["k_cache"], "written", "pinned"],
+    v_cache: Annotated[Tensor, SPLIT_CACHES["v_cache"], "written", "pinned"],
+    slots: Annotated[Tensor, "index[tokens]"],
     chunk: int,
     *,
-    k_scales: Tensor | None = None,
-    v_scales: Tensor | None = None,
+    k_scales: Annotated[Tensor | None, SCALE_TENSORS["k_scales"]] = None,
+    v_scales: Annotated[Tensor | None, SCALE_TENSORS["v_scales"]] = None,
 ) -> None:
     """`_write_rows` for the x-split layout."""
     keys, values = unsplit(k_cache, v_cache, k.shape[2], chunk)
