@@ -17,7 +17,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 .PHONY: demo serve check test test-long test-targets test-vllm lint clean
 
 demo: .venv/examples.installed
-	$(BIN)/kernmill compile examples/layer.toml --target x86-amx,x86-avx512,x86-avx512vnni,x86-avx512f,x86-avx2,x86-generic,arm-neon,cuda-sm90 --out dist
+	$(BIN)/kernmill compile examples/layer.toml --target x86-amx,x86-avx512,x86-avx512vnni,x86-avx512f,x86-avxvnni,x86-avx2,x86-generic,arm-neon,cuda-sm90 --out dist
 	$(BIN)/kernmill explain examples/layer.toml --target host,cuda-sm90
 	$(BIN)/python examples/generate.py
 

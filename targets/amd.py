@@ -25,7 +25,10 @@ TARGETS = (
     _chip("gfx942", 304, 64, "mfma", "mfma_32_bytes", "fp8_mma", "fnuz"),
     _chip("gfx950", 256, 160, "mfma", "mfma_32_bytes", *_FP8),
     _chip("gfx1100", 96, 64, "wmma", "wmma_whole_rows"),
+    _chip("gfx1101", 60, 64, "wmma", "wmma_whole_rows"),
     _chip("gfx1103", 12, 64, "wmma", "wmma_whole_rows"),
+    _chip("gfx1150", 16, 64, "wmma", "wmma_whole_rows"),
     _chip("gfx1151", 40, 64, "wmma", "wmma_whole_rows"),
+    _chip("gfx1200", 32, 64, "wmma", *_FP8),
     _chip("gfx1201", 64, 64, "wmma", *_FP8),
 )

@@ -13,6 +13,7 @@ from kernmill.targets import TARGETS
 
 # The targets with tuned kernels that this processor can run, besides its best.
 LOWER_TIERS = [name for name in backends.TIERS[1:] if TARGETS[name].isa != "generic"]
+TWINS = ("x86-avx512f", "x86-avxvnni")  # Each is another tier, but for its products of integers.
 
 
 def _runs():
@@ -21,8 +22,7 @@ def _runs():
     for case in CASES:
         op, names = OPS[case.op], ["host", "emulated", "cuda", "definition"]
         if op.heavy or case.portable:  # The other ops' templates are the same on every tier.
-            # x86-avx512f is x86-avx512vnni, but for its products of integers.
-            names += [n for n in LOWER_TIERS if n != "x86-avx512f" or "int8" in str(case)]
+            names += [n for n in LOWER_TIERS if n not in TWINS or "int8" in str(case)]
         if case.portable:
             names += ["x86-generic", *["host:plain"] * op.heavy]
             names += ["host:generated"] * op.generated

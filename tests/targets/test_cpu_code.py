@@ -33,6 +33,7 @@ def artifact_of(label, target):
         ("x86-amx", "prefill", {"tdpbf16ps"}),
         ("x86-avx512", "dense", {"vdpbf16ps"}),
         ("x86-avx512vnni", "w4a8", {"vpdpbusd"}),
+        ("x86-avxvnni", "w4a8", {"vpdpbusd"}),
         ("x86-avx512f", "w4a8", {"vpmaddubsw"}),
         ("x86-avx2", "w4a8", {"vpmaddubsw", "(spills)"}),
         ("arm-i8mm", "dense", {"bfdot", "bfmmla"}),

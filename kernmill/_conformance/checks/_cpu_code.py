@@ -7,7 +7,7 @@ from typing import NamedTuple
 from kernmill._conformance.checks import _tools
 from kernmill._conformance.checks._loops import Instruction, inner_loops
 
-_LINE = re.compile(r"(?m)^ *([0-9a-f]+):\s+(\S+)[ \t]*(.*?)(?: *(?:<|# |// ).*)?$")
+_LINE = re.compile(r"(?m)^ *([0-9a-f]+):\s+(?:\{vex\}\s+)?(\S+)[ \t]*(.*?)(?: *(?:<|# |// ).*)?$")
 _BRANCH = re.compile(r"j\w+|b(\.\w+)?|[ct]bn?z")
 _NEVER_FALLS_THROUGH = ("jmp", "jmpq", "retq", "ud2", "b", "br", "ret", "brk")
 _SETS_FRAME_POINTER = re.compile(r"%rsp, (%rbp)$|^(x29), sp\b")

@@ -12,7 +12,7 @@ from kernmill.targets import Target
 
 # By `isa`, and then by the operands' type. Any other type is widened to f32.
 _ON_VECTORS = {
-    "avx2": {"f32": "vfmadd"},
+    "avx2": {"f32": "vfmadd", "i8": "vpdpbusd"},
     "avx512": {"f32": "vfmadd", "i8": "vpdpbusd", "bf16": "vdpbf16ps"},
     "neon": {"f32": "fmla", "i8": "sdot", "bf16": "bfdot"},
 }
@@ -22,7 +22,7 @@ _ON_MATRICES = {
     "neon": {"i8": "usmmla", "bf16": "bfmmla"},
 }
 _MULTIPLYING = re.compile(r"(gemm_cpu_gemm|attention_cpu_flash|attention_cpu_x_split)_[0-9a-f]{10}")
-_SHORT_OF_REGISTERS = ("x86-avx2",)  # With 16, some of its loops are fastest when they spill.
+_SHORT_OF_REGISTERS = "avx2"  # With 16, some of its loops are fastest when they spill.
 
 
 def instructions(artifact: Artifact, entry: str, target: Target) -> tuple[str, ...] | None:
@@ -48,7 +48,7 @@ def inspect(claim: str, binary: bytes, target: Target) -> list[str]:
         raise Mismatch(f"the kernel's code has no {claim}")
     for function, loop in ((part, loop) for part in parts for loop in part.loops_of(claim)):
         if spills := function.spills(loop):
-            if target.name not in _SHORT_OF_REGISTERS:
+            if target.isa != _SHORT_OF_REGISTERS:
                 first = f"{spills[0].mnemonic} {spills[0].operands}"
                 raise Mismatch(f"{function.name} spills in its loop of {claim}: {first}")
             found.append("(spills)")

@@ -118,7 +118,8 @@ class Decoder:
     @property
     def gathers(self) -> bool:
         """Whether they meet it through loader/gathered.h.j2."""
-        return self.integers and self.weight.sparse and self.target.isa == "avx2"
+        in_pairs = self.target.isa == "avx2" and not self.target.dot_products
+        return self.integers and self.weight.sparse and in_pairs
 
     @property
     def is_ready(self) -> bool:
