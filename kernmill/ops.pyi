@@ -591,10 +591,9 @@ def verify_drafts(
     A draft is accepted if `sample` gives it, at the offset plus its position. If it was drawn from
     `draft_probs`, it is accepted by rejection sampling instead.
 
-    logits: T[seqs, drafts+1, vocabulary]; drafts: index[seqs, drafts];
-    draft_probs: float[seqs, drafts, vocabulary]; seeds: index[seqs]; offsets: index[seqs];
-    temperature: float[seqs]; top_k: index[seqs]; top_p: float[seqs]; min_p: float[seqs];
-    out: i32[seqs, drafts+1]
+    logits: T[seqs, drafts+1, vocabulary]; drafts: index[seqs, drafts]; seeds: index[seqs];
+    offsets: index[seqs]; draft_probs: float[seqs, drafts, vocabulary]; temperature: float[seqs];
+    top_k: index[seqs]; top_p: float[seqs]; min_p: float[seqs]; out: i32[seqs, drafts+1]
     """
 
 def write_kv(

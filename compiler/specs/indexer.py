@@ -1,6 +1,7 @@
 """The indexer of sparse attention."""
 
 import math
+from typing import Annotated
 
 from torch import Tensor
 
@@ -8,32 +9,17 @@ from kernmill.compiler.specs.indices import checked, expect, positions
 from kernmill.compiler.specs.spec import op
 
 
-@op(
-    types={
-        "q": "T[tokens, heads, head_size]",
-        "weights": "float[tokens, heads]",
-        "k_cache": "T|fp8[blocks, block_size, head_size]",
-        "block_table": "index[seqs, pages]",
-        "seq_ids": "index[tokens]",
-        "lengths": "index[tokens]",
-        "scores": "f32[tokens, keys]",
-        "k_scales": "f32[blocks, block_size]",
-    },
-    writes=("scores",),
-    dynamic=("tokens", "blocks", "seqs", "pages", "keys"),
-    pinned=("k_cache", "k_scales"),
-    heavy=True,
-)
+@op(dynamic=("tokens", "blocks", "seqs", "pages", "keys"), heavy=True)
 def indexer_scores(
-    q: Tensor,
-    weights: Tensor,
-    k_cache: Tensor,
-    block_table: Tensor,
-    seq_ids: Tensor,
-    lengths: Tensor,
-    scores: Tensor,
+    q: Annotated[Tensor, "T[tokens, heads, head_size]"],
+    weights: Annotated[Tensor, "float[tokens, heads]"],
+    k_cache: Annotated[Tensor, "T|fp8[blocks, block_size, head_size]", "pinned"],
+    block_table: Annotated[Tensor, "index[seqs, pages]"],
+    seq_ids: Annotated[Tensor, "index[tokens]"],
+    lengths: Annotated[Tensor, "index[tokens]"],
+    scores: Annotated[Tensor, "f32[tokens, keys]", "written"],
     *,
-    k_scales: Tensor | None = None,
+    k_scales: Annotated[Tensor | None, "f32[blocks, block_size]", "pinned"] = None,
 ) -> None:
     """Write how much each token wants each key of a paged cache, as in DeepSeek's sparse attention.
 

@@ -1,6 +1,7 @@
 """From logits to tokens and their log-probabilities."""
 
 import math
+from typing import Annotated
 
 import torch
 from torch import Tensor
@@ -9,14 +10,6 @@ from kernmill.compiler.specs.spec import Inference, op
 from kernmill.errors import ArgumentError
 
 _LARGEST_VOCABULARY = 1 << 24  # Kernels count tokens in f32.
-_SETTINGS = {
-    "seeds": "index[seqs]",
-    "offsets": "index[seqs]",
-    "temperature": "float[seqs]",
-    "top_k": "index[seqs]",
-    "top_p": "float[seqs]",
-    "min_p": "float[seqs]",
-}
 
 
 def _rules(call: Inference) -> None:
@@ -83,21 +76,16 @@ def _probabilities(
     return torch.where(scale > 0, weights / weights.sum(1, keepdim=True), greedy)
 
 
-@op(
-    types={"logits": "T[seqs, vocabulary]", **_SETTINGS},
-    results={"out": "i32[seqs]"},
-    dynamic=("seqs",),
-    rules=_rules,
-)
+@op(results={"out": "i32[seqs]"}, dynamic=("seqs",), rules=_rules)
 def sample(
-    logits: Tensor,
-    seeds: Tensor,
-    offsets: Tensor,
+    logits: Annotated[Tensor, "T[seqs, vocabulary]"],
+    seeds: Annotated[Tensor, "index[seqs]"],
+    offsets: Annotated[Tensor, "index[seqs]"],
     *,
-    temperature: Tensor | None = None,
-    top_k: Tensor | None = None,
-    top_p: Tensor | None = None,
-    min_p: Tensor | None = None,
+    temperature: Annotated[Tensor | None, "float[seqs]"] = None,
+    top_k: Annotated[Tensor | None, "index[seqs]"] = None,
+    top_p: Annotated[Tensor | None, "float[seqs]"] = None,
+    min_p: Annotated[Tensor | None, "float[seqs]"] = None,
 ) -> Tensor:
     """A token for each row, drawn after temperature, top-k, top-p and min-p, in that order.
 
@@ -108,28 +96,18 @@ def sample(
     return _race(probabilities, _key(seeds, offsets)).int()
 
 
-@op(
-    types={
-        "logits": "T[seqs, drafts+1, vocabulary]",
-        "drafts": "index[seqs, drafts]",
-        "draft_probs": "float[seqs, drafts, vocabulary]",
-        **_SETTINGS,
-    },
-    results={"out": "i32[seqs, drafts+1]"},
-    dynamic=("seqs", "drafts"),
-    rules=_rules,
-)
+@op(results={"out": "i32[seqs, drafts+1]"}, dynamic=("seqs", "drafts"), rules=_rules)
 def verify_drafts(
-    logits: Tensor,
-    drafts: Tensor,
-    seeds: Tensor,
-    offsets: Tensor,
+    logits: Annotated[Tensor, "T[seqs, drafts+1, vocabulary]"],
+    drafts: Annotated[Tensor, "index[seqs, drafts]"],
+    seeds: Annotated[Tensor, "index[seqs]"],
+    offsets: Annotated[Tensor, "index[seqs]"],
     *,
-    draft_probs: Tensor | None = None,
-    temperature: Tensor | None = None,
-    top_k: Tensor | None = None,
-    top_p: Tensor | None = None,
-    min_p: Tensor | None = None,
+    draft_probs: Annotated[Tensor | None, "float[seqs, drafts, vocabulary]"] = None,
+    temperature: Annotated[Tensor | None, "float[seqs]"] = None,
+    top_k: Annotated[Tensor | None, "index[seqs]"] = None,
+    top_p: Annotated[Tensor | None, "float[seqs]"] = None,
+    min_p: Annotated[Tensor | None, "float[seqs]"] = None,
 ) -> Tensor:
     """Each sequence's accepted drafts, one token more, and then -1, distributed as by `sample`.
 
@@ -154,13 +132,10 @@ def verify_drafts(
     return out.int()
 
 
-@op(
-    types={"logits": "T[seqs, vocabulary]", "ids": "index[seqs, count]"},
-    results={"out": "f32[seqs, count]"},
-    dynamic=("seqs", "count"),
-    rules=_rules,
-)
-def log_probs(logits: Tensor, ids: Tensor) -> Tensor:
+@op(results={"out": "f32[seqs, count]"}, dynamic=("seqs", "count"), rules=_rules)
+def log_probs(
+    logits: Annotated[Tensor, "T[seqs, vocabulary]"], ids: Annotated[Tensor, "index[seqs, count]"]
+) -> Tensor:
     """The log-softmax of each row at some ids. NaN counts as -inf, and an id of -1 gives -inf."""
     found = _below_top(logits).log_softmax(1).gather(1, ids.clamp(min=0).long())
     return found.masked_fill(ids < 0, -math.inf).float()
