@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from benchmarks.cpu.case import Case, Unavailable
-from benchmarks.cpu.ceilings import BANDWIDTH, Ceilings, measure, rotation_bytes
 from benchmarks.cpu.rows import Row
 from benchmarks.cpu.workloads import Workload
+from kernmill._tune.ceilings import BANDWIDTH, Ceilings, measure, rotation_bytes
 
 OURS = "kernmill"
 _BURST_SECONDS = 0.05  # Of one contender's turn.

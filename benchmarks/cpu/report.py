@@ -10,7 +10,8 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from benchmarks.cpu.ceilings import (
+from benchmarks.cpu.race import Entry, Outcome
+from kernmill._tune.ceilings import (
     BANDWIDTH,
     BF16_DOT,
     FP32_FMA,
@@ -19,7 +20,6 @@ from benchmarks.cpu.ceilings import (
     Ceilings,
     rotation_bytes,
 )
-from benchmarks.cpu.race import Entry, Outcome
 
 _CEILING_LABELS = {
     BANDWIDTH: ("bandwidth", "GB/s"),

@@ -9,10 +9,10 @@ import torch
 
 from benchmarks.cpu import ours, workloads
 from benchmarks.cpu.case import Case
-from benchmarks.cpu.ceilings import BF16_DOT, FP32_FMA, INT4_DOT, INT8_DOT
 from benchmarks.cpu.models import Generation
 from benchmarks.cpu.peers import ggml, llama_cpp, onnx_runtime, open_vino, pytorch
 from benchmarks.cpu.workloads import Attention, DenseGemm, Moe, QuantizedGemm, RowOp, Workload
+from kernmill._tune.ceilings import BF16_DOT, FP32_FMA, INT4_DOT, INT8_DOT
 
 W = TypeVar("W", bound=Workload)
 Contenders = Mapping[str, Callable[[W], Case]]

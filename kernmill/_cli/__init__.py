@@ -33,6 +33,7 @@ def _parser() -> argparse.ArgumentParser:
         "compile": "build a spec into a library, with one artifact for each target",
         "explain": "show the kernels that a spec would get, and why not the others",
         "tune": "measure a spec's tile choices on this machine, for later builds to use",
+        "bench": "time a spec's entries, beside this machine's roofline",
         "conform": "run the table of cases on targets, and say what each cell proves",
         "inspect": "show what a library holds",
         "targets": "list the targets",
@@ -42,7 +43,7 @@ def _parser() -> argparse.ArgumentParser:
     }
     for name, summary in summaries.items():
         command = commands.add_parser(name, help=summary, description=summary)
-        if name in ("compile", "explain", "tune"):
+        if name in ("compile", "explain", "tune", "bench"):
             source: Any = command
             if name == "compile":
                 source = command.add_mutually_exclusive_group(required=True)
@@ -51,6 +52,8 @@ def _parser() -> argparse.ArgumentParser:
             command.add_argument(
                 "--target", action="append", help="names, separated by commas (default: host)"
             )
+        if name == "bench":
+            _add_bench_options(command)
         if name == "conform":
             _add_conform_options(command)
         if name == "cache":
@@ -81,6 +84,32 @@ def _add_model_options(source: Any, command: argparse.ArgumentParser) -> None:
     options.add_argument("--quantize", **formats, help="such as int4, int8 or fp8")
     options.add_argument("--group", type=int, metavar="COLUMNS", help="that share a scale")
     options.add_argument("--act-quant", **formats, help="such as int8 or fp8")
+
+
+def _add_bench_options(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--tokens",
+        type=lambda text: [_count(part) for part in text.split(",")],
+        default="1,16,256",
+        help="counts, separated by commas (default: 1,16,256)",
+    )
+    command.add_argument(
+        "--context", type=_count, default=1024, help="the keys of each sequence (default: 1024)"
+    )
+    command.add_argument(
+        "--size",
+        type=lambda text: (text.partition("=")[0].strip(), _count(text.partition("=")[2])),
+        action="append",
+        default=[],
+        metavar="NAME=COUNT",
+        help="fix one of the spec's dynamic sizes",
+    )
+
+
+def _count(text: str) -> int:
+    if not text.strip().isdecimal() or not 0 < int(text) < 2**31:
+        raise argparse.ArgumentTypeError(f"expected a count from 1 to {2**31 - 1}, got {text!r}")
+    return int(text)
 
 
 def _add_conform_options(command: argparse.ArgumentParser) -> None:
@@ -149,7 +178,7 @@ def _compile(args: argparse.Namespace, targets: str) -> None:
 
 
 def _run(args: argparse.Namespace) -> int:
-    if args.command in ("compile", "explain", "tune", "ops"):
+    if args.command in ("compile", "explain", "tune", "bench", "ops"):
         _plugins.import_installed()
     names = ",".join(getattr(args, "target", None) or ["host"])
     if args.command == "compile":
@@ -157,6 +186,9 @@ def _run(args: argparse.Namespace) -> int:
         return 0
     if args.command in ("explain", "tune"):
         report = getattr(reports, args.command)(args.spec, _build.resolve_targets(names))
+    elif args.command == "bench":
+        sizes = args.tokens, args.context, dict(args.size)
+        report = reports.bench(args.spec, _build.resolve_targets(names), *sizes)
     elif args.command == "conform":
         from kernmill._conformance.command import Options, conform
 

@@ -54,6 +54,28 @@ def tune(spec: Path, chosen: Sequence[Target]) -> Report:
     return Report(data, lines)
 
 
+def bench(spec: Path, chosen: Sequence[Target], *sizes: Any) -> Report:
+    from kernmill._tune.bench import bench
+
+    data, lines = {target.name: bench(spec, target, *sizes) for target in chosen}, []
+    for name, found in data.items():
+        (_, bandwidth), *peaks = found["peaks"].items()
+        rates = (f"{kind} {rate / 1e9:,.0f} GOP/s" for kind, rate in peaks if rate)
+        machine = found.get("gpu") or f"{found['threads']} thread{'s' * (found['threads'] > 1)}"
+        lines.append(f"{name}, {machine}: {', '.join([f'{bandwidth / 1e9:,.0f} GB/s', *rates])}")
+        rows, notes = [("entry", "sizes", "µs", "GB/s", "GOP/s", "of the roofline")], []
+        for entry, point in ((e, p) for e, points in found["entries"].items() for p in points):
+            at = " ".join(f"{size}={count}" for size, count in point["sizes"].items())
+            if "skipped" in point:
+                notes.append(f"{entry} is not timed at {at or 'its sizes'}: {point['skipped']}")
+                continue
+            moved, done = (point[key] / point["seconds"] / 1e9 for key in ("bytes", "operations"))
+            figures = f"{1e6 * point['seconds']:,.1f}", f"{moved:,.1f}", f"{done:,.0f}"
+            rows.append((entry, at, *figures, f"{point['share']:.0%}, {point['bound']}"))
+        lines += (f"  {line}" for line in (*_table(rows), *notes))
+    return Report(data, lines)
+
+
 def inspect(library: Path) -> Report:
     data, lines = {}, []
     for artifact in read_library(library):

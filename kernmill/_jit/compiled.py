@@ -118,6 +118,7 @@ def artifact_of(graph: "Graph", target: Target) -> Artifact:
     """The key is the trace itself, so an edited helper or closure is never served stale."""
     dtype = torch.get_default_dtype()  # Which a trace's ops use without naming it.
     description = str(graph) + ("" if dtype is torch.float32 else f"with {dtype}\n")
+    description += f"by {graph.kernel}\n" if graph.kernel else ""
     job = partial(build, graph, target)
     return _cache.fetch(graph.name, description, target, job, graph.ops(), graph.parameters)
 

@@ -1,1 +1,1 @@
-"""`kernmill tune`: the search among a kernel's choices, and the inputs that it times."""
+"""`kernmill tune` and `kernmill bench`: inputs for calls, timers, and the machine's ceilings."""

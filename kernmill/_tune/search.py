@@ -1,18 +1,16 @@
 """`kernmill tune`: races the choices that a spec's kernels have, on this machine."""
 
 import dataclasses
-import statistics
-import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
-import torch
 from tqdm import tqdm
 
 from kernmill import _cache, ops  # noqa: F401  (ops registers the ops)
 from kernmill._cache import tuning_file
 from kernmill._jit import eager
+from kernmill._tune import timing
 from kernmill._tune.inputs import rotation
 from kernmill.compiler.backend import direct
 from kernmill.compiler.frontend.read import read
@@ -20,24 +18,19 @@ from kernmill.compiler.frontend.spec_file import Source, Spec
 from kernmill.compiler.frontend.trace import trace
 from kernmill.compiler.passes.select import kernel_for, select
 from kernmill.compiler.specs import OPS
-from kernmill.errors import CompileError, UnsupportedError
+from kernmill.errors import CompileError
 from kernmill.runtime.artifact.archive import Artifact
 from kernmill.runtime.call import memo
-from kernmill.runtime.drivers import devices
 from kernmill.runtime.program import Program
 from kernmill.runtime.workers import thread_map
-from kernmill.targets import Target, host, toolchain
+from kernmill.targets import Target, host
 from kernmill.templates import tuning
 from kernmill.templates.kernel import Call
 from kernmill.templates.tuning import Knob
 
 _TUNED = ("paged_attention", "linear", "fused_experts")  # Those that `rotation` can feed.
-_TORCH_BUILDS = {"cuda": "CUDA", "hip": "ROCm"}
-_ROUNDS = 7
 _WORTH_KEEPING = 0.98  # Of the rule's time. A smaller gain may well be noise.
 _AGREEMENT = 0.02  # Choices differ only in rounding.
-
-Timer = Callable[[], float]  # Gives the seconds of one call.
 
 
 class Problem(NamedTuple):
@@ -49,7 +42,7 @@ class Problem(NamedTuple):
 
 def tune(spec: Source, target: Target) -> dict[str, dict[str, Any]]:
     """Each result is stored as soon as it is known, so an interrupted run loses only one."""
-    device = _device_for(target)
+    device = timing.device_for(target)
     problems, results = problems_of(spec, target), {}
     with tqdm(total=sum(len(p.knob.labels) for p in problems), unit="choice", disable=None) as bar:
         for problem in problems:
@@ -62,22 +55,6 @@ def tune(spec: Source, target: Target) -> dict[str, dict[str, Any]]:
             tuning_file.record(_cache.folder(), target, problem.name, best)
             results[problem.name] = {"rule": rule, "chosen": best, "seconds": seconds}
     return results
-
-
-def _device_for(target: Target) -> str:
-    if target.device == "cpu":
-        toolchain.require(target)
-    elif target.device not in _TORCH_BUILDS:
-        raise UnsupportedError(f"{target.name} runs generated code, which has nothing to tune")
-    elif not torch.cuda.is_available() or devices.kind("cuda") != target.device:
-        build = _TORCH_BUILDS[target.device]
-        raise UnsupportedError(f"tuning for {target.name} needs a GPU, and torch built for {build}")
-    device = devices.canonical(target.device)
-    if device != "cpu" and (own := devices.target_of(device)) != target:
-        raise UnsupportedError(f"this GPU is {own.name}, so it cannot tune for {target.name}")
-    if not devices.features(device).issuperset(target.features):
-        raise UnsupportedError(f"this machine cannot run {target.name}, so it cannot tune for it")
-    return device
 
 
 def problems_of(spec: Source, target: Target) -> list[Problem]:
@@ -132,40 +109,5 @@ def race(problem: Problem, artifacts: Mapping[str, Artifact], device: str) -> di
         expected = result if expected is None else expected
         if not (result - expected).norm() <= _AGREEMENT * expected.norm():
             raise CompileError(f"{problem.name}: {label} disagrees with {problem.knob.labels[0]}")
-        timers[label] = (_cpu_timer if device == "cpu" else _gpu_timer)(call, sets)
-    rounds = [{label: timer() for label, timer in timers.items()} for _ in range(_ROUNDS)]
-    return {label: statistics.median(times[label] for times in rounds) for label in timers}
-
-
-def _cpu_timer(call: memo.Caller, sets: Sequence[Sequence[Any]]) -> Timer:
-    turn = 0
-
-    def timer() -> float:
-        nonlocal turn
-        start, first = time.perf_counter(), turn
-        while (elapsed := time.perf_counter() - start) < 0.02 or turn == first:
-            call(sets[turn % len(sets)])
-            turn += 1
-        return elapsed / (turn - first)
-
-    return timer
-
-
-def _gpu_timer(call: memo.Caller, sets: Sequence[Sequence[Any]]) -> Timer:
-    graph, calls = torch.cuda.CUDAGraph(), [*sets] * -(-4 // len(sets))
-    with torch.cuda.stream(torch.cuda.Stream()):  # `torch.cuda.graph` would collect garbage too.
-        graph.capture_begin()
-        for values in calls:
-            call(values)
-        graph.capture_end()
-
-    def timer() -> float:
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        graph.replay()  # Keeps the GPU busy while the timed replay is queued.
-        start.record()
-        graph.replay()
-        end.record()
-        end.synchronize()
-        return start.elapsed_time(end) / 1e3 / len(calls)
-
-    return timer
+        timers[label] = timing.timer(call, sets, device)
+    return timing.medians(timers)

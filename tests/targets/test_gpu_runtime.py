@@ -21,7 +21,7 @@ from kernmill import ops
 from kernmill._cli import reports
 from kernmill._conformance.cases import paged_attention
 from kernmill._jit import eager
-from kernmill._tune import search
+from kernmill._tune import timing
 from kernmill.compiler import pipeline
 from kernmill.compiler.backend import direct, exports
 from kernmill.compiler.specs import OPS
@@ -299,11 +299,11 @@ def test_what_amd_cards_cannot_do_is_said(built, tmp_path):
         km.load(built, device="cuda:1")
 
     torch.cuda.is_available = lambda: True
-    assert search._device_for(TARGETS["hip-gfx942"]) == "cuda:0"
-    with pytest.raises(km.UnsupportedError, match="is hip-gfx942, so it cannot tune for"):
-        search._device_for(TARGETS["hip-gfx90a"])
+    assert timing.device_for(TARGETS["hip-gfx942"]) == "cuda:0"
+    with pytest.raises(km.UnsupportedError, match="is hip-gfx942, so it cannot time"):
+        timing.device_for(TARGETS["hip-gfx90a"])
     with pytest.raises(km.UnsupportedError, match="torch built for CUDA"):
-        search._device_for(TARGETS["cuda-sm90"])
+        timing.device_for(TARGETS["cuda-sm90"])
 
     torch.cuda.device = lambda device: torch.no_grad()
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)

@@ -9,12 +9,12 @@ import torch
 
 from benchmarks.cpu import ours
 from benchmarks.cpu.case import Case
-from benchmarks.cpu.ceilings import INT8_DOT
 from benchmarks.cpu.checkpoints import FORMATS, GGUF_TYPES, K, N, StoredGemm
 from benchmarks.cpu.peers import ggml
 from benchmarks.cpu.rows import Row
 from benchmarks.cpu.workloads import DenseGemm
 from kernmill import ops
+from kernmill._tune.ceilings import INT8_DOT
 
 _DENSE = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _REPACKED = ("Q4_0", "Q4_K")  # By ggml, on x86.
