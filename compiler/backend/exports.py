@@ -5,10 +5,8 @@ allocates results and scratch, calls the entry's raw function, and raises what t
 It joins the module at the HAL stage, since only then has IREE planned the scratch.
 """
 
-import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from functools import reduce
 from typing import Any, NamedTuple
 
 from kernmill.compiler.backend.mlir import Body
@@ -145,9 +143,10 @@ def _returned(signature: Signature) -> list[str]:
 
 
 def _product(sizes: Sequence[Expr]) -> Expr:
-    static = math.prod(size for size in sizes if isinstance(size, int))
-    dynamic = (size for size in sizes if not isinstance(size, int))
-    return reduce(lambda a, b: ("mul", a, b), dynamic, static)  # type: ignore[arg-type, return-value]
+    product: Expr = 1
+    for size in sizes:
+        product = "mul", product, size
+    return product
 
 
 class _Export:
@@ -171,7 +170,9 @@ class _Export:
         for tensor, kind in self._tensors.items():
             if tensor not in self._views:
                 self._allocate(tensor, kind)
-        idle = reduce(_either, (("eq", size, 0) for size in raw.signature.idle_if_zero), 0)
+        idle: Expr = 0
+        for size in raw.signature.idle_if_zero:
+            idle = "or", idle, ("eq", size, 0)
         self._add(f"cf.cond_br {self.body.flag(idle)}, ^done, ^run", "^run:")
         for size in raw.signature.never_zero:
             self._expect(("ne", size, 0), f"expected {size} of at least 1, got 0")
@@ -241,7 +242,8 @@ class _Export:
         body, name, real = self.body, f"{scalar.name}.value", scalar.type == "f32"
         if value is None:
             assert scalar.default is not None
-            body.inputs[name] = body.i64(Real.of(scalar.default).bits if real else scalar.default)
+            word = Real.of(scalar.default).bits if real else int(scalar.default)
+            body.inputs[name] = body.i64(word)
             return
         if real:
             self._input(name, f"arith.bitcast {value} : f32 to i32", "i32")
@@ -341,7 +343,3 @@ class _Export:
         if self._target.is_cpu:
             workers = self.body.emit("util.call @device.workers() : () -> i64")
             self.body.inputs |= dict.fromkeys(thread_inputs(self._target), workers)
-
-
-def _either(a: Expr, b: Expr) -> Expr:
-    return "or", a, b
