@@ -16,6 +16,7 @@ _A = TypeVar("_A", Tensor, NDArray[Any], _Array)
 
 __all__ = [
     "activation",
+    "add_lora",
     "batched_linear",
     "causal_conv1d",
     "fused_experts",
@@ -46,6 +47,17 @@ def activation(x: _A, activation: str, *, out: _Array | None = None) -> _A:
     """Apply silu, gelu, gelu_tanh, gelu_quick, gelu_new, gelu_fast or relu to each element.
 
     x: T[..., hidden]; out: T[..., hidden]
+    """
+
+def add_lora(
+    y: _Array, x: _Array, down: _Array, up: _Array, ids: _Array, *, scale: float = 1.0
+) -> None:
+    """Adds scale * up[id] @ down[id] @ x to each row of y, for its own adapter. -1 adds nothing.
+
+    The scaled product with `down` is rounded to x's dtype.
+
+    y: T[tokens, n]; x: T[tokens, k]; down: T[adapters, rank, k]; up: T[adapters, n, rank];
+    ids: index[tokens]
     """
 
 def batched_linear(

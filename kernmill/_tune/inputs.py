@@ -191,6 +191,8 @@ def _indices(call: Call, name: str, shape: list[int], sizes: Mapping[str, int]) 
         case "topk_ids" | "ids" if stack := call["expert_map"] or call["w2"] or call["weight"]:
             experts = stack.shape[0]
             return torch.rand(shape[0], experts).argsort()[:, torch.arange(shape[1]) % experts]
+        case "ids" if call["down"]:
+            return torch.randint(call["down"].shape[0], shape)
         case "expert_map":
             return torch.arange(shape[0]) % call["w2"].shape[0]
     return torch.arange(math.prod(shape)).view(shape)

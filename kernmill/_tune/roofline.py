@@ -21,7 +21,7 @@ from kernmill.templates.operands import Packed, Storage, View
 _TENSOR_CORES = "bf16_mma"
 _NARROW_MMA = {"int8": 2, "fp8": 2, "mxfp8": 2, "nvfp4": 4, "mxfp4": 4}  # Times the bf16 rate.
 _GEMM_WEIGHTS = {"linear": ["weight"], "batched_linear": ["weight"], "grouped_linear": ["weight"]}
-_GEMM_WEIGHTS["fused_experts"] = ["w13", "w2"]
+_GEMM_WEIGHTS |= {"fused_experts": ["w13", "w2"], "add_lora": ["down", "up"]}
 
 
 class Work(NamedTuple):
@@ -118,7 +118,7 @@ def _accesses(step: Call | Region, point: Point) -> Iterator[tuple[View, float, 
     shares = _shares(step, point)
     for name, value in step.args.items():
         is_written = name in step.writes
-        is_read = not is_written or name in ("states", "residual", "q", "k")
+        is_read = not is_written or name in ("states", "residual", "q", "k", "y")
         views = value.buffers if isinstance(value, Packed) else [value] * isinstance(value, View)
         yield from ((view, shares.get(name, 1), is_read, is_written) for view in views)
 
@@ -134,9 +134,9 @@ def _shares(call: Call, point: Point) -> Mapping[str, float]:
     elif call.op == "write_kv":
         picked, rows = point.value(call["slots"].size), call["k_cache"].shape[:2]
         tables = ["k_cache", "v_cache"]
-    elif call.op in ("fused_experts", "grouped_linear"):
+    elif call.op in _GEMM_WEIGHTS and (ids := call["topk_ids"] or call["ids"]):
         tables = _GEMM_WEIGHTS[call.op]
-        tokens, choices = point.shape(call["topk_ids"] or call["ids"])
+        tokens, choices, *_ = *point.shape(ids), 1
         missed = max(0, 1 - choices / call[tables[0]].shape[0]) ** tokens  # With even routing.
         return dict.fromkeys(tables, 1 - missed)
     elif call.op == "rotary_embedding":
