@@ -1,6 +1,7 @@
 """Refuses calls in which a tensor that is written shares memory with another."""
 
 from collections.abc import Sequence
+from operator import add
 from typing import NamedTuple
 
 import numpy as np
@@ -46,21 +47,24 @@ class OverlapGuard:
 
     def __init__(self, entry: str, operands: Sequence[Operand]) -> None:
         self._entry, self._operands = entry, operands
-        self._reaches = [_reach(operand.facts) for operand in operands]
+        self._lows, self._highs = zip(*(_reach(each.facts) for each in operands), strict=True)
         self.safe: set[tuple[int, ...]] = set()  # Addresses that need no second check.
         self._safe_pairs: set[tuple[int, int, int]] = set()
 
     def __call__(self, addresses: tuple[int, ...]) -> None:
-        spans = [
-            (addresses[i] + low, addresses[i] + high, i)
-            for i, (low, high) in enumerate(self._reaches)
-        ]
-        reaching: list[tuple[int, int]] = []
-        for low, high, i in sorted(spans):
-            reaching = [earlier for earlier in reaching if earlier[0] > low]
-            for _, j in reaching:
+        """A sweep, which compares each operand with those of its run of overlapping ranges."""
+        lows, highs = [*map(add, addresses, self._lows)], self._highs
+        run: list[int] = []
+        reach = 0
+        for i in sorted(range(len(lows)), key=lows.__getitem__):
+            if lows[i] >= reach:
+                run, reach = [i], addresses[i] + highs[i]
+                continue
+            run = [j for j in run if addresses[j] + highs[j] > lows[i]]
+            for j in run:
                 self._check_pair(j, i, addresses[i] - addresses[j])
-            reaching.append((high, i))
+            run.append(i)
+            reach = max(reach, addresses[i] + highs[i])
         if len(self.safe) >= _MEMORY:
             self.safe.clear()
         self.safe.add(addresses)
