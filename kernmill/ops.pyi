@@ -330,9 +330,9 @@ def paged_attention(
 
     q: T[tokens, heads, head_size]; k_cache: T|fp8|e5m2[blocks, block_size, kv_heads, head_size];
     v_cache: T|fp8|e5m2[blocks, block_size, kv_heads, value_size]; block_table: index[seqs, pages];
-    seq_lens: index[seqs]; query_start: index[seqs+1]; sinks: float[heads];
-    k_scales: f32[key_scales]; v_scales: f32[value_scales]; first_key: index[seqs];
-    alibi_slopes: float[heads]; out: T[tokens, heads, value_size]; lse: f32[tokens, heads]
+    seq_lens: index[seqs]; query_start: index[seqs+1]; alibi_slopes: float[heads];
+    sinks: float[heads]; k_scales: f32[key_scales]; v_scales: f32[value_scales];
+    first_key: index[seqs]; out: T[tokens, heads, value_size]; lse: f32[tokens, heads]
     """
 
 @overload

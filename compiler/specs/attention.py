@@ -3,13 +3,14 @@
 import inspect
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor
 
 from kernmill.compiler.specs import kv_cache
 from kernmill.compiler.specs.indices import checked, expect, positions
+from kernmill.compiler.specs.kv_cache import CACHES, SCALE_TENSORS, SCALES
 from kernmill.compiler.specs.spec import Inference, Op, Scalar, op
 from kernmill.errors import ArgumentError, UnsupportedError
 from kernmill.templates.attention import variants
@@ -17,16 +18,6 @@ from kernmill.templates.attention import variants
 MAX_HEAD_SIZE, MAX_VALUE_SIZE = 576, 512
 _SCALE = Scalar("f32", default=lambda sizes: sizes["head_size"] ** -0.5)
 _ANNOTATIONS = {"f32": float | None, "i32": int | None, "bool": bool, "int": int}
-_TYPES = {
-    "q": "T[tokens, heads, head_size]",
-    **kv_cache.CACHES,
-    "block_table": "index[seqs, pages]",
-    "seq_lens": "index[seqs]",
-    "query_start": "index[seqs+1]",
-    "sinks": "float[heads]",
-    **kv_cache.SCALE_TENSORS,
-    "first_key": "index[seqs]",
-}
 _RESULTS = {"out": "T[tokens, heads, value_size]", "lse": "f32[tokens, heads]"}
 _DYNAMIC = ("tokens", "blocks", "seqs", "pages")
 _NEEDS = {
@@ -62,69 +53,56 @@ def attention_rules(call: Inference) -> None:
         variant.check()
 
 
-def attention_op(
-    types: dict[str, str], scalars: dict[str, Scalar], **facts: Any
-) -> Callable[[Callable[..., Any]], Op]:
+def attention_op(**facts: Any) -> Callable[[Callable[..., Any]], Op]:
     """As `op`. The variants' arguments take the place of the definition's `**options`."""
 
     def register(definition: Any) -> Op:
-        signature, numbers, tensors = inspect.signature(definition), {}, {}
-        parameters = {n: each for n, each in signature.parameters.items() if n != "options"}
+        signature, keyword = inspect.signature(definition), inspect.Parameter.KEYWORD_ONLY
+        formals = {name: each for name, each in signature.parameters.items() if name != "options"}
         for name, argument in variants.arguments(definition.__name__).items():
-            annotation = _ANNOTATIONS.get(argument.type, Tensor | None)
-            added = {"default": argument.default, "annotation": annotation}
-            parameters.setdefault(
-                name, inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, **added)
+            kind: Any = _ANNOTATIONS.get(argument.type, Annotated[Tensor | None, argument.type])
+            if argument.type in _ANNOTATIONS and not argument.is_constant:
+                kind = Annotated[kind, Scalar(argument.type, argument.positive)]
+            formals[name] = inspect.Parameter(
+                name, keyword, default=argument.default, annotation=kind
             )
-            if argument.type not in _ANNOTATIONS:
-                tensors[name] = argument.type
-            elif not argument.is_constant:
-                numbers[name] = Scalar(argument.type, argument.positive)
-        definition.__signature__ = signature.replace(parameters=[*parameters.values()])
-        definition.__annotations__ = {name: each.annotation for name, each in parameters.items()}
-        definition.__annotations__["return"] = signature.return_annotation
-        numbers |= {"scale": _SCALE, **scalars}
-        pinned = "k_cache", "v_cache"
-        return op(types=types | tensors, scalars=numbers, pinned=pinned, heavy=True, **facts)(
-            definition
-        )
+        definition.__signature__ = signature.replace(parameters=[*formals.values()])
+        return op(scalars={"scale": _SCALE}, heavy=True, **facts)(definition)
 
     return register
 
 
 @attention_op(
-    types={**_TYPES, "score_mod": "f32[]", "mask_mod": "bool[]"},
     hooks=("score_mod", "mask_mod"),
     results=_RESULTS,
     result_flags={"lse": "return_lse"},
     dynamic=_DYNAMIC,
-    scalars={**kv_cache.SCALES, "shared_prefix": Scalar("i32", positive=True)},
     rules=attention_rules,
 )
 def paged_attention(
-    q: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor | None,
-    block_table: Tensor,
-    seq_lens: Tensor,
-    query_start: Tensor | None = None,
+    q: Annotated[Tensor, "T[tokens, heads, head_size]"],
+    k_cache: Annotated[Tensor, CACHES["k_cache"], "pinned"],
+    v_cache: Annotated[Tensor | None, CACHES["v_cache"], "pinned"],
+    block_table: Annotated[Tensor, "index[seqs, pages]"],
+    seq_lens: Annotated[Tensor, "index[seqs]"],
+    query_start: Annotated[Tensor | None, "index[seqs+1]"] = None,
     *,
     scale: float | None = None,
     causal: bool = True,
     window: int | None = None,
     softcap: float | None = None,
     alibi_slopes: Tensor | None = None,
-    sinks: Tensor | None = None,
-    k_scale: float | None = None,
-    v_scale: float | None = None,
-    k_scales: Tensor | None = None,
-    v_scales: Tensor | None = None,
-    first_key: Tensor | None = None,
+    sinks: Annotated[Tensor | None, "float[heads]"] = None,
+    k_scale: Annotated[float | None, SCALES["k_scale"]] = None,
+    v_scale: Annotated[float | None, SCALES["v_scale"]] = None,
+    k_scales: Annotated[Tensor | None, SCALE_TENSORS["k_scales"]] = None,
+    v_scales: Annotated[Tensor | None, SCALE_TENSORS["v_scales"]] = None,
+    first_key: Annotated[Tensor | None, "index[seqs]"] = None,
     value_size: int | None = None,
-    shared_prefix: int | None = None,
+    shared_prefix: Annotated[int | None, Scalar("i32", positive=True)] = None,
     return_lse: bool = False,
-    score_mod: Callable[..., Tensor] | None = None,
-    mask_mod: Callable[..., Tensor] | None = None,
+    score_mod: Annotated[Callable[..., Tensor] | None, "f32[]"] = None,
+    mask_mod: Annotated[Callable[..., Tensor] | None, "bool[]"] = None,
     **options: Any,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attention over a paged cache, for decode, prefill or a mix of them.
@@ -160,42 +138,32 @@ def _general_rules(call: Inference) -> None:
 
 
 @attention_op(
-    types={
-        **_TYPES,
-        "block_table": "index[tables, pages]",
-        "table_rows": "index[seqs]",
-        "query_start": "index[starts]",
-        "query_counts": "index[seqs]",
-        "k_new": "T[tokens, kv_heads, head_size]",
-        "v_new": "T[tokens, kv_heads, value_size]",
-    },
     results=_RESULTS,
     result_flags={"lse": "return_lse"},
     dynamic=(*_DYNAMIC, "tables", "starts"),
-    scalars=kv_cache.SCALES,
     rules=_general_rules,
 )
 def _attention(
-    q: Tensor,
-    k_cache: Tensor,
-    seq_lens: Tensor,
-    query_start: Tensor | None = None,
+    q: Annotated[Tensor, "T[tokens, heads, head_size]"],
+    k_cache: Annotated[Tensor, CACHES["k_cache"], "pinned"],
+    seq_lens: Annotated[Tensor, "index[seqs]"],
+    query_start: Annotated[Tensor | None, "index[starts]"] = None,
     *,
-    v_cache: Tensor | None = None,
+    v_cache: Annotated[Tensor | None, CACHES["v_cache"], "pinned"] = None,
     value_size: int | None = None,
-    block_table: Tensor | None = None,
-    table_rows: Tensor | None = None,
-    query_counts: Tensor | None = None,
-    k_new: Tensor | None = None,
-    v_new: Tensor | None = None,
+    block_table: Annotated[Tensor | None, "index[tables, pages]"] = None,
+    table_rows: Annotated[Tensor | None, "index[seqs]"] = None,
+    query_counts: Annotated[Tensor | None, "index[seqs]"] = None,
+    k_new: Annotated[Tensor | None, "T[tokens, kv_heads, head_size]"] = None,
+    v_new: Annotated[Tensor | None, "T[tokens, kv_heads, value_size]"] = None,
     top_left: bool = False,
     scale: float | None = None,
-    sinks: Tensor | None = None,
-    k_scale: float | None = None,
-    v_scale: float | None = None,
-    k_scales: Tensor | None = None,
-    v_scales: Tensor | None = None,
-    first_key: Tensor | None = None,
+    sinks: Annotated[Tensor | None, "float[heads]"] = None,
+    k_scale: Annotated[float | None, SCALES["k_scale"]] = None,
+    v_scale: Annotated[float | None, SCALES["v_scale"]] = None,
+    k_scales: Annotated[Tensor | None, SCALE_TENSORS["k_scales"]] = None,
+    v_scales: Annotated[Tensor | None, SCALE_TENSORS["v_scales"]] = None,
+    first_key: Annotated[Tensor | None, "index[seqs]"] = None,
     return_lse: bool = False,
     **options: Any,
 ) -> Tensor | tuple[Tensor, Tensor]:

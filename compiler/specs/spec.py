@@ -241,17 +241,22 @@ def op(**facts: Any) -> Callable[[Callable[..., Any]], Op]:
     """
 
     def register(definition: Callable[..., Any]) -> Op:
-        declared, annotations = dict(facts), definition.__annotations__
+        declared, signature, plain = dict(facts), inspect.signature(definition), []
         types, scalars = dict(declared.pop("types", {})), dict(declared.pop("scalars", {}))
-        for name, annotation in annotations.items():
-            kind, *marks = getattr(annotation, "__metadata__", [None])
-            annotations[name] = get_args(annotation)[0] if kind else annotation
+        for name, formal in signature.parameters.items():
+            kind, *marks = getattr(formal.annotation, "__metadata__", [None])
+            plain.append(
+                formal.replace(annotation=get_args(formal.annotation)[0]) if kind else formal
+            )
             if isinstance(kind, str):
                 types[name] = kind
-            elif kind or annotation in (float, float | None):
+            elif kind or formal.annotation in (float, float | None):
                 scalars.setdefault(name, kind or Scalar("f32"))
             for role in (_MARKS[mark] for mark in marks):
                 declared[role] = *declared.get(role, ()), name
+        vars(definition)["__signature__"] = signature.replace(parameters=plain)
+        definition.__annotations__ = {formal.name: formal.annotation for formal in plain}
+        definition.__annotations__["return"] = signature.return_annotation
         OPS[definition.__name__] = Op(definition, types, scalars=scalars, **declared)
         return OPS[definition.__name__]
 

@@ -5,7 +5,6 @@ from typing import Annotated, Any
 
 from torch import Tensor
 
-from kernmill.compiler.specs import kv_cache
 from kernmill.compiler.specs.attention import (
     _attention,
     attention_op,
@@ -14,6 +13,7 @@ from kernmill.compiler.specs.attention import (
 )
 from kernmill.compiler.specs.attention_merge import merge_attention, merge_facts
 from kernmill.compiler.specs.compat.kv_cache import SPLIT_CACHES, split_rules, unsplit
+from kernmill.compiler.specs.kv_cache import SCALE_TENSORS
 from kernmill.compiler.specs.spec import Count, Inference, op
 
 
@@ -24,26 +24,20 @@ def _split_rules(call: Inference) -> None:
 
 
 @attention_op(
-    types={
-        **{n: paged_attention.types[n] for n in ("q", "block_table", "seq_lens")},
-        **SPLIT_CACHES,
-        **kv_cache.SCALE_TENSORS,
-    },
     results={"out": paged_attention.results["out"]},
     dynamic=paged_attention.dynamic,
-    scalars={},
     rules=_split_rules,
 )
 def _split_attention(
-    q: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    block_table: Tensor,
-    seq_lens: Tensor,
+    q: Annotated[Tensor, "T[tokens, heads, head_size]"],
+    k_cache: Annotated[Tensor, SPLIT_CACHES["k_cache"], "pinned"],
+    v_cache: Annotated[Tensor, SPLIT_CACHES["v_cache"], "pinned"],
+    block_table: Annotated[Tensor, "index[seqs, pages]"],
+    seq_lens: Annotated[Tensor, "index[seqs]"],
     chunk: int,
     *,
-    k_scales: Tensor | None = None,
-    v_scales: Tensor | None = None,
+    k_scales: Annotated[Tensor | None, SCALE_TENSORS["k_scales"]] = None,
+    v_scales: Annotated[Tensor | None, SCALE_TENSORS["v_scales"]] = None,
     **options: Any,
 ) -> Tensor:
     """Decode on the x-split layout, which may be block-sparse."""
