@@ -83,6 +83,7 @@ def causal_conv1d(
     query_start: _Array | None = None,
     slots: _Array | None = None,
     has_state: _Array | None = None,
+    accepted: _Array | None = None,
     out: _Array | None = None,
 ) -> _A:
     """Convolves each channel with its own weights, of which the last meets the present token.
@@ -90,8 +91,8 @@ def causal_conv1d(
     A state is the inputs before the sequence, oldest first. `activation` is None or "silu".
 
     x: T[batch, tokens, dim]; weight: float[dim, history+1]; bias: float[dim];
-    states: float[all_slots, dim, history]; query_start: index[seqs+1]; slots: index[seqs];
-    has_state: bool[seqs]; out: T[batch, tokens, dim]
+    states: float[all_slots, dim, history]; query_start: index[seqs+1]; slots: index[seqs, drafts?];
+    has_state: bool[seqs]; accepted: index[seqs]; out: T[batch, tokens, dim]
     """
 
 def fused_experts(
@@ -153,17 +154,23 @@ def gated_delta_rule(
     query_start: _Array | None = None,
     slots: _Array | None = None,
     has_state: _Array | None = None,
+    accepted: _Array | None = None,
+    erase: bool = True,
+    D: _Array | None = None,
+    transposed_states: bool = False,
     out: _Array | None = None,
 ) -> _A:
-    """Linear attention: S = exp(g) S, then S += k (beta (v - k S)), which gives scale q S.
+    """Linear attention: S = exp(g) S, then S += k (beta (v - k S)), which gives scale q S + D v.
 
-    `normalize` divides q and k by the root of their sum of squares plus `eps`.
+    g is a number for each head, or for each row of its state. `normalize` divides q and k by the
+    root of their sum of squares plus `eps`. Without `erase`, k S is left out, as in Mamba-2.
+    A state is [key_size, value_size], or with `transposed_states` the other way round.
 
     q: T[batch, tokens, key_heads, key_size]; k: T[batch, tokens, key_heads, key_size];
-    v: T[batch, tokens, heads, value_size]; g: float[batch, tokens, heads];
-    beta: float[batch, tokens, heads]; states: f32[all_slots, heads, key_size, value_size];
-    query_start: index[seqs+1]; slots: index[seqs]; has_state: bool[seqs];
-    out: T[batch, tokens, heads, value_size]
+    v: T[batch, tokens, heads, value_size]; g: float[batch, tokens, heads, key_size?];
+    beta: float[batch, tokens, heads]; states: float[all_slots, heads, state_rows, state_columns];
+    query_start: index[seqs+1]; slots: index[seqs, drafts?]; has_state: bool[seqs];
+    accepted: index[seqs]; D: float[heads]; out: T[batch, tokens, heads, value_size]
     """
 
 def grouped_linear(
@@ -552,6 +559,7 @@ def selective_scan(
     query_start: _Array | None = None,
     slots: _Array | None = None,
     has_state: _Array | None = None,
+    accepted: _Array | None = None,
     out: _Array | None = None,
 ) -> _A:
     """Mamba's scan: h = exp(d A) h + d B u, which gives (C h + D u) silu(z).
@@ -561,8 +569,8 @@ def selective_scan(
     u: T[batch, dim, tokens]; delta: T[batch, dim, tokens]; A: float[dim, state_size];
     B: T[batch, groups, state_size, tokens]; C: T[batch, groups, state_size, tokens];
     states: float[all_slots, dim, state_size]; D: float[dim]; z: T[batch, dim, tokens];
-    delta_bias: float[dim]; query_start: index[seqs+1]; slots: index[seqs]; has_state: bool[seqs];
-    out: T[batch, dim, tokens]
+    delta_bias: float[dim]; query_start: index[seqs+1]; slots: index[seqs, drafts?];
+    has_state: bool[seqs]; accepted: index[seqs]; out: T[batch, dim, tokens]
     """
 
 def silu_and_mul(x: _A, *, out: _Array | None = None) -> _A:

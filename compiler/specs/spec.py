@@ -64,7 +64,8 @@ class Op:
     "T" is one float dtype for the whole call, "float" is any of them, and "index" is i32 or i64;
     "T|fp8" allows both. "..." stands for any leading axes. Those, and the sizes named in `dynamic`,
     may change from call to call; kernels are specialized to the others. `rules` may name further
-    sizes and dtypes for the results. A result named "out" or "..._out" may be passed in.
+    sizes and dtypes for the results. A result named "out" or "..._out" may be passed in. An
+    argument may leave out a last axis that ends in "?".
 
     An op whose name starts with an underscore is private: it serves kernmill's own adapters.
     """
@@ -135,7 +136,7 @@ class Op:
 
     def generalize(self, name: str, tensor: TensorType) -> TensorType:
         """A checked argument's type, with names in place of the sizes that may change."""
-        _, sizes = _parse({**self.types, **self.results}[name])
+        _, sizes = _parse({**self.types, **self.results}[name], len(tensor.shape))
         leading = len(tensor.shape) - len(sizes) + 1 if sizes[:1] == [_LEADING] else 0
         names = [f"rows{axis}" for axis in range(leading)] + [s for s in sizes if s != _LEADING]
         shape = (
@@ -150,7 +151,7 @@ class Op:
         return {axis: label for axis, label in labels if _terms(label)[1] in self.dynamic}
 
     def _match(self, found: Inference, name: str, pattern: str) -> None:
-        value, (dtype, sizes) = found.args[name], _parse(pattern)
+        value = found.args[name]
         quantized = isinstance(value, WeightType) and name in self.quantizable
         if not (quantized or isinstance(value, TensorType)):
             kind = "Weight" if isinstance(value, WeightType) else type(value).__name__
@@ -159,6 +160,7 @@ class Op:
                     f"{name}: expected None: give it in a function that calls the op"
                 )
             raise ArgumentError(f"{name}: expected a tensor {pattern}, got {kind}")
+        dtype, sizes = _parse(pattern, len(value.shape))
         classes = _DTYPE_CLASSES | {kind: (known,) for kind, known in found.dtypes.items()}
         allowed = [each for kind in dtype.split("|") for each in classes.get(kind, (kind,))]
         if not quantized and value.dtype not in allowed:
@@ -204,9 +206,10 @@ class Op:
                 raise ArgumentError(f"{name}: expected {wanted}, got {value!r}")
 
 
-def _parse(pattern: str) -> tuple[str, list[str]]:
-    dtype, _, sizes = pattern.rstrip("]").partition("[")
-    return dtype, sizes.split(", ") if sizes else []
+def _parse(pattern: str, rank: int | None = None) -> tuple[str, list[str]]:
+    dtype, _, sizes = pattern.rstrip("?]").partition("[")
+    labels = sizes.split(", ") if sizes else []
+    return dtype, labels[:-1] if pattern.endswith("?]") and rank == len(labels) - 1 else labels
 
 
 def _terms(label: str) -> tuple[int, str, int]:

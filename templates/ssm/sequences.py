@@ -1,5 +1,6 @@
 """What the launches over sequences share: see sequence.h.j2 and chores.h.j2."""
 
+import math
 from typing import Any
 
 from kernmill.templates.kernel import Call, Launch, bad_index
@@ -14,6 +15,11 @@ def count(call: Call, batch: Size, tokens: Size) -> Size:
     """Of the sequences, or 0 if there are no tokens."""
     seqs = call["query_start"].shape[0] - 1 if call["query_start"] else batch
     return seqs * least(tokens, 1)
+
+
+def drafts(call: Call) -> int:
+    """The slots that each sequence has."""
+    return math.prod(call["slots"].shape[1:]) if call["slots"] else 1
 
 
 def _chores(call: Call, tokens: Size, own_units: Size) -> dict[str, Any]:
@@ -48,11 +54,13 @@ def launch(
         units,
         args | chores | {"tokens": tokens, "block_size": call["block_size"]},
         writes=(*call.writes, "owners"),
-        constants=constants | {"tokens_last": tokens_last, "out_row": out_row},
+        constants=constants
+        | {"tokens_last": tokens_last, "out_row": out_row, "drafts": drafts(call)},
         faults={
             "BAD_START": bad_index(call.op, "query_start", "rising positions among the tokens"),
             "BAD_SLOT": bad_index(call.op, "slots", "-1 or an index of states"),
             "BAD_COLUMN": bad_index(call.op, "columns", "-1 or a column of slot_table"),
+            "BAD_ACCEPTED": bad_index(call.op, "accepted", "a count from 1 to slots' width"),
             "SHARED_SLOT": f"{call.op}: slots: expected each sequence to have its own,"
             " or -1 for padding, got one that two sequences share",
         },

@@ -7,13 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kernmill.compiler.specs.recurrent import (
-    DYNAMIC,
-    SCAN,
-    causal_conv1d,
-    scan_rules,
-    selective_scan,
-)
+from kernmill.compiler.specs.recurrent import DYNAMIC, causal_conv1d, scan_rules, selective_scan
 from kernmill.compiler.specs.spec import Inference, Positive, Scalar, op
 from kernmill.errors import ArgumentError
 
@@ -38,10 +32,13 @@ def _conv_transposed_states(
     query_start: Tensor | None = None,
     slots: Tensor | None = None,
     has_state: Tensor | None = None,
+    accepted: Tensor | None = None,
 ) -> Tensor:
     """`causal_conv1d`, for states in which each earlier input's channels lie together."""
     sequences = {"query_start": query_start, "slots": slots, "has_state": has_state}
-    return causal_conv1d.definition(x, weight, bias, states.mT, activation=activation, **sequences)
+    return causal_conv1d.definition(
+        x, weight, bias, states.mT, activation=activation, accepted=accepted, **sequences
+    )
 
 
 def _scan_rules(call: Inference) -> None:
@@ -51,7 +48,9 @@ def _scan_rules(call: Inference) -> None:
 
 
 @op(
-    types=SCAN | {"slot_table": "index[seqs, columns]"} | dict.fromkeys(_COLUMNS, "index[seqs]"),
+    types={name: kind for name, kind in selective_scan.types.items() if name != "accepted"}
+    | {"slot_table": "index[seqs, columns]"}
+    | dict.fromkeys(("slots", *_COLUMNS), "index[seqs]"),
     dynamic=(*DYNAMIC, "columns"),
     scalars={"block_size": Scalar("i32", positive=True)},
     writes=("delta", "z", "states"),

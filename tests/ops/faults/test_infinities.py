@@ -9,7 +9,10 @@ from kernmill._conformance import reference
 
 
 @on("host", "emulated")
-@for_cases("gated_delta_rule-bfloat16", "gated_delta_rule-float16")
+@for_cases(
+    *("gated_delta_rule-bfloat16", "gated_delta_rule-float16"),
+    *("gated_delta_rule-float16-1-1-72", "gated_delta_rule-bfloat16-1-2-32"),  # Kimi's, Mamba-2.
+)
 @pytest.mark.parametrize(
     ("name", "value"), [("k", math.nan), ("v", math.inf), ("g", math.inf), ("beta", -math.inf)]
 )
