@@ -1,0 +1,1 @@
+"""vLLM on kernmill, beside vLLM on its own kernels."""
