@@ -1,6 +1,6 @@
 """Rounds a dense model's projections to 4 bits, as a GPTQ checkpoint that any vLLM loads.
 
-    python -m benchmarks.serving.gptq MODEL FOLDER
+python -m benchmarks.serving.gptq MODEL FOLDER
 """
 
 import json
@@ -31,7 +31,13 @@ def main(source: str, folder: Path) -> None:
         parts["g_idx"] = torch.arange(codes.shape[1], dtype=torch.int32) // GROUP
         tensors |= {name.removesuffix("weight") + part: x.contiguous() for part, x in parts.items()}
     save_file(tensors, folder / "model.safetensors")
-    method = {"quant_method": "gptq", "bits": 4, "group_size": GROUP, "sym": True, "desc_act": False}
+    method = {
+        "quant_method": "gptq",
+        "bits": 4,
+        "group_size": GROUP,
+        "sym": True,
+        "desc_act": False,
+    }
     config = json.loads((folder / "config.json").read_text()) | {"quantization_config": method}
     (folder / "config.json").write_text(json.dumps(config))
 

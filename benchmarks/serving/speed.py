@@ -51,7 +51,9 @@ def mix(engine: Any, count: int, rate: float) -> dict[str, list[float]]:
     """Poisson arrivals. Every fourth prompt has 512 tokens, and the others 16 to 64."""
     draws = random.Random(0)
     arrivals = itertools.accumulate(draws.expovariate(rate) for _ in range(count))
-    lengths = [(draws.randint(16, 64) if n % 4 else 512, draws.randint(16, 48)) for n in range(count)]
+    lengths = [
+        (draws.randint(16, 64) if n % 4 else 512, draws.randint(16, 48)) for n in range(count)
+    ]
     times = serve(engine, [(at, *pair) for at, pair in zip(arrivals, lengths, strict=True)])
     waits = {"first": [own[0] for own in times], "between": np.hstack([*map(np.diff, times)])}
     return {k: (1e3 * np.percentile(v, [50, 99])).round(1).tolist() for k, v in waits.items()}

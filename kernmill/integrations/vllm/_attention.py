@@ -9,7 +9,9 @@ from torch import Tensor
 from vllm.config import get_current_vllm_config
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.attention import Attention, MLAAttention
+from vllm.platforms import current_platform
 from vllm.v1.attention import backend as api
+from vllm.v1.kv_cache_layout import KVCacheLayout
 
 from kernmill import ops
 from kernmill.errors import UnsupportedError
@@ -198,6 +200,11 @@ class Backend(api.AttentionBackend):
     @staticmethod
     def get_builder_cls() -> type[Builder]:
         return Builder
+
+    @classmethod
+    def supported_kv_cache_layouts(cls) -> tuple[Any, ...] | None:
+        """A CPU reads a head's keys fastest if they lie together."""
+        return (KVCacheLayout.LBHNC,) if current_platform.is_cpu() else None
 
     @classmethod
     def supports_sliding_window(cls) -> bool:

@@ -41,8 +41,8 @@ class SharedWorker(gpu_worker.Worker):
         self._served, self._left = _take_over(model)
         layers = list(_fusion.decoder_layers(model))
         self._unfused = self._why_unfused(settings) or (None if layers else "none were found")
-        axis = int(self.model_config.using_transformers_backend())
-        self._fusions = [] if self._unfused else [_fusion.Fusion(*pair, axis) for pair in layers]
+        traces = _fusion.Traces(token_axis=int(self.model_config.using_transformers_backend()))
+        self._fusions = [] if self._unfused else [_fusion.Fusion(*pair, traces) for pair in layers]
         logger.info("kernmill is building the model's kernels, or finding them in its cache")
 
     def _packs(self) -> bool:
