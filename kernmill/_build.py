@@ -1,5 +1,6 @@
 """`kernmill.compile`: a spec as a library, with an artifact for each target."""
 
+import importlib
 import os
 import shutil
 import textwrap
@@ -102,7 +103,8 @@ def compile_model(source: str, targets: str, out: Path, **options: Any) -> int:
     chosen = resolve_targets(targets)
     for target in chosen:
         toolchain.require(target)
-    from kernmill.integrations.transformers._build import build
+    engine = "vllm" if "vllm" in options else "transformers"
+    build = importlib.import_module(f"kernmill.integrations.{engine}._build").build
 
     is_new = not os.path.exists(out)
     settings = {"KERNMILL_CACHE": str(out), "KERNMILL_JIT": "1"}
@@ -117,7 +119,7 @@ def compile_model(source: str, targets: str, out: Path, **options: Any) -> int:
             del os.environ[name]
         os.environ.update(before)
     if is_new and count:  # A cache is born private, but this one is to be shipped like a library.
-        shutil.copymode(out / chosen[0].name, out)
+        shutil.copymode(next(out.glob("*/*.vmfb")).parent, out)
     return count
 
 

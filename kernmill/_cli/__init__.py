@@ -84,6 +84,9 @@ def _add_model_options(source: Any, command: argparse.ArgumentParser) -> None:
     options.add_argument("--quantize", **formats, help="such as int4, int8 or fp8")
     options.add_argument("--group", type=int, metavar="COLUMNS", help="that share a scale")
     options.add_argument("--act-quant", **formats, help="such as int8 or fp8")
+    options.add_argument(
+        "--vllm", nargs=argparse.REMAINDER, help="for `kernmill serve`, whose other flags follow"
+    )
 
 
 def _add_bench_options(command: argparse.ArgumentParser) -> None:
@@ -164,6 +167,7 @@ def _cache(args: argparse.Namespace) -> reports.Report:
 
 def _compile(args: argparse.Namespace, targets: str) -> None:
     options = {name: getattr(args, name) for name in ("dtype", "quantize", "group", "act_quant")}
+    options |= {} if args.vllm is None else {"vllm": args.vllm}
     if args.model is None:
         if given := [name for name, value in options.items() if value is not None]:
             raise kernmill.ArgumentError(f"--{given[0].replace('_', '-')} needs --model")

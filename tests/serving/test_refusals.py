@@ -6,7 +6,7 @@ import pytest
 import served_checkpoints
 import served_models as served
 import transformers
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load, save_file
 
 import kernmill as km
 
@@ -44,9 +44,11 @@ def test_a_hybrid_model_is_refused(tmp_path):
 def test_a_flawed_checkpoint_is_refused(tmp_path):
     served_checkpoints.write(served.model("llama"), "awq", tmp_path)
     assert "quantized already" in _refusal(tmp_path, {"quantize": "int8"})
-    tensors = load_file(file := tmp_path / "model.safetensors")
-    save_file({name: x.clone() for name, x in tensors.items() if "1.self_attn.k" not in name}, file)
+    tensors = load((file := tmp_path / "model.safetensors").read_bytes())
+    save_file({name: x for name, x in tensors.items() if "1.self_attn.k" not in name}, file)
     assert "layers.1.self_attn.qkv_proj.weight: expected all its 512 rows" in _refusal(tmp_path)
+    save_file({name: x for name, x in tensors.items() if name != "model.norm.weight"}, file)
+    assert "model.norm.weight" in _refusal(tmp_path)
     config = json.loads((file := tmp_path / "config.json").read_text())
     file.write_text(json.dumps(config | {"quantization_config": {"quant_method": "bitnet"}}))
     assert "bitnet" in _refusal(tmp_path)
@@ -69,3 +71,11 @@ def test_a_bad_index_gives_no_token(tmp_path):
         llm.collective_rpc(spoil)
         with pytest.raises(km.ArgumentError, match="block_table"):
             served.generate(llm, count=1)
+
+
+def test_a_model_that_reads_a_packed_weight_itself_is_refused(tmp_path, monkeypatch):
+    from vllm.model_executor.models.llama import LlamaMLP
+
+    monkeypatch.setattr(LlamaMLP, "forward", lambda mlp, x: x @ mlp.down_proj.weight.T)
+    served.model("llama").save_pretrained(tmp_path)
+    assert "reads a packed one" in _refusal(tmp_path, {"quantize": "int4", "fuse": False})

@@ -1,6 +1,7 @@
 """Tiny models of each kind in real vLLM, against `transformers`. On a GPU if there is one."""
 
 import json
+import re
 
 import pytest
 import served_checkpoints
@@ -94,6 +95,26 @@ def test_speculation_changes_no_token(llama, tmp_path):
     if not served.ON_GPU:  # In bf16 a token depends on its batch.
         with served.engine(tmp_path) as llm:
             assert fast == [served.tokens(served.generate(llm, texts, **h)) for h in (few, drawn)]
+
+
+@pytest.mark.skipif(served.ON_GPU, reason="it downloads a tokenizer")
+def test_drafts_obey_a_grammar(tmp_path):
+    from vllm import SamplingParams
+    from vllm.sampling_params import StructuredOutputsParams
+
+    served.model("llama", vocab_size=49152).save_pretrained(tmp_path)
+    lookup = {"method": "ngram", "prompt_lookup_max": 1, "num_speculative_tokens": 3}
+    options = {"tokenizer": "HuggingFaceTB/SmolLM2-135M-Instruct", "skip_tokenizer_init": False}
+    pattern = r"(1[23],){12}"
+    wanted = StructuredOutputsParams(regex=pattern)
+    sampling = SamplingParams(seed=1, max_tokens=60, structured_outputs=wanted)
+    with served.engine(
+        tmp_path, speculative_config=lookup, disable_log_stats=False, **options
+    ) as llm:
+        results = llm.generate(["12,13,14,", "One"], sampling, use_tqdm=False)
+        counts = {metric.name: getattr(metric, "value", 0) for metric in llm.get_metrics()}
+    assert counts["vllm:spec_decode_num_accepted_tokens"] > 0
+    assert all(re.fullmatch(pattern, result.outputs[0].text) for result in results)
 
 
 def _adapter(number, folder):

@@ -1,4 +1,4 @@
-"""The real server, through the `openai` client."""
+"""The real server, through the `openai` client. It has only the kernels that were built ahead."""
 
 import json
 import socket
@@ -29,18 +29,19 @@ def server(tmp_path_factory):
     flags += " --max-num-batched-tokens 128 --enable-prompt-tokens-details"
     client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0)
     with pytest.MonkeyPatch.context() as patch, (log := folder / "log").open("w") as file:
-        patch.delenv("KERNMILL_VLLM"), patch.setenv("KERNMILL_CACHE", str(folder / "cache"))
-        patch.delenv("VLLM_ENABLE_V1_MULTIPROCESSING")
-        command = sys.executable, "-m", "kernmill", "serve", MODEL, *flags.split()
+        patch.delenv("KERNMILL_VLLM"), patch.delenv("VLLM_ENABLE_V1_MULTIPROCESSING")
+        kernmill, cache = (sys.executable, "-m", "kernmill"), folder / "cache"
+        ahead = "--model", MODEL, "--out", cache, "--dtype", "f32", "--vllm", "--max-num-seqs", 1
+        processes.run(*kernmill, "compile", *ahead)
+        patch.setenv("KERNMILL_CACHE", str(cache)), patch.setenv("KERNMILL_JIT", "0")
+        command = *kernmill, "serve", MODEL, *flags.split()
         process = psutil.Popen(command, stdout=file, stderr=subprocess.STDOUT)
     try:
         deadline = time.monotonic() + processes.HANG_SECONDS
         while not _answers(client):
             assert process.poll() is None and time.monotonic() < deadline, log.read_text()
             time.sleep(0.5)
-        built = {*folder.rglob("*.vmfb")}
         yield SimpleNamespace(client=client, process=process, log=log)
-        assert built and {*folder.rglob("*.vmfb")} == built, "it compiled while it served"
     finally:
         process.terminate()
         process.wait(120)

@@ -50,7 +50,7 @@ def take_over(layer: Any) -> None:
     if isinstance(impl, LatentImpl):
         scales = dict.fromkeys(scales, layer._k_scale.view(1))
         layer.forward = partial(_attend_latent, layer, impl.to_latent, impl.to_value, scales)
-    elif type(layer).forward is Attention.forward:
+    elif isinstance(impl, Impl) and type(layer).forward is Attention.forward:
         layer.forward = partial(_attend, layer, scales)
     else:
         raise UnsupportedError(f"kernmill has no attention for {type(layer).__name__}")

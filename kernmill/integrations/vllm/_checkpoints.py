@@ -1,5 +1,6 @@
 """Quantized checkpoints. `kernmill.formats` reads them, and vLLM sees a dense model."""
 
+import copy
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -57,11 +58,19 @@ class AnyMethod(QuantizationConfig):
 
 @register_model_loader("kernmill")
 class Loader(DefaultModelLoader):
+    def __init__(self, load_config: Any) -> None:
+        super().__init__(copy.copy(load_config))
+        self.load_config.load_format = "auto"  # For the files of a dense model.
+
     def load_weights(self, model: Any, model_config: Any) -> None:
         rounding = Options.of(get_current_vllm_config()).rounding()
-        _packing.load(model, self.get_all_weights(model_config, model), rounding)
+        loaded = _packing.load(model, self.get_all_weights(model_config, model), rounding)
+        self.track_weights_loading(model, loaded)
 
     def get_all_weights(self, model_config: Any, model: Any) -> Iterator[tuple[str, torch.Tensor]]:
+        if not model_config.quantization:
+            yield from super().get_all_weights(model_config, model)
+            return
         folder = self._folder(model_config)
         with blaming(folder):
             config, items = _safetensors.contents(folder, ())

@@ -38,10 +38,10 @@ def stand_in(weight: Weight, act_quant: str | None, dtype: torch.dtype) -> Tenso
     return tensor
 
 
-def load(model: Any, weights: Iterable[tuple[str, Tensor]], rounding: Any) -> None:
-    """Load or reload a model that has hollow parameters. `rounding` is for their dense values."""
+def load(model: Any, weights: Iterable[tuple[str, Tensor]], rounding: Any) -> Any:
+    """`model.load_weights`, for hollow parameters too. `rounding` is for their dense values."""
     with _Packer(model, rounding) as packer:
-        model.load_weights(weights)
+        loaded = model.load_weights(weights)
     for target in packer.targets.values():
         is_first = target.name not in target.layer.matrices
         if not target.filled.all() and (is_first or target.filled.any()):
@@ -49,6 +49,7 @@ def load(model: Any, weights: Iterable[tuple[str, Tensor]], rounding: Any) -> No
                 f"{target.label}: expected all its {target.filled.size} rows among the weights,"
                 f" got {target.filled.sum()}"
             )
+    return loaded
 
 
 @dataclass
