@@ -43,6 +43,8 @@ def _parser() -> argparse.ArgumentParser:
     }
     for name, summary in summaries.items():
         command = commands.add_parser(name, help=summary, description=summary)
+        if name == "serve":  # `main` hands them over unparsed.
+            command.add_argument("arguments", nargs=argparse.REMAINDER)
         if name in ("compile", "explain", "tune", "bench"):
             source: Any = command
             if name == "compile":

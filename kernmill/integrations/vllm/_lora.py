@@ -21,6 +21,11 @@ def _add(y: Tensor, delta: Tensor, first: int = 0) -> None:
     columns += delta[:, : columns.shape[1]]
 
 
+def _add_both(y: Tensor, x: Tensor, down: Tensor, up: Tensor, ids: Tensor, scale: float) -> None:
+    width = min(y.shape[1], up.shape[2])
+    ops.add_lora(y[:, :width], x, down[:, 0], up[:, 0, :width], ids[: x.shape[0]], scale=scale)
+
+
 class Adapters(PunicaWrapperBase):
     """It reads the ids from buffers that last, so a CUDA graph follows them."""
 
@@ -61,8 +66,9 @@ class Adapters(PunicaWrapperBase):
         output_slices: Sequence[int],
         **_: Any,
     ) -> None:
-        low = [_scaled(_product(x, down, self._token_lora_indices), scale) for down in downs]
-        self.add_expand(y, low, ups, output_slices)
+        parts = y.split([*output_slices, y.shape[1] - sum(output_slices)], 1)
+        for part, down, up in zip(parts, downs, ups, strict=False):
+            _add_both(part, x, down, up, self._token_lora_indices, scale)
 
     def add_lora_embedding(self, y: Tensor, x: Tensor, up: Tensor, **_: Any) -> None:
         _add(y, _product(x, up, self._token_lora_indices))
@@ -70,12 +76,7 @@ class Adapters(PunicaWrapperBase):
     def add_lora_logits(
         self, y: Tensor, x: Tensor, down: Tensor, up: Tensor, scale: float, **_: Any
     ) -> None:
-        ids = self._sampler_indices
-        _add(y, _product(_scaled(_product(x, down, ids), scale), up, ids))
+        _add_both(y, x, down, up, self._sampler_indices, scale)
 
     def apply_lora_full_linear(self, *_: Any, **__: Any) -> None:
         raise UnsupportedError("kernmill's LoRA cannot replace a classifier's head")
-
-
-def _scaled(x: Tensor, scale: float) -> Tensor:
-    return x if scale == 1 else x * scale

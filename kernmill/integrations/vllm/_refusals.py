@@ -24,6 +24,8 @@ def _of_model(config: Any) -> Iterator[str]:
         yield "images or sound: pass --language-model-only to serve this model's text"
     if config.lora_config and (model.is_moe or model.use_mla):
         yield "LoRA on experts or MLA, whose products take no adapter"
+    if config.lora_config and config.lora_config.lora_dtype != model.dtype:
+        yield "adapters in another dtype than the model's: leave out --lora-dtype"
 
 
 def _of_weights(config: Any) -> Iterator[str]:

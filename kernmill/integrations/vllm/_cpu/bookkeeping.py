@@ -1,14 +1,17 @@
-"""What vLLM's CPU runner asks of its C++ extension between forward passes, in NumPy.
+"""What vLLM's CPU runner asks of its C++ extension. Its bookkeeping is in NumPy here.
 
 Arguments are positional, in vLLM's order. For each request of the batch, `rows` is its row in the
 runner's tables, and `starts` is where its tokens start.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
+
+from kernmill import ops
 
 if TYPE_CHECKING:
     Tensor = Any
@@ -178,3 +181,13 @@ def apply_logit_bias_cpu(
             before, scores[stops] = scores[stops], -np.inf
             if may_restore[row] and scores.max() == -np.inf:
                 scores[stops] = before
+
+
+def _activate(name: str, out: Tensor, x: Tensor) -> None:
+    ops.activation(x, name, out=out)
+
+
+for _name in "gelu_new", "gelu_fast", "gelu_quick":  # Their layers look them up when they are made.
+    if not hasattr(torch.ops._C, _name):
+        _LIBRARY.define(f"{_name}(Tensor(a!) out, Tensor x) -> ()")
+        _LIBRARY.impl(_name, partial(_activate, _name), "CPU")
