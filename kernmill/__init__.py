@@ -24,13 +24,13 @@ if TYPE_CHECKING:
     from kernmill._build import compile, pack
     from kernmill._cache import forbid_compiling, precompile
     from kernmill._jit.decorator import jit
+    from kernmill._quantize import quantize
     from kernmill.runtime.call.choices import kernels_used
     from kernmill.runtime.call.status import check_errors
     from kernmill.runtime.library import Library, load
     from kernmill.runtime.resident import ResidentArray, upload
     from kernmill.runtime.threads import get_num_threads, set_num_threads
     from kernmill.runtime.weight import Weight
-    from kernmill.runtime.weights.quantize import quantize
 
 __version__ = "0.1.0"
 __all__ = [
@@ -75,7 +75,7 @@ _HOMES = {
     "load": "runtime.library",
     "pack": "_build",
     "precompile": "_cache",
-    "quantize": "runtime.weights.quantize",
+    "quantize": "_quantize",
     "set_num_threads": "runtime.threads",
     "upload": "runtime.resident",
 }

@@ -29,6 +29,8 @@ _PACKING = forks.lock()
 
 # Gives the arrays of some of an expert's rows, as `layouts.encode` takes them.
 RowSource = Callable[[int, slice], dict[str, Any]]
+# Where there is a compiler: what may give a weight a layout on a device faster than NumPy.
+PACKERS: list[Callable[["Weight", str, str], "Weight | None"]] = []
 
 
 class _State(NamedTuple):
@@ -152,7 +154,7 @@ class Weight:
             return pack(self, layout)
         if self.device == "meta":
             raise ArgumentError("a weight on the meta device has no values to move")
-        return assemble(self._type, layout, self._rows(), family, name, self._extras())
+        return _repacked(self, layout, family, name)
 
     def dequantize(self) -> Any:
         """The exact values that the codes stand for, in f32, on the weight's device."""
@@ -309,10 +311,15 @@ def pack(weight: Weight, layout: str) -> Weight:
                     "a Weight cannot be packed while a CUDA graph is being captured:"
                     " call its .to(device) beforehand"
                 )
-            place = weight._family, weight.device
-            packed = assemble(weight._type, layout, weight._rows(), *place, weight._extras())
-            weight._state = packed._state
+            weight._state = _repacked(weight, layout, weight._family, weight.device)._state
     return weight
+
+
+def _repacked(weight: Weight, layout: str, family: Family, device: str) -> Weight:
+    for packer in PACKERS:
+        if packed := packer(weight, layout, device):
+            return packed
+    return assemble(weight._type, layout, weight._rows(), family, device, weight._extras())
 
 
 @lru_cache(maxsize=1024)

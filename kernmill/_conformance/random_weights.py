@@ -21,7 +21,7 @@ ENCODINGS: dict[str, dict[str, Any]] = {
     "awq": {"format": "int4", "group": 128, "symmetric": False, "scale": "f16"},
     "act_order": {"format": "int4", "group": 32, "scale": "f16", "permuted": True},
     "act_order_shard": {"format": "int4", "group": 16, "permuted": True, "padded_k": 784},
-    "w4a8": {"format": "int4", "group": 128, "inputs": "token"},
+    "w4a8": {"format": "int4", "group": 32, "inputs": "token"},
     "gptq8": {"format": "int8", "group": 64, "symmetric": False, "scale": "f16", "zero_bias": 1},
     "w8": {"format": "int8", "scale": "f32"},
     "block_fp8": {"format": "fp8", "group": 128, "scale": "f32"},

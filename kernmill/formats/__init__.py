@@ -1,5 +1,6 @@
 """Quantized checkpoints as `Weight`s. Every format is repacked without loss."""
 
+from kernmill import _quantize  # noqa: F401  (it packs large weights on kernels)
 from kernmill.formats._checkpoint import Checkpoint
 from kernmill.formats._floats import from_mxfp4, from_mxfp8, from_nvfp4
 from kernmill.formats._ggml import from_gguf

@@ -18,6 +18,8 @@ def stack(weights: Sequence[Weight]) -> Weight:
     kind = _common_type(weights, lambda shape: shape)
     if len(kind.shape) != 2:
         raise ArgumentError(f"weights: expected matrices [N, K], got {kind}")
+    if _lie_alike(kind, weights):
+        return _spliced(replace(kind, shape=(len(weights), *kind.shape)), weights, axis=0)
     sources, extras = zip(*(_read_as(kind, weight) for weight in weights), strict=True)
     joined = {name: np.concatenate([own[name] for own in extras]) for name in extras[0]}
     kind = replace(kind, shape=(len(weights), *kind.shape))
@@ -30,8 +32,12 @@ def cat(weights: Sequence[Weight]) -> Weight:
     They then share their input, so a static scale for it becomes one that covers all their ranges.
     """
     kind = _common_type(weights, lambda shape: (*shape[:-2], 1, shape[-1]))
-    sources, extras = zip(*(_read_as(kind, weight) for weight in weights), strict=True)
     edges = np.cumsum([0, *(weight.shape[-2] for weight in weights)]).tolist()
+    kind = replace(kind, shape=(*kind.shape[:-2], edges[-1], kind.shape[-1]))
+    in_panels = not any(edge % layouts.height(weights[0].layout) for edge in edges[:-1])
+    if in_panels and not kind.extras and _lie_alike(kind, weights):
+        return _spliced(kind, weights, axis=1)
+    sources, extras = zip(*(_read_as(kind, weight) for weight in weights), strict=True)
 
     def source(expert: int, rows: slice) -> dict[str, Any]:
         pieces = [
@@ -41,7 +47,6 @@ def cat(weights: Sequence[Weight]) -> Weight:
         ]
         return {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}
 
-    kind = replace(kind, shape=(*kind.shape[:-2], edges[-1], kind.shape[-1]))
     shared = _shared({name: np.stack([own[name] for own in extras]) for name in extras[0]})
     return _like(weights[0], kind, source, shared)
 
@@ -72,6 +77,23 @@ def _common_type(weights: Sequence[Weight], outline: Callable[..., Any]) -> Weig
         reduce_range=all(kind.reduce_range for kind in types),
         padded_k=max(kind.padded_k or 0 for kind in types) or None,
     )
+
+
+def _lie_alike(kind: WeightType, weights: Sequence[Weight]) -> bool:
+    """Whether they are sound torch tensors of that encoding, in one layout."""
+    return all(
+        (replace(each._type, shape=kind.shape), each.layout, each._flaw)
+        == (kind, weights[0].layout, None)
+        and hasattr(each.buffers[0], "untyped_storage")
+        for each in weights
+    )
+
+
+def _spliced(kind: WeightType, weights: Sequence[Weight], axis: int) -> Weight:
+    import torch
+
+    parts = zip(*(weight.buffers for weight in weights), strict=True)
+    return Weight(kind, weights[0].layout, [torch.cat(each, axis) for each in parts])
 
 
 def _read_as(kind: WeightType, weight: Weight) -> tuple[RowSource, dict[str, Any]]:

@@ -16,44 +16,47 @@ from kernmill.runtime.weights.formats import E4M3, FORMATS, Element
 QUANTIZABLE = tuple(n for n, f in FORMATS.items() if f.element.bits <= 8 and f.has_plain_scales)
 
 
-def quantize(
-    weight: Any,
-    format: str,
-    *,
-    group: int | None = None,
-    symmetric: bool = True,
-    reduce_range: bool = False,
-) -> Weight:
-    """Quantize a tensor [N, K] or [E, N, K], on its device.
-
-    In "int2" to "int6", "int8" and "fp8" (e4m3), each `group` of columns in a row shares a scale;
-    None makes the row one group, and the last group may be partial. With `symmetric=False` a group
-    of integers also has a zero point. Other formats, such as "nvfp4" and "mxfp4", fix their groups.
-    `reduce_range` keeps "int8" to 7 bits, which AVX2 multiplies faster by int8 activations.
-    """
-    family, facts = arrays.describe("weight", weight)
+def type_for(
+    weight: Any, format: str, group: int | None, symmetric: bool, reduce_range: bool
+) -> WeightType:
+    """Checks the arguments of `km.quantize`."""
+    _, facts = arrays.describe("weight", weight)
     if facts.dtype not in FLOATS:
         raise ArgumentError(f"weight: expected one of {', '.join(FLOATS)}, got {facts.dtype}")
     if format not in QUANTIZABLE:
         raise ArgumentError(_unknown("format", format, QUANTIZABLE))
-    kind = WeightType(format, facts.shape, group, symmetric, reduce_range=reduce_range)
+    return WeightType(format, facts.shape, group, symmetric, reduce_range=reduce_range)
+
+
+def in_numpy(weight: Any, kind: WeightType) -> Weight:
+    family, facts = arrays.describe("weight", weight)
     host: Any = [] if facts.device == "meta" else family.to_numpy(weight)
     matrices = host if len(facts.shape) == 3 or facts.device == "meta" else [host]
-    peaks = [_peak(matrix) for matrix in matrices] if kind.spec.row_scales else []
+    overall = [row_scale(kind, _peak(m)) if kind.spec.row_scales else None for m in matrices]
 
     def source(expert: int, rows: slice) -> dict[str, Any]:
-        groups = _grouped(matrices[expert][rows].astype(np.float32), kind)
-        if kind.spec.row_scales:
-            found = _with_two_scales(groups, kind.element, peaks[expert])
-        elif kind.element.is_integer:
-            found = _to_integers(groups, kind)
-        else:
-            scales = _scales(groups, kind)
-            steps = groups / np.where(scales, scales, 1)[..., None]
-            found = {"codes": _codes(steps, kind.element), "scales": scales}
-        return found | {"codes": found["codes"].reshape(len(groups), -1)[:, : facts.shape[-1]]}
+        return rounded_rows(matrices[expert][rows].astype(np.float32), kind, overall[expert])
 
     return assemble(kind, layouts.PLAIN, source, family, facts.device)
+
+
+def rounded_rows(rows: Any, kind: WeightType, row_scales: Any) -> dict[str, Any]:
+    """From f32, as `layouts.encode` takes them. The kernel gives the same bits."""
+    groups = _grouped(rows, kind)
+    if kind.spec.row_scales:
+        found = _with_two_scales(groups, kind.element, np.broadcast_to(row_scales, (len(rows), 1)))
+    elif kind.element.is_integer:
+        found = _to_integers(groups, kind)
+    else:
+        scales = _scales(groups, kind)
+        steps = groups / np.where(scales, scales, 1)[..., None]
+        found = {"codes": _codes(steps, kind.element), "scales": scales}
+    return found | {"codes": found["codes"].reshape(len(rows), -1)[:, : rows.shape[1]]}
+
+
+def row_scale(kind: WeightType, peak: Any) -> Any:
+    """NVFP4's rule: a scale for the whole matrix brings the groups' into the range of fp8."""
+    return np.maximum(peak / np.float32(E4M3.largest * kind.element.largest), np.float32(2**-100))
 
 
 def _peak(matrix: Any) -> Any:
@@ -88,7 +91,7 @@ def _scales(groups: Any, weight: WeightType) -> Any:
     if element.table:  # It may reach further on one side, which a negative scale gives the other.
         top, bottom = max(element.table), min(element.table)
         plus, minus = np.maximum(high / top, low / bottom), np.maximum(low / -top, high / -bottom)
-        scales = np.where(plus <= minus, plus, -minus)
+        scales = np.where(plus <= minus, np.abs(plus), -minus)
     if weight.scale == "bf16":
         return np.where(scales < 0, -1, 1).astype(np.float32) * _round_up(np.abs(scales))
     dtype = np.dtype(DTYPES[weight.scale].long_name)
@@ -97,13 +100,11 @@ def _scales(groups: Any, weight: WeightType) -> Any:
     return scales.astype(dtype).astype(np.float32)
 
 
-def _with_two_scales(groups: Any, element: Element, peak: Any) -> dict[str, Any]:
-    """NVFP4's rule: a scale for the whole matrix brings the groups' into the range of fp8."""
-    overall = np.maximum(peak / np.float32(E4M3.largest * element.largest), np.float32(2**-100))
+def _with_two_scales(groups: Any, element: Element, overall: Any) -> dict[str, Any]:
     wanted = np.abs(groups).max(-1) / np.float32(element.largest) / overall
     scales = wanted.clip(2**-6, E4M3.largest).astype(E4M3.numpy)
     codes = _codes(groups * (1 / overall / scales.astype(np.float32))[..., None], element)
-    return {"codes": codes, "scales": scales, "row_scales": np.full((len(groups), 1), overall)}
+    return {"codes": codes, "scales": scales, "row_scales": overall}
 
 
 def _to_integers(groups: Any, weight: WeightType) -> dict[str, Any]:

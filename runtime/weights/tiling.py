@@ -1,5 +1,6 @@
 """The order of a block of a weight's array."""
 
+import ast
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +21,13 @@ class Tiling:
     n: tuple[int, ...]
     k: tuple[int, ...]
     order: tuple[int, ...]
+
+    def __str__(self) -> str:
+        return repr((self.n, self.k, self.order))
+
+    @staticmethod
+    def parse(text: str) -> "Tiling":
+        return Tiling(*ast.literal_eval(text))
 
     @property
     def depth(self) -> int:

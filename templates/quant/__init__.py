@@ -1,5 +1,5 @@
-"""Quantizers of activations, and the Hadamard transform."""
+"""Quantizers of activations and of weights, and the Hadamard transform."""
 
-from kernmill.templates.quant import hadamard, quantizers
+from kernmill.templates.quant import hadamard, quantizers, weights
 
-KERNELS = (*quantizers.KERNELS, *hadamard.KERNELS)
+KERNELS = (*quantizers.KERNELS, *hadamard.KERNELS, *weights.KERNELS)

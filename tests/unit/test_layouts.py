@@ -31,7 +31,7 @@ CHECKSUMS = {
     "iq4_nl": "616ed3b1 181e68da 5d94b9fa",
     "nf4": "5bc56477 7524c880 30ae19a0",
     "act_order_shard": "abaf451a 4467c1d1 4b8c65f7",
-    "w4a8": "efc7177e 91880586 4bfbd34a",
+    "w4a8": "b44f5b27 9e60dbb5 06413eaf",
     "q4_1": "baf56954 d73cb792 3e1311e3",
     "q5_1": "9a7094cb ff6d76bb f1186a4a",
     "q2_k": "d9b73780 f53f96dc 6b85e4e2",

@@ -30,7 +30,7 @@ CASES = [
     _product(F16, 200, "sparse_f16"),
     _product(F16, 200, "sparse_fp8", act_quant="fp8"),
     _product(BF16, 200, "act_order_shard"),
-    _product(BF16, 384, "w4a8", act_quant="fp8"),
+    _product(F16, 330, "w4a8", act_quant="fp8"),
     _product(BF16, 320, "q4_1"),
     _product(F16, 320, "q5_1", act_quant="int8"),
     _product(F16, 512, "iq2"),
