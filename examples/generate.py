@@ -1,19 +1,19 @@
-"""Generate text with a Hugging Face model whose every layer runs on kernmill.
+"""Generate text with llama.py, as an engine would: a paged cache, and one call for each step.
 
-It always takes the likeliest token: of the generation config it reads only the stop tokens.
-Under torchrun, the processes share out every matrix.
+Under torchrun, the processes share out every matrix. It always takes the likeliest token.
+For quantized checkpoints and other architectures, use `kernmill generate`.
 """
 
 import argparse
 import os
 import sys
 import time
+from typing import Any
 
-import checkpoints
 import torch
 import torch.distributed as dist
 import transformers
-from llama import Model, Sequence
+from llama import Model, Sequence, check_architecture
 
 import kernmill as km
 from kernmill.distributed import Communicator
@@ -25,10 +25,10 @@ DTYPES |= {str(dtype).removeprefix("torch."): dtype for dtype in DTYPES.values()
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=DEFAULT_MODEL, help="an id, a folder or a GGUF file")
+    parser.add_argument("--model", default=DEFAULT_MODEL, help="an id or a folder")
     parser.add_argument("--prompt", default="Explain in a paragraph why the sky is blue.")
     parser.add_argument("--dtype", choices=DTYPES, default="bf16")
-    parser.add_argument("--quantize", help="a format, such as int4, for the dense linear weights")
+    parser.add_argument("--quantize", help="a format, such as int4, for the linear weights")
     parser.add_argument("--act-quant", choices=("int8", "fp8"), help="for their inputs too")
     parser.add_argument("--device", default="cpu", help="cpu or cuda")
     parser.add_argument("--tokens", type=int, default=64, help="the most to generate")
@@ -55,10 +55,23 @@ def join_ranks(device: str) -> Communicator:
     return Communicator(device=device)
 
 
+def read(args: argparse.Namespace) -> Any:
+    check_architecture(config := transformers.AutoConfig.from_pretrained(args.model))
+    if not hasattr(config, "quantization_config"):
+        source, info = transformers.AutoModelForCausalLM.from_pretrained(
+            args.model, dtype=DTYPES[args.dtype], output_loading_info=True
+        )
+        if not info["missing_keys"] and not info["unexpected_keys"]:
+            return source
+    raise km.UnsupportedError("expected a dense checkpoint: `kernmill generate` takes others")
+
+
 def generate(args: argparse.Namespace, ranks: Communicator | None) -> None:
     speaks = ranks is None or ranks.rank == 0
     transformers.logging.disable_progress_bar()
-    source, tokenizer, stops = checkpoints.read(args.model, DTYPES[args.dtype], progress=speaks)
+    source, tokenizer = read(args), transformers.AutoTokenizer.from_pretrained(args.model)
+    stop = source.generation_config.eos_token_id
+    stops = stop if isinstance(stop, list) else [stop]
     if tokenizer.chat_template:
         chat = [{"role": "user", "content": args.prompt}]
         text = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
@@ -68,8 +81,6 @@ def generate(args: argparse.Namespace, ranks: Communicator | None) -> None:
     if not 0 < len(prompt) <= (room := source.config.max_position_embeddings - args.tokens):
         raise km.ArgumentError(f"--prompt: expected 1 to {room} tokens, got {len(prompt)}")
 
-    if speaks:
-        print("Compiling, or loading from the cache...", file=sys.stderr)
     model = Model(source, args.device, args.quantize, args.act_quant, ranks=ranks)
     del source
     sequence = Sequence(model, len(prompt) + args.tokens)

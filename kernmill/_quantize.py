@@ -49,7 +49,7 @@ def quantize(
     if in_bytes and not (kind.shape[-1] | kind.group_size) % 8 and _suits(weight, kind, device):
         matrices = weight.detach().reshape(-1, *kind.shape[-2:]).contiguous()
         ends = [[end.item() for end in matrix.aminmax()] for matrix in matrices]
-        if ((peaks := np.abs(np.float32(ends)).max(1)) <= _SAFE_PEAK).all():
+        if ((peaks := np.abs(np.array(ends, np.float32)).max(1)) <= _SAFE_PEAK).all():
             return _on_kernel(matrices, kind, device, peaks)
     return in_numpy(weight, kind)
 

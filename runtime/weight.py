@@ -121,7 +121,7 @@ class Weight:
         def source(expert: int, slab: slice) -> dict[str, Any]:
             return read(experts[expert], rows[slab])
 
-        parts = kind, source, extras
+        parts: tuple[WeightType, RowSource, dict[str, Any]] = kind, source, extras
         if not np.array_equal(columns, np.arange(self.shape[-1])):
             parts = _cut(*parts, columns)
         return assemble(parts[0], self.layout, parts[1], self._family, self.device, parts[2])

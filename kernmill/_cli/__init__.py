@@ -29,6 +29,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"kernmill {kernmill.__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     summaries = {
+        "generate": "stream a model's answer to a prompt, and its tokens a second",
         "serve": "serve a model's OpenAI API, with vLLM on kernmill's kernels",
         "compile": "build a spec into a library, with one artifact for each target",
         "explain": "show the kernels that a spec would get, and why not the others",
@@ -66,6 +67,8 @@ def _parser() -> argparse.ArgumentParser:
             command.add_argument("--out", type=Path, default="dist", help="default: dist")
             command.add_argument("--emit", type=Path, metavar="DIR", help="save every stage here")
             _add_model_options(source, command)
+        elif name == "generate":
+            _add_generate_options(command)
         else:
             command.add_argument("--json", action="store_true", help="print JSON")
     return parser
@@ -75,7 +78,18 @@ def _add_model_options(source: Any, command: argparse.ArgumentParser) -> None:
     source.add_argument(
         "--model", metavar="ID_OR_FOLDER", help="build a JIT cache for this Hugging Face model"
     )
-    options = command.add_argument_group("with --model, as it will be loaded and accelerated")
+    _add_loading_options(command.add_argument_group("with --model, as it will be loaded"))
+
+
+def _add_generate_options(command: argparse.ArgumentParser) -> None:
+    command.add_argument("model", help="a Hugging Face id, a folder or a GGUF file")
+    command.add_argument("--prompt", required=True, metavar="TEXT")
+    command.add_argument("--tokens", type=int, default=256, help="the most (default: 256)")
+    command.add_argument("--device", default="cpu", help="cpu or cuda (default: cpu)")
+    _add_loading_options(command)
+
+
+def _add_loading_options(options: Any) -> None:
     options.add_argument(
         "--dtype",
         type=lambda text: type_syntax.dtype_name(text) or text,
@@ -189,6 +203,12 @@ def _run(args: argparse.Namespace) -> int:
     names = ",".join(getattr(args, "target", None) or ["host"])
     if args.command == "compile":
         _compile(args, names)
+        return 0
+    if args.command == "generate":
+        from kernmill.integrations.transformers._generate import generate
+
+        options = {n: getattr(args, n) for n in ("quantize", "group", "act_quant", "device")}
+        generate(args.model, args.prompt, args.tokens, args.dtype, **options)
         return 0
     if args.command in ("explain", "tune"):
         report = getattr(reports, args.command)(args.spec, _build.resolve_targets(names))

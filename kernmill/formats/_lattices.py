@@ -13,7 +13,7 @@ from kernmill.runtime.weights.formats import FORMATS
 from kernmill.runtime.weights.ggml import Block
 from kernmill.runtime.weights.layouts import split_bits
 
-_ONE = np.float16([1]).view(np.uint8)
+_ONE = np.ones(1, np.float16).view(np.uint8)
 
 
 def _decoded(name: str, blocks: Any) -> Any:

@@ -92,7 +92,7 @@ _BNB_FP4 = (0, 1 / 192, 2 / 3, 1, 1 / 3, 1 / 2, 1 / 6, 1 / 4)
 
 def _mirrored(*sizes: float) -> Element:
     """A table of up to eight magnitudes, whose codes have a sign bit."""
-    half = [float(size) for size in np.resize(np.float32(sizes), 8)]
+    half = [float(size) for size in np.resize(np.array(sizes, np.float32), 8)]
     return Element(4, table=(*half, *(-size for size in half)))
 
 

@@ -48,7 +48,7 @@ def test_the_folder_serves_any_batch_without_a_compiler_or_a_trace(tmp_path, cap
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("name", tiny.CONFIGS)
+@pytest.mark.parametrize("name", [*tiny.CONFIGS, "gpt_oss", "lfm2", "gpt2"])
 def test_the_config_alone_names_every_artifact_that_the_model_uses(name, tmp_path, monkeypatch):
     tiny.config(name).save_pretrained(tmp_path)
     skeleton = _build._skeleton(str(tmp_path), "f32")

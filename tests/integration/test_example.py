@@ -6,9 +6,12 @@ from pathlib import Path
 
 import processes
 import pytest
+import tiny_models
 import torch
 import transformers
 from llama import Model, Sequence
+
+import kernmill as km
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SCRIPT = Path(__file__).parents[2] / "examples" / "generate.py"
@@ -41,3 +44,19 @@ def test_the_script_names_a_model_that_it_cannot_run(tmp_path):
     process = processes.start(sys.executable, SCRIPT, "--model", tmp_path)
     _, errors = processes.finish(process, status=2)
     assert "expected a llama" in errors and "got gpt2" in errors and "Traceback" not in errors
+
+
+@pytest.mark.parametrize(
+    ("key", "change"),
+    [
+        ("rope_type", lambda m: m.config.rope_parameters.update(rope_type="longrope")),
+        ("rotary_factor", lambda m: m.config.rope_parameters.update(partial_rotary_factor=0.5)),
+        ("is_causal", lambda m: m.config.update({"is_causal": False})),
+        ("sliding_window", lambda m: m.config.update({"sliding_window": 4})),
+        ("weight_scale", lambda m: m.lm_head.register_buffer("weight_scale", torch.ones(1))),
+    ],
+)
+def test_a_setting_or_tensor_that_would_be_skipped_is_refused(key, change):
+    change(model := tiny_models.model("qwen2"))
+    with pytest.raises(km.UnsupportedError, match=key):
+        Model(model, "cpu")

@@ -8,7 +8,7 @@ import pytest
 import tiny_models as tiny
 import torch
 import transformers
-from tiny_models import generate, pair, prompts, same
+from tiny_models import dequantized, generate, pair, prompts, same
 from torch.testing import assert_close
 
 import kernmill as km
@@ -178,13 +178,6 @@ def test_the_model_can_be_copied_saved_and_compiled():
     assert all(torch.equal(twin(ids).logits, expected) for twin in twins)
 
 
-def dequantized(stock, fast):
-    for name, module in fast.named_modules():
-        if isinstance(weight := getattr(module, "value", None), km.Weight):
-            stock.get_parameter(name).copy_(weight.dequantize())
-    return stock
-
-
 @pytest.mark.parametrize(
     ("name", "group", "head"),
     [("int3", 32, "int8"), ("iq4_nl", None, "int8"), ("fp8", None, "fp8")],
@@ -203,8 +196,6 @@ def test_a_quantized_model_equals_the_stock_one_with_rounded_weights():
     assert report.replaced["lm_head"] == "linear, int8"
     assert "    2 model.layers.*.self_attn.q_proj " in str(report)
     assert fast.to("meta").lm_head.weight.value.device == "meta"
-    with pytest.raises(km.UnsupportedError, match=r"q_proj\.weight is quantized"):
-        fast.state_dict()
 
 
 def test_an_unknown_architecture_has_its_linears_norms_and_attention_replaced():
@@ -220,13 +211,6 @@ def test_an_encoder_attends_both_ways():
     fast, inputs = copy.deepcopy(stock), prompts(9, 4)
     assert "paged_attention" in accelerate(fast).replaced.values()
     same(fast(**inputs).last_hidden_state, stock(**inputs).last_hidden_state)
-
-
-def test_a_model_with_chunked_masks_keeps_its_attention():
-    with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(tiny.config("llama4_text"))
-    assert "attention_chunk_size" in accelerate(model).left["model.layers.0.self_attn"]
-    assert model.config._attn_implementation == "sdpa"
 
 
 @pytest.mark.parametrize(
@@ -249,7 +233,7 @@ def test_attention_is_judged_by_what_its_code_passes(name, reason):
     assert (model.config._attn_implementation == "kernmill") == (not reason)
 
 
-def test_only_the_step_with_an_image_attends_in_torch(monkeypatch):
+def test_only_the_step_with_an_image_runs_module_by_module(monkeypatch):
     vision = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4}
     vision |= {"num_hidden_layers": 0, "image_size": 16, "patch_size": 4, "vision_use_head": False}
     config = transformers.Gemma3Config(
@@ -264,7 +248,7 @@ def test_only_the_step_with_an_image_attends_in_torch(monkeypatch):
     inputs["input_ids"][:, 3:7] = 1
     inputs["token_type_ids"] = (inputs["input_ids"] == 1).long()
     inputs["pixel_values"] = torch.randn(2, 3, 16, 16)
-    assert "image" in accelerate(fast).left["model"]
+    accelerate(fast)
     fused, extend = [], _room.extend
     monkeypatch.setattr(_room, "extend", lambda *args: fused.append(1) or extend(*args))
     same(generate(fast, inputs), generate(stock, inputs))
@@ -319,18 +303,9 @@ def test_modules_that_only_look_familiar_are_left_with_the_reason():
     same(fast(ids).logits, stock(ids).logits)
 
 
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        ({"attention_mask": torch.zeros(1, 1, 4, 4)}, "four axes"),
-        ({"position_ids": torch.tensor([[0, 1, 0, 1]]), "use_cache": False}, "packed sequences"),
-        ({"output_attentions": True}, "output_attentions"),
-        ({"cu_seq_lens_q": torch.tensor([0, 2, 4])}, "cu_seq_lens_q"),
-    ],
-)
-def test_what_attention_cannot_honour_is_an_error(options, message):
-    with pytest.raises(km.UnsupportedError, match=message):
-        pair("qwen2")[1](torch.ones(1, 4, dtype=torch.long), **options)
+def test_output_attentions_is_an_error():
+    with pytest.raises(km.UnsupportedError, match="output_attentions"):
+        pair("qwen2")[1](torch.ones(1, 4, dtype=torch.long), output_attentions=True)
 
 
 def test_dropout_is_an_error():
@@ -342,7 +317,7 @@ def test_dropout_is_an_error():
 
 def test_bad_arguments_leave_the_model_as_it_was():
     model = tiny.model("qwen2")
-    for args, options in [(["int7"], {}), ([], {"group": 32}), (["int4"], {"act_quant": "fp8"})]:
+    for args, options in [(["int7"], {}), ([], {"group": 32}), (["nf4"], {"act_quant": "fp8"})]:
         with pytest.raises(km.Error, match=r"int7|group|act_quant"):
             accelerate(model, *args, **options)
     model.lm_head.weight[3, 5] = torch.nan

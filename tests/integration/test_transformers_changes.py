@@ -305,7 +305,7 @@ def test_a_model_goes_on_working_around_an_accelerated_backbone():
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_a_hook_may_read_the_mask_but_a_write_is_an_error(mode):
+def test_a_hook_may_read_the_mask_or_write_to_it(mode):
     (stock, fast, _), rows = pair("mistral"), []
     for model in (stock, fast):
         first(model).register_forward_pre_hook(
@@ -314,9 +314,9 @@ def test_a_hook_may_read_the_mask_but_a_write_is_an_error(mode):
     with mode():
         same(fast(IDS).logits, stock(IDS).logits)
         same(*rows)
-        first(fast).register_forward_pre_hook(lambda *_: rows.append(rows[-1].zero_()))
-        with pytest.raises(km.UnsupportedError, match="overlays"):
-            fast(IDS)
+        for model in (stock, fast):
+            first(model).register_forward_pre_hook(lambda *_: rows.append(rows[-1].zero_()))
+        same(fast(IDS).logits, stock(IDS).logits)
 
 
 def test_a_saved_model_opens_without_kernmill(tmp_path):

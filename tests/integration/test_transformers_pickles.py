@@ -45,7 +45,6 @@ def outline(model):
             type(module),
             module.training,
             {key for key in vars(module) if key.startswith(("_kernmill", "forward", "resize"))},
-            vars(module).get("_kernmill_strict"),
             len(module._load_state_dict_pre_hooks),
             hasattr(module, "config") and module.config is model.config,
         )

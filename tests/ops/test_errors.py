@@ -188,7 +188,9 @@ def test_fp8_options_need_fp8_operands():
     with pytest.raises(km.ArgumentError, match="v_cache: expected dtype fp8, like k_cache"):
         ops.write_kv(k, k, narrow, wide, slots)
     assert not wide.any()
-    with pytest.raises(km.UnsupportedError, match="weight: expected an fp8 or mxfp8 Weight"):
+    with pytest.raises(
+        km.UnsupportedError, match=r"weight: expected an int2 or .* or fp8 or mxfp8 Weight"
+    ):
         ops.linear(k, km.quantize(torch.ones(4, 8), "int8"), act_quant="fp8")
     with pytest.raises(km.ArgumentError, match="fp8 has no zero point"):
         km.quantize(torch.ones(4, 8), "fp8", symmetric=False)

@@ -7,6 +7,8 @@ import transformers
 from torch.testing import assert_close
 
 from kernmill.integrations.transformers import accelerate
+from kernmill.integrations.transformers._describe import is_transposed
+from kernmill.integrations.transformers._quantized import Quantized
 
 WINDOW = 6
 _SIZES = {"vocab_size": 96, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
@@ -35,10 +37,28 @@ CONFIGS = {
     "deepseek_v2": _LATENT | {"q_lora_rank": None},
     "deepseek_v3": _LATENT | {"q_lora_rank": 64},
 }
+_HYBRID = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2}
+_HYBRID |= {"linear_num_value_heads": 4, "linear_key_head_dim": 16, "linear_value_head_dim": 16}
+_GEMMA4 = {"global_head_dim": 16, "hidden_size_per_layer_input": 64, "enable_moe_block": True}
+_GEMMA4 |= {"vocab_size_per_layer_input": 96, "num_experts": 4, "top_k_experts": 2}
+# Those whose layers run module by module.
+OTHERS = {
+    "gpt_oss": _MIXED | {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "qwen3_next": _HYBRID | CONFIGS["qwen2_moe"],
+    "qwen3_5_text": _HYBRID,
+    "llama4_text": {"num_local_experts": 4, "intermediate_size_mlp": 96, "attention_chunk_size": 4},
+    "gemma4_text": _MIXED | _GEMMA4 | {"moe_intermediate_size": 96},
+    "glm4_moe": _ROUTED | {"n_routed_experts": 4, "first_k_dense_replace": 1},
+    "lfm2": {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False},
+    "phi3": {},
+    "olmo2": {},
+    "olmo3": _MIXED,
+    "gpt2": {"n_inner": 96},
+}
 
 
 def config(name, **changes):
-    settings = _SIZES | CONFIGS.get(name, {}) | changes
+    settings = _SIZES | (CONFIGS | OTHERS).get(name, {}) | changes
     return transformers.AutoConfig.for_model(name, **copy.deepcopy(settings))
 
 
@@ -62,6 +82,15 @@ def pair(name, *args, **options):
     stock = model(name)
     fast = copy.deepcopy(stock)
     return stock, fast, accelerate(fast, *args, **options)
+
+
+def dequantized(stock, fast):
+    """Gives the stock model the values of its quantized twin."""
+    for name, module in fast.named_modules():
+        if isinstance(module, Quantized):
+            values, owner = module.value.dequantize(), fast.get_submodule(name.rpartition(".")[0])
+            stock.get_parameter(name).copy_(values.mT if is_transposed(owner) else values)
+    return stock
 
 
 def same(actual, expected):

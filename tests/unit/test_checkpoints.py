@@ -4,7 +4,6 @@ import copy
 import json
 import tracemalloc
 
-import checkpoints
 import gguf
 import pytest
 import torch
@@ -310,19 +309,6 @@ def test_settings_beside_a_config_that_names_no_method(tmp_path):
     save(tmp_path, layer(tensors), {"quant_algo": "FP8", "producer": {"name": "modelopt"}})
     (tmp_path / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
     assert torch.equal(formats.load(tmp_path)["layer.weight"].dequantize(), codes.float() / 2)
-
-
-def test_the_example_finds_settings_that_config_json_lacks(tmp_path, monkeypatch):
-    transformers.LlamaConfig(tie_word_embeddings=False).save_pretrained(tmp_path)
-    monkeypatch.setattr(checkpoints, "AutoModelForCausalLM", None)  # It would ignore the scales.
-    monkeypatch.setattr(checkpoints.AutoTokenizer, "from_pretrained", lambda folder: None)
-    tensors = layer(packers.awq(16, 64, 32)[0])
-    save(tmp_path, tensors, {"w_bit": 4, "q_group_size": 32}, "quant_config.json")
-    with pytest.raises(km.ArgumentError, match=r"lm_head\.weight: .*not tied"):
-        checkpoints.read(str(tmp_path), torch.float32)
-    save(tmp_path, tensors | {"lm_head.weight": torch.ones(2, 2)})
-    source = checkpoints.read(str(tmp_path), torch.float32).source
-    assert isinstance(source.tensors["layer.weight"], km.Weight)
 
 
 def _bitmasked(n, k):

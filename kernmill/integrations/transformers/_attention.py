@@ -8,20 +8,24 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._dynamo import symbolic_convert
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from kernmill.errors import UnsupportedError
+from kernmill.compiler.frontend.opaque import is_tracing
+from kernmill.errors import ArgumentError, UnsupportedError
 from kernmill.integrations.transformers import _parts as parts
 from kernmill.integrations.transformers import _sharing, _source
 from kernmill.integrations.transformers._mask import Carrier, Mask, mask_of
 
 NAME = "kernmill"
 HONOURED = {"scaling", "softcap", "s_aux", "sliding_window", "is_causal"}
+HONOURED |= {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"}
 # What a caller may ask of stock attention. Like that, ours skips whatever else passes through.
-REFUSED = {"dropout", "output_attentions", "position_bias", "cu_seq_lens_q", "cu_seq_lens_k"}
+REFUSED = {"dropout", "output_attentions", "position_bias", "block_table"}
 # What models pass down to attention, though it has no bearing on it.
 BYSTANDERS = {"position_ids", "cache_position", "use_cache", "return_dict", "logits_to_keep"}
 BYSTANDERS |= {"output_hidden_states", "output_router_logits", "num_items_in_batch", "labels"}
+_MASK_DTYPES = torch.bool, torch.float32, torch.float16, torch.bfloat16
 
 
 def asked(options: Mapping[str, Any]) -> set[str]:
@@ -33,7 +37,6 @@ def autocast_dtype(x: Tensor) -> torch.dtype | None:
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
 def attend(
     module: Any,
     query: Tensor,
@@ -43,28 +46,26 @@ def attend(
     dropout: float = 0.0,
     **options: Any,
 ) -> tuple[Tensor, Any]:
-    """`module._kernmill_strict` says whether a mask that the kernels lack is an error.
-
-    Only accelerated modules have it. Others come here if they were made from the model's config.
-    """
-    if (strict := vars(module).get("_kernmill_strict")) is not None:
-        if names := asked({"dropout": dropout or None, **options}) & REFUSED:
-            raise UnsupportedError(f"kernmill's attention cannot honour {', '.join(sorted(names))}")
-        if mask := _mask_for(module, query, key, attention_mask, options):
-            return _paged(query, key, value, mask, options), None
-    if strict and isinstance(attention_mask, Carrier) and not mask_of(attention_mask):
-        raise UnsupportedError(
-            "kernmill's attention takes causal, sliding-window and bidirectional masks with"
-            " padding, but not packed sequences, chunks or other overlays"
-        )
-    if strict and attention_mask is not None:
-        raise UnsupportedError(
-            "attention_mask: expected padding, of shape [batch, length] with an entry for each"
-            " token, and not a ready-made mask of four axes"
-        )
-    if isinstance(attention_mask, Carrier):
-        attention_mask = attention_mask.dense()
-    return _stock(module)(module, query, key, value, attention_mask, dropout=dropout, **options)
+    """Modules that were made later from the model's config come here too, and are not served."""
+    if not getattr(module, "_kernmill_attends", False):
+        mask = attention_mask.dense() if isinstance(attention_mask, Carrier) else attention_mask
+        return _stock(module)(module, query, key, value, mask, dropout=dropout, **options)
+    if names := asked({"dropout": dropout or None, **options}) & REFUSED:
+        raise UnsupportedError(f"kernmill's attention cannot honour {', '.join(sorted(names))}")
+    if dtype := autocast_dtype(query):
+        query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
+    scaling, softcap = options.get("scaling"), options.get("softcap")
+    scale = query.shape[3] ** -0.5 if scaling is None else float(scaling)
+    part = parts.Attention(scale, float(softcap) if softcap else None, options.get("s_aux"))
+    causal = getattr(module, "is_causal", True) if (c := options.get("is_causal")) is None else c
+    if options.get("cu_seq_lens_q") is not None and _leaves_packing(attention_mask, query):
+        return _packed(query, key, value, part, causal, options), None
+    # Without a mask eager attention sees all keys, and SDPA's diagonal starts at the first.
+    causal = causal and _sharing.viewed(module.config)._attn_implementation != "eager"
+    run: Any = _attend
+    if is_tracing():
+        run = torch.compiler.disable(_attend) if _is_own_backend() else _attend_in_graph
+    return run(query, key, value, attention_mask, causal, *part), None
 
 
 def _stock(module: Any) -> Any:
@@ -73,40 +74,135 @@ def _stock(module: Any) -> Any:
     return call.eager if call and call.eager and not is_sdpa else sdpa_attention_forward
 
 
-def _mask_for(
-    module: Any, query: Tensor, key: Tensor, given: Tensor | None, options: Mapping[str, Any]
-) -> Mask | None:
-    """What stock attention would see, if the kernels have such a mask."""
+def _attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    given: Tensor | None,
+    causal: bool,
+    scale: float,
+    softcap: float | None,
+    sinks: Tensor | None,
+) -> Tensor:
+    """`causal` counts only if no mask is given."""
     batch, queries, keys = key.shape[0], query.shape[2], key.shape[2]
-    if given is not None:
-        mask = mask_of(given)
-        fits = mask and (mask.batch, mask.queries, mask.keys) == (batch, queries, keys)
-        return mask if fits else None
-    # Without a mask eager attention sees all keys, and SDPA's diagonal starts at the first.
-    causal = getattr(module, "is_causal", True) if (c := options.get("is_causal")) is None else c
-    causal &= queries > 1 and _sharing.viewed(module.config)._attn_implementation != "eager"
-    if causal and queries > keys:
-        return None
-    return Mask(batch, queries, keys, queries if causal else keys, None, causal, None, key.device)
+    part, sizes, device = parts.Attention(scale, softcap, sinks), (batch, queries, keys), key.device
+    if (mask := mask_of(given)) and (mask.batch, mask.queries, mask.keys) == sizes:
+        return _paged(query, key, value, mask, part)
+    causal &= given is None and queries > 1
+    if given is None and (queries <= keys or not causal):
+        mask = Mask(*sizes, queries if causal else keys, None, causal, None, device)
+        return _paged(query, key, value, mask, part)
+    if given is None:
+        given = torch.ones(queries, keys, dtype=torch.bool, device=device).tril()
+    dense = _broadcast(given, query.expand(batch, -1, -1, -1), keys)
+    if dense.dtype != torch.bool or dense.shape[1:3] != (1, 1):
+        return _paged(query, key, value, Mask(*sizes, keys, None, False, None, device), part, dense)
+    present = dense[:, 0, 0]  # One query's mask is padding, and most of a static cache is.
+    length = (present * torch.arange(1, keys + 1, dtype=torch.int32, device=device)).amax(1)
+    return _paged(query, key, value, Mask(*sizes, length, present, False, None, device), part)
+
+
+def _broadcast(mask: Tensor, query: Tensor, keys: int) -> Tensor:
+    """To [batch, 1 or heads, queries, keys]. Like stock attention, it drops further keys."""
+    batch, heads, queries, _ = query.shape
+    mask = mask.dense() if isinstance(mask, Carrier) else mask
+    own = mask[(None,) * (4 - mask.ndim)][..., :keys]
+    if own.ndim != 4 or any(
+        n not in (1, m) for n, m in zip(own.shape, (*query.shape[:3], keys), strict=True)
+    ):
+        raise ArgumentError(
+            f"attention_mask: expected shape [{batch}, 1 or {heads}, {queries}, {keys}],"
+            f" got {list(mask.shape)}"
+        )
+    own = own if own.dtype in _MASK_DTYPES else own.float()
+    return own.expand(-1, -1, -1, keys).contiguous().expand(batch, -1, queries, -1)
+
+
+@torch.library.custom_op("kernmill_transformers::attend", mutates_args=())
+def _attend_in_graph(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    given: Tensor | None,
+    causal: bool,
+    scale: float,
+    softcap: float | None,
+    sinks: Tensor | None,
+) -> Tensor:
+    """Opaque, since it reads a cache by the strides that it really has."""
+    with torch.no_grad():
+        return _attend(query, key, value, given, causal, scale, softcap, sinks)
+
+
+@_attend_in_graph.register_fake
+def _(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Tensor:
+    return query.new_empty(key.shape[0], query.shape[2], query.shape[1], value.shape[3])
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _is_own_backend() -> bool:
+    """kernmill's backend for `torch.compile` takes no opaque op."""
+    if not (frame := getattr(symbolic_convert.tls, "current_tx", None)):
+        return False
+    return "kernmill" in str(getattr(frame.output.compiler_fn, "_compiler_name", ""))
 
 
 def _paged(
-    query: Tensor, key: Tensor, value: Tensor, mask: Mask, options: Mapping[str, Any]
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Mask,
+    part: parts.Attention,
+    dense: Tensor | None = None,
 ) -> Tensor:
-    if dtype := autocast_dtype(query):
-        query, key, value = (each.to(dtype) for each in (query, key, value))
+    q, pitch, *caches = _operands(query.expand(mask.batch, -1, -1, -1), key, value)
+    operands = q, *caches, mask.table(pitch, 0, mask.keys), *mask.sequences
+    if dense is None:
+        out = parts.COMPILED[parts.Attention].bind(part)(*operands, mask.causal, mask.window)
+    else:
+        run = parts.COMPILED[parts.MaskedAttention].bind(parts.MaskedAttention(part))
+        out = run(*operands, dense)
+    return out.unflatten(0, (mask.batch, mask.queries))
+
+
+def _leaves_packing(given: Tensor | None, query: Tensor) -> bool:
+    """Whether the mask has nothing to add to `cu_seq_lens`. Otherwise it counts, as in SDPA."""
+    mask = None if is_tracing() else mask_of(given)
+    return given is None or bool(mask and mask.present is None and len(query) == 1)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _packed(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    part: parts.Attention,
+    causal: bool,
+    options: Mapping[str, Any],
+) -> Tensor:
+    """Sequences that lie end to end, as in FlashAttention and in continuous batching."""
+    starts, key_starts = options["cu_seq_lens_q"].int(), options.get("cu_seq_lens_k")
+    window = options.get("sliding_window")
+    if key_starts is None or len(key) > 1 or (window and not causal):
+        raise UnsupportedError(
+            "cu_seq_lens_q: expected cu_seq_lens_k too, a batch of one, and no two-sided window"
+        )
+    q, _, *caches = _operands(query, key, value)
+    pages = options.get("max_length_k") or key.shape[2]
+    table = key_starts[:-1, None].int() + torch.arange(pages, dtype=torch.int32, device=key.device)
+    run = parts.COMPILED[parts.Attention].bind(part)
+    return run(q, *caches, table, key_starts.diff().int(), starts, bool(causal), window)[None]
+
+
+def _operands(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, int, Tensor, Tensor]:
+    """q with a row for each token, the caches' pitch, and the caches as blocks."""
     if (pitch := _pitch(key)) is None or pitch != _pitch(value):  # Activations, and no cache.
         key, value = key.contiguous(), value.contiguous()
         pitch = _pitch(key)
+    q = query.transpose(1, 2).flatten(0, 1)
     caches = _as_blocks(key, pitch), _as_blocks(value, pitch)
-    scaling, softcap = options.get("scaling"), options.get("softcap")
-    scale = query.shape[3] ** -0.5 if scaling is None else float(scaling)
-    part = parts.Attention(scale, softcap and float(softcap), options.get("s_aux"))
-    q = query.expand(mask.batch, -1, -1, -1).transpose(1, 2).flatten(0, 1)
-    q, table = q if q.stride(2) == 1 else q.contiguous(), mask.table(pitch, 0, mask.keys)
-    run = parts.COMPILED[parts.Attention].bind(part)
-    out = run(q, *caches, table, *mask.sequences, mask.causal, mask.window)
-    return out.unflatten(0, (mask.batch, mask.queries))
+    return q if q.stride(2) == 1 else q.contiguous(), pitch, *caches
 
 
 def _pitch(cache: Tensor) -> Any:

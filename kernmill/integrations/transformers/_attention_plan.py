@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from transformers import PreTrainedModel, masking_utils
+from transformers import PreTrainedModel
 
 from kernmill.compiler.specs.attention import MAX_HEAD_SIZE
 from kernmill.integrations.transformers import _attention, _sharing, _source
@@ -14,22 +14,17 @@ _STOCK = ("eager", "sdpa", "flex_attention", "flash_attention", _attention.NAME)
 _SUPPORTS = ("sdpa", "flash_attn", "flex_attn", "attention_backend")
 _KEYWORDS = _attention.HONOURED | _attention.BYSTANDERS | {"dropout", "output_attentions"}
 _KEYWORDS |= {"query", "key", "value", "attention_mask"}
-_KEYWORDS |= {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"}  # For flash alone.
-_ODD_MASKS = ("attention_chunk_size", "use_bidirectional_attention", "local_attention")
-_MAKERS = {name for name in vars(masking_utils) if name.startswith("create_")}
-_OVERLAYS = {"block_sequence_ids", "or_mask_function", "and_mask_function"}
-_OVERLAYS |= {"create_chunked_causal_mask", "create_bidirectional_sliding_window_mask"}
 
 
 class AttentionPlan(NamedTuple):
-    strict: dict[Any, bool]  # By module: whether a mask that the kernels lack is the caller's.
+    served: list[Any]
     configs: set[int]
 
     def apply(self, modules: list[Any]) -> None:
         if self.configs:
             _sharing.choose_attention(modules, self.configs, _attention.NAME)
-        for module, strict in self.strict.items():
-            module._kernmill_strict = strict
+        for module in self.served:
+            module._kernmill_attends = True
 
 
 def lineage(model: Any, name: str) -> dict[str, Any]:
@@ -47,7 +42,7 @@ def plan(model: Any, outside: _sharing.Outside, report: Report) -> AttentionPlan
             groups[id(module.config)].append(name)
         elif _is_attention(module) and not any(map(_is_attention, module.children())):
             report.left[name] = "it does not take an attention function from outside"
-    found = AttentionPlan({}, set())
+    found = AttentionPlan([], set())
     for config, names in groups.items():
         lines = [lineage(model, name) for name in names]
         obstacles = (why for line in lines for why in _obstacles([*line.values()], outside.shared))
@@ -55,12 +50,9 @@ def plan(model: Any, outside: _sharing.Outside, report: Report) -> AttentionPlan
             report.left.update(dict.fromkeys(names, obstacle))
             continue
         report.replaced.update(dict.fromkeys(names, "paged_attention"))
-        around = {name: module for line in lines for name, module in line.items()}
-        words = {name: _source.words(module) for name, module in around.items()}
-        words[""].update(*map(_source.words, outside.wrappers))
         for name, line in zip(names, lines, strict=True):
             found.configs.update((config, id(_owner([*line.values()]).config)))
-            found.strict[line[name]] = _note_masks({n: words[n] for n in line}, name, report)
+            found.served.append(line[name])
     return found
 
 
@@ -89,25 +81,9 @@ def _obstacles(line: list[Any], shared: set[int]) -> Iterator[str]:
         yield "its model joins masks into one, which the kernels do not take"
     if not any(getattr(owner, f"_supports_{name}", False) for name in _SUPPORTS):
         yield "its model allows no attention but its own eager code"
-    for key in _ODD_MASKS:
-        if getattr(module.config, key, None):
-            yield f"its {key} asks for masks that the kernels lack"
     if owner.config.output_attentions:
         yield "its config asks for output_attentions"
     if any(hasattr(each, "_hf_hook") for each in line):
         yield "its device_map moves masks between devices"
     if any(isinstance(size, int) and size > MAX_HEAD_SIZE for size in sizes):
         yield f"a head is larger than {MAX_HEAD_SIZE}"
-
-
-def _note_masks(words: dict[str, set[str]], name: str, report: Report) -> bool:
-    """Report the steps that stay in torch for the model's own masks. True if there are none."""
-    overlaying = [each for each in words if words[each] & _OVERLAYS]
-    if overlaying:
-        why = "a step with an overlay on its mask, as for an image, attends in torch"
-        report.left[overlaying[-1]] = why
-    elif not any(each & _MAKERS for each in words.values()):
-        report.replaced[name] += ", but torch in a step for which the model builds a dense mask"
-    else:
-        return True
-    return False

@@ -1,6 +1,6 @@
 """From a module of transformers to the part that computes the same, or to the reason for none.
 
-Norms and activations are recognized by running them. Larger modules are recognized by class, among
+Norms, activations and gates are recognized by running them. Larger modules go by class, among
 the architectures that the tests compare with transformers' own code.
 """
 
@@ -8,13 +8,16 @@ import copy
 import inspect
 import sys
 from collections.abc import Callable
+from itertools import product
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from transformers.integrations import moe
+from transformers.pytorch_utils import Conv1D
 
+from kernmill.compiler.frontend.opaque import is_tracing
+from kernmill.compiler.specs import OPS
 from kernmill.integrations.transformers import _parts as parts
 from kernmill.integrations.transformers._quantized import Quantized
 from kernmill.integrations.transformers._source import is_patched
@@ -45,13 +48,14 @@ def architecture(kind: type) -> str | None:
 
 def stock_class(module: nn.Module) -> Any:
     """Its class before it was accelerated."""
-    return type(module).__dict__.get("stock_class", type(module))
+    base = type(module).__bases__[-1]
+    return base if getattr(type(module), "stock_class", None) is base else type(module)
 
 
 def describer(module: nn.Module) -> Any:
     """The function here that may make a part of the module, if there is one."""
     name = type(module).__name__
-    if isinstance(module, nn.Linear):
+    if isinstance(module, nn.Linear | Conv1D):
         return linear
     if name.endswith("Norm"):
         return norm
@@ -59,7 +63,26 @@ def describer(module: nn.Module) -> Any:
         return layer
     if name.endswith("MLP") and architecture(type(module)):
         return mlp
-    return experts if hasattr(module, "is_transposed") and hasattr(module, "_apply_gate") else None
+    has_interface = hasattr(module, "is_transposed") and hasattr(module, "_apply_gate")
+    return experts if has_interface or takes_all_tokens(module) else None
+
+
+def takes_all_tokens(module: nn.Module) -> bool:
+    """Llama 4's experts each get every token, which is zero unless it chose that expert."""
+    return type(module).__name__ == "Llama4TextExperts"
+
+
+def matrices(module: nn.Module) -> tuple[str, ...]:
+    """The names of those of a linear, or of experts."""
+    if describer(module) is linear:
+        return ("weight",)
+    return "gate_up_proj" if getattr(module, "has_gate", True) else "up_proj", "down_proj"
+
+
+def is_transposed(module: nn.Module) -> bool:
+    """Whether they are [K, N]."""
+    is_known = isinstance(module, Conv1D) or takes_all_tokens(module)
+    return is_known or getattr(module, "is_transposed", False) is True
 
 
 def describe(module: nn.Module) -> Any:
@@ -89,7 +112,7 @@ def _is_taken_on_trust(module: nn.Module) -> bool:
     """Whether it is recognized by its class, and not by a trial."""
     kind, function = stock_class(module), describer(module)
     return (
-        kind is nn.Linear
+        kind in (nn.Linear, Conv1D)
         or function is experts
         or (function is not norm and bool(architecture(kind)))
     )
@@ -99,24 +122,29 @@ def _is_users(hook: Any) -> bool:
     return getattr(hook, "__name__", "") != "output_capturing_hook"  # That is transformers' own.
 
 
-def _parameter(module: nn.Module, name: str) -> Any:
+def _parameter(module: nn.Module, name: str, axis: int = -1) -> Any:
     value = getattr(module, name, None)
     if type(value) is not nn.Parameter or short_name(value.dtype) not in FLOATS:
         raise Unsuited(f"its {name} is not a plain parameter of f32, f16 or bf16")
-    if value.stride(-1) != 1:
+    if value.stride(axis) != 1:
         raise Unsuited(f"the rows of its {name} are not contiguous")
     return value
 
 
-def _bias(module: nn.Module) -> Any:
-    return None if getattr(module, "bias", None) is None else _parameter(module, "bias")
+def _bias(module: nn.Module, name: str = "bias") -> Any:
+    return None if getattr(module, name, None) is None else _parameter(module, name)
 
 
 def _matrix(module: nn.Module, name: str) -> tuple[Any, str | None]:
-    """The weight, and its `act_quant`."""
+    """The weight as [N, K], and its `act_quant`."""
     if isinstance(held := getattr(module, name, None), Quantized):
         return held.value, held.rounding.act_quant
-    return _parameter(module, name), None
+    if not is_transposed(module):
+        return _parameter(module, name), None
+    view = (stored := _parameter(module, name, axis=-2)).mT
+    if not is_tracing():
+        view.transposes = stored
+    return view, None
 
 
 def _expect(module: nn.Module, family: str | None, *children: str) -> None:
@@ -144,7 +172,7 @@ def _waves(*shape: int, phase: float) -> Tensor:
 
 
 def linear(module: nn.Module) -> parts.Linear:
-    if stock_class(module) is not nn.Linear:
+    if stock_class(module) not in (nn.Linear, Conv1D):
         raise Unsuited(f"{type(module).__name__} is not plain nn.Linear")
     weight, act_quant = _matrix(module, "weight")
     return parts.Linear(weight, _bias(module), act_quant)
@@ -190,16 +218,39 @@ def mlp(module: Any) -> parts.Mlp:
     return parts.Mlp(gate, up, down, _activation(module))
 
 
+def ungated_experts(module: Any) -> parts.Experts:
+    """All but what lies between their two products, which `gate_of` gives."""
+    for name in "has_post_expert_norm", "_is_expert_parallel":
+        if getattr(module, name, False):
+            raise Unsuited(f"its experts have {name}=True")
+    if is_patched(stock_class(module).forward):
+        raise Unsuited(f"the forward of {type(module).__name__} is not the library's own")
+    (w13, first), (w2, second) = (_matrix(module, name) for name in matrices(module))
+    has_bias = getattr(module, "has_bias", False)
+    b13, b2 = (_bias(module, f"{name}_bias") if has_bias else None for name in matrices(module))
+    return parts.Experts(w13, w2, b13, b2, first if first == second else None)
+
+
+def gate_of(module: Any) -> Callable[[Tensor], Tensor]:
+    if takes_all_tokens(module):
+        return lambda both: module.act_fn(both.chunk(2, -1)[0]) * both.chunk(2, -1)[1]
+    return module._apply_gate if module.has_gate else module.act_fn
+
+
 def experts(module: Any) -> parts.Experts:
-    usual = {"has_gate": True, "is_concatenated": True, "is_transposed": False, "has_bias": False}
-    usual |= {"has_post_expert_norm": False, "_is_expert_parallel": False}
-    for name, value in usual.items():
-        if getattr(module, name, value) != value:
-            raise Unsuited(f"its experts have {name}={not value}")
-    if getattr(module._apply_gate, "__func__", None) is not moe._default_apply_gate:
-        raise Unsuited("its experts have a gate of their own")
-    (w13, act_quant), (w2, _) = _matrix(module, "gate_up_proj"), _matrix(module, "down_proj")
-    return parts.Experts(w13, w2, _activation(module), act_quant)
+    part = ungated_experts(module)
+    own = [getattr(module, name) for name in matrices(module)]
+    if not getattr(module, "has_gate", True) or _has_state(
+        module, *own, part.w13_bias, part.w2_bias
+    ):
+        return part
+    sizes = torch.logspace(-2, 5, width := part.w13.shape[1], device="cpu")  # Beyond any clamp.
+    x = torch.cat([_waves(16, width, phase=0) * scale for scale in (4, 30, sizes, sizes.flip(0))])
+    actual, kernel = gate_of(module)(x.clone()), OPS["gated_activation"].definition
+    for activation, gate in product((*_ACTIVATIONS, "swigluoai"), ("first", "second", "even")):
+        if _same(actual, kernel(x, activation, gate=gate)):
+            return part._replace(activation=activation, gate=gate)
+    return part
 
 
 def _mixture(module: Any, family: str) -> parts.Mixture:
@@ -208,11 +259,13 @@ def _mixture(module: Any, family: str) -> parts.Mixture:
     _expect(module, family, name, "experts", "shared_expert", "shared_expert_gate")
     _expect(router, family)
     _expect(module.experts, family, "act_fn", "gate_up_proj", "down_proj")
+    if (routed := experts(module.experts)).activation is None:
+        raise Unsuited("its experts have a gate of their own, so its submodules run one by one")
     return parts.Mixture(
         parts.Linear(_parameter(router, "weight"), None, None),
         router.top_k,
         not family.startswith("qwen") or bool(router.norm_topk_prob),
-        experts(module.experts),
+        routed,
         (mlp(module.shared_expert), linear(module.shared_expert_gate)) if shared else None,
     )
 

@@ -5,6 +5,7 @@ longer has a part runs its own code, and so calls its submodules, which are acce
 """
 
 from functools import cache
+from inspect import signature
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 
 from kernmill.compiler.frontend.opaque import is_tracing
 from kernmill.errors import ArgumentError, UnsupportedError
-from kernmill.integrations.transformers import _attention, _describe, _plan, _room
+from kernmill.integrations.transformers import _attention, _describe, _plan, _recurrent, _room
 from kernmill.integrations.transformers import _parts as parts
 from kernmill.integrations.transformers._attention import autocast_dtype
 from kernmill.integrations.transformers._mask import Mask, mask_of
@@ -25,6 +26,8 @@ else:
 
 
 class Accelerated(_Module):
+    stock_class: Any
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._kernmill = _plan.Planner()
@@ -46,7 +49,12 @@ def _new(bases: tuple[type, ...]) -> Any:
 
 
 def replace(module: Any, part: type) -> None:
-    module.__class__ = _subclass((_FORWARDS[part], module.__class__))
+    is_dense = _describe.takes_all_tokens(module)
+    adopt(module, DenseExperts if is_dense else _FORWARDS[part])
+
+
+def adopt(module: Any, kind: type) -> None:
+    module.__class__ = _subclass((kind, module.__class__))
     module._kernmill = _plan.Planner()
 
 
@@ -61,7 +69,8 @@ def _autocast_alters(x: Tensor, run: _plan.Bound) -> bool:
 
 
 class Linear(Accelerated):
-    def forward(self, input: Tensor) -> Tensor:
+    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        (input,) = *args, *kwargs.values()
         if is_tracing():
             return self._traced(input)
         if isinstance(weight := self._modules.get("weight"), Tied):
@@ -76,7 +85,7 @@ class Linear(Accelerated):
         """The tracer guards what this reads."""
         weight: Any = self.weight
         if isinstance(weight, Tied):
-            torch.compiler.disable(weight.follow)()
+            weight.follow()
         try:
             part = _describe.linear(self)
         except _describe.Unsuited:
@@ -104,19 +113,43 @@ class Mlp(Accelerated):
 
 
 class Experts(Accelerated):
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        if (run := self._kernmill(self)) is None:
+    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        if kwargs:
+            args = signature(self.stock_class.forward).bind(self, *args, **kwargs).args[1:]
+        out = self._routed(*args)
+        return super().forward(*args) if out is None else out
+
+    def _routed(self, hidden_states: Tensor, ids: Tensor, weights: Tensor) -> Tensor | None:
+        """None if they have changed into something that only their own code computes."""
+        x = hidden_states.to(dtype) if (dtype := autocast_dtype(hidden_states)) else hidden_states
+        if not is_tracing() and (run := self._kernmill(self)):
+            return (run.cast(dtype) if dtype else run)(x, weights, ids).to(hidden_states.dtype)
+        try:
+            part = _describe.ungated_experts(self)
+        except _describe.Unsuited as why:
             if any(isinstance(child, Quantized) for child in self.children()):
-                raise UnsupportedError(
-                    f"{type(self).__name__} is quantized and runs as one kernel, so it cannot"
-                    " honour a hook on its activation, or another such change"
-                )
-            return super().forward(hidden_states, top_k_index, top_k_weights)  # type: ignore[call-arg]
-        x = hidden_states
-        if dtype := autocast_dtype(x):
-            x, run = x.to(dtype), run.cast(dtype)
-        return run(x, top_k_weights, top_k_index).to(hidden_states.dtype)
+                raise UnsupportedError(f"{type(self).__name__} is quantized, but {why}") from None
+            return None
+        part = parts.Experts(*_plan.cast(dtype, *part)) if dtype else part
+        return part.around(_describe.gate_of(self), x, weights, ids).to(hidden_states.dtype)
+
+
+class DenseExperts(Experts):
+    """Each expert gets a row for every token. One of zeros gives zeros, and is skipped."""
+
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        stack: Any = self.gate_up_proj
+        rows = hidden_states.reshape(stack.shape[0], -1, hidden_states.shape[-1])
+        ids = torch.arange(len(rows), device=rows.device)[:, None].where(rows.any(-1), -1)
+        ids = ids.view(-1, 1)
+        out = self._routed(rows.flatten(0, 1), ids, torch.ones_like(ids, dtype=torch.float32))
+        return self.stock_class.forward(self, hidden_states) if out is None else out
+
+
+class Recurrent(Accelerated):
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        own = self.stock_class.forward
+        return (own if is_tracing() else _recurrent.on_kernels(own))(self, *args, **kwargs)
 
 
 class DecoderLayer(Accelerated):

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 from transformers import masking_utils
 
+from kernmill.compiler.frontend.opaque import is_tracing
 from kernmill.errors import UnsupportedError
 from kernmill.integrations.transformers import _sharing
 
@@ -67,7 +68,7 @@ class Carrier(Tensor):
     Whoever computes with it gets the stock mask, which is built only then.
     """
 
-    mask: Mask | None  # None if the kernels have no such mask.
+    _kernmill_mask: Mask
     dense: Callable[[], Tensor]
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -81,26 +82,33 @@ class Carrier(Tensor):
 
 
 def mask_of(value: Any) -> Mask | None:
-    """None too if the carrier has been written to."""
-    return value.mask if isinstance(value, Carrier) and not value._version else None
+    """None too if the tensor has been written to."""
+    mask = getattr(value, "_kernmill_mask", None)
+    return mask if mask and not value._version else None
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
 def make_mask(*, config: Any, dtype: torch.dtype, device: Any, **options: Any) -> Tensor:
     if config.output_attentions:
         raise UnsupportedError("kernmill's attention cannot honour output_attentions")
     is_sdpa = _sharing.viewed(config)._attn_implementation == "sdpa"
     stock = masking_utils.sdpa_mask if is_sdpa else masking_utils.eager_mask
     options |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
-    shape = options["batch_size"], 1, options["q_length"], options["kv_length"]
+    dense: Any = partial(stock, config=config, dtype=dtype, device=device, **options)
+    if is_tracing() or not (mask := _recognized(torch.device(device), **options)):
+        return dense()
+    shape, kind = (mask.batch, 1, mask.queries, mask.keys), torch.bool if is_sdpa else dtype
     with _VERSIONED():
-        carrier: Any = Tensor._make_wrapper_subclass(
-            Carrier, shape, dtype=torch.bool if is_sdpa else dtype, device=device
-        )
-    dense = partial(_VERSIONED()(stock), config=config, dtype=dtype, device=device, **options)
-    carrier.dense = cache(dense)
-    carrier.mask = _recognized(carrier.device, **options)
+        carrier: Any = Tensor._make_wrapper_subclass(Carrier, shape, dtype=kind, device=device)
+    carrier.dense, carrier._kernmill_mask = cache(_VERSIONED()(dense)), mask
     return carrier
+
+
+def as_plain_tensor(carrier: Carrier) -> Tensor:
+    """Which can be an input of a compiled graph, and still brings its `Mask` to eager code."""
+    with _VERSIONED():
+        plain: Any = carrier.dense().clone()
+    plain._kernmill_mask = mask_of(carrier)
+    return plain
 
 
 def _recognized(

@@ -16,6 +16,7 @@ from kernmill.integrations.transformers import (
     _attention_plan,
     _describe,
     _forward,
+    _model,
     _quantized,
     _sharing,
 )
@@ -79,6 +80,7 @@ def _migrate(model: Any) -> None:
     for name, module in modules.items():
         if isinstance(module, _quantized.Quantized):
             _migrate_weight(module)
+            module.dtype = next(model.parameters(), module).dtype
             _quantized.guard_loading(_attention_plan.lineage(model, name.rpartition(".")[0]))
         elif _ran_on_kernmill(module) and not isinstance(module, _forward.Accelerated):
             if isinstance(vars(module).get("forward"), _OldForward):
@@ -86,10 +88,11 @@ def _migrate(model: Any) -> None:
             _forward.replace(module, _PARTS[_describe.describer(module)])
     if isinstance(model, PreTrainedModel):
         _migrate_head(model)
+        _model.adopt(modules.values())
 
 
 def _ran_on_kernmill(module: Any) -> bool:
-    if _describe.describer(module) is not _describe.experts:
+    if _describe.describer(module) is not _describe.experts or _describe.takes_all_tokens(module):
         return id(module) in _FORWARDS
     config = _sharing.viewed(module.config)
     if config._experts_implementation == NAME:

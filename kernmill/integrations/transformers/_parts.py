@@ -12,6 +12,8 @@ from kernmill import ops
 from kernmill._jit.sealed import Sealed
 from kernmill.runtime.weight import Weight
 
+_HIDDEN = -1e30  # A term below it hides a key. The least float would overflow in the softmax.
+
 
 class Linear(NamedTuple):
     weight: Tensor | Weight
@@ -60,13 +62,21 @@ class Mlp(NamedTuple):
 class Experts(NamedTuple):
     w13: Tensor | Weight
     w2: Tensor | Weight
-    activation: str
+    w13_bias: Tensor | None
+    w2_bias: Tensor | None
     act_quant: str | None
+    activation: str | None = None  # None for a gate that the kernel lacks.
+    gate: str = "first"
 
     def __call__(self, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
-        return ops.fused_experts(
-            x, self.w13, self.w2, weights, ids, activation=self.activation, act_quant=self.act_quant
-        )
+        return ops.fused_experts(x, topk_weights=weights, topk_ids=ids, **self._asdict())
+
+    def around(self, gate: Any, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
+        """With the model's own code between the two products."""
+        both = ops.grouped_linear(x, self.w13, ids, self.w13_bias, act_quant=self.act_quant)
+        inner, each = gate(both.flatten(0, 1)).contiguous(), ids.reshape(-1, 1)
+        rows = ops.grouped_linear(inner, self.w2, each, self.w2_bias, act_quant=self.act_quant)
+        return ops.sum_experts(rows.view(*ids.shape, x.shape[1]), weights)
 
 
 class Mixture(NamedTuple):
@@ -104,6 +114,33 @@ class Attention(NamedTuple):
         window: int | None,
     ) -> Tensor:
         options = {"causal": causal, "window": window, **self._asdict()}
+        return ops.paged_attention(q, keys, values, table, lengths, starts, **options)
+
+
+class MaskedAttention(NamedTuple):
+    """Under any mask [seqs, 1 or heads, queries, keys], of truths or of terms for the scores."""
+
+    attention: Attention
+
+    def __call__(
+        self,
+        q: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        table: Tensor,
+        lengths: Tensor,
+        starts: Tensor | None,
+        mask: Tensor,
+    ) -> Tensor:
+        def entry(seq: Tensor, head: Tensor, q_index: Tensor, kv_index: Tensor) -> Tensor:
+            query = q_index - lengths[seq]  # The queries are the last tokens: count from the end.
+            return mask[seq, head if mask.shape[1] > 1 else 0, query, kv_index]
+
+        hooks: dict[str, Any] = {"mask_mod": entry}
+        if mask.is_floating_point():
+            hooks["mask_mod"] = lambda *place: entry(*place).float() > _HIDDEN
+            hooks["score_mod"] = lambda score, *place: score + entry(*place).float()
+        options = {"causal": False, **hooks, **self.attention._asdict()}
         return ops.paged_attention(q, keys, values, table, lengths, starts, **options)
 
 
@@ -166,9 +203,11 @@ def _seal(part: Any) -> Sealed:
         "table": {0: "seqs", 1: "pages"},
         "lengths": {0: "seqs"},
         "starts": {0: "seqs+1"},
+        "mask": {0: "seqs", 2: "queries", 3: "pages"},
     }
     own = {name: axes for name, axes in dynamic.items() if name in part.__call__.__annotations__}
     return Sealed(part.__name__, part.__call__, own)
 
 
-COMPILED = {p: _seal(p) for p in (Linear, RmsNorm, LayerNorm, Mlp, Experts, Attention, Layer)}
+_PARTS = Linear, RmsNorm, LayerNorm, Mlp, Experts, Attention, MaskedAttention, Layer
+COMPILED = {part: _seal(part) for part in _PARTS}

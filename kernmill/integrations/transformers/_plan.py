@@ -44,7 +44,11 @@ class _Plan:
             part = _describe.describe(module)
             if isinstance(part, parts.Layer) and any(each.training for each in module.modules()):
                 return  # Its own code knows where dropout and noise go.
+            if isinstance(part, parts.Experts) and part.activation is None:
+                return
             caller, leaves = parts.COMPILED[type(part)].caller_for(part)
+            self._transposed = [n for n, leaf in enumerate(leaves) if hasattr(leaf, "transposes")]
+            leaves = [getattr(leaf, "transposes", leaf) for leaf in leaves]
             self._floats = {n: leaf for n, leaf in enumerate(leaves) if isinstance(leaf, float)}
             dicts = enumerate([*self.watch.dicts, self._floats])
             places = {id(v): (n, key) for n, table in dicts for key, v in table.items()}
@@ -56,7 +60,10 @@ class _Plan:
         if self._caller is None:
             return None
         dicts = map([*self.watch.dicts, self._floats].__getitem__, self._dicts)
-        return Bound(self._caller, [*map(getitem, dicts, self._keys)])
+        leaves: list[Any] = [*map(getitem, dicts, self._keys)]
+        for n in self._transposed:
+            leaves[n] = leaves[n].mT
+        return Bound(self._caller, leaves)
 
 
 class Planner:

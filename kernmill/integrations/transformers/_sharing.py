@@ -2,13 +2,12 @@
 
 import copy
 import gc
-from functools import cache
 from typing import Any, NamedTuple
 
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-_CHOICE = "_attn_implementation_internal"
+CHOICE = "_attn_implementation_internal"
 
 
 class Outside(NamedTuple):
@@ -49,45 +48,45 @@ def _subclasses(kind: type) -> set[type]:
 
 
 class _View:
-    """A config that has the attributes of another, in one dict, but its own choice of attention."""
+    """A config that has the attributes of another, in one dict, but its own choice of attention.
 
-    __slots__ = ()
+    What is its own lies in a class that no other view has. `torch.compile` would not see a slot.
+    """
+
+    _own: dict[str, Any]
     _viewed: PreTrainedConfig
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         return cls.__bases__[-1](*args, **kwargs)
 
+    def __getattribute__(self, name: str) -> Any:
+        own = type(self)._own
+        return own[name] if name in own else super().__getattribute__(name)
+
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in self._viewed.sub_configs:
-            setattr(self._viewed, name, value)
-        super().__setattr__(name, value)
+        if name in self._own:
+            self._own[name] = value
+        if name != CHOICE:
+            super().__setattr__(name, value)
 
     def __copy__(self) -> Any:
         return copy.copy(self._viewed)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        own = {name: getattr(self, name, None) for name in (_CHOICE, *self._viewed.sub_configs)}
-        return _new_view, (self._viewed, own)
-
-
-@cache
-def _view_class(kind: Any) -> Any:
-    """Slots come before the dict, so they hold what is the view's own."""
-    slots = ("_viewed", _CHOICE, *kind.sub_configs)
-    body = {"__slots__": slots, "__class__": kind, "__module__": kind.__module__}
-    return type(kind.__name__, (_View, kind), body)
+        return _new_view, (self._viewed, self._own)
 
 
 def _new_view(config: Any, own: dict[str, Any]) -> Any:
-    view = object.__new__(_view_class(config.__class__))
-    for name, value in {"__dict__": vars(config), "_viewed": config, **own}.items():
-        object.__setattr__(view, name, value)
+    kind = config.__class__
+    body = {"_own": dict(own), "_viewed": config, "__class__": kind, "__module__": kind.__module__}
+    view: Any = object.__new__(type(kind.__name__, (_View, kind), body))
+    object.__setattr__(view, "__dict__", vars(config))
     return view
 
 
 def viewed(config: Any) -> Any:
     """The config as other models see it."""
-    return config._viewed if isinstance(config, _View) else config
+    return getattr(type(config), "_viewed", config)
 
 
 def choose_attention(modules: list[Any], configs: set[int], name: str) -> None:
@@ -99,7 +98,7 @@ def choose_attention(modules: list[Any], configs: set[int], name: str) -> None:
             return config
         if id(config) not in views:
             own = {key: view(getattr(config, key, None)) for key in config.sub_configs}
-            own[_CHOICE] = name if id(config) in configs else config._attn_implementation
+            own[CHOICE] = name if id(config) in configs else config._attn_implementation
             views[id(config)] = _new_view(viewed(config), own)
         return views[id(config)]
 

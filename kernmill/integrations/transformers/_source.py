@@ -34,7 +34,7 @@ def _methods(kind: type) -> list[tuple[Any, ast.Module]]:
     """Those that may run in a step, each with its syntax tree."""
     found = []
     for base in kind.__mro__:
-        if issubclass(base, nn.Module) and base not in PreTrainedModel.__mro__:
+        if issubclass(base, nn.Module) and base not in (*PreTrainedModel.__mro__, nn.Embedding):
             for name, method in vars(base).items():
                 if inspect.isfunction(method) and "init" not in name.split("_"):
                     found.append((method := inspect.unwrap(method), _tree(method)))
@@ -74,7 +74,7 @@ def _is_computed(value: ast.expr, nodes: list[ast.AST]) -> bool:
         return not isinstance(value, ast.Constant)
     assignments = (node for node in nodes if isinstance(node, ast.Assign))
     return any(
-        value.id in _words(each.targets[0], None) and not isinstance(each.value, ast.Name)
+        value.id in _words(each.targets[0]) and not isinstance(each.value, ast.Name)
         for each in assignments
     )
 
@@ -83,39 +83,24 @@ def joins_masks(module: Any) -> bool:
     """Whether it makes one mask of several."""
     nodes = (node for _, tree in _methods(module.__class__) for node in ast.walk(tree))
     calls = (n for n in nodes if isinstance(n, ast.Call) and ast.unparse(n.func) == "torch.cat")
-    return any("attn_mask" in word for call in calls for word in _words(call, None))
+    return any("attn_mask" in word for call in calls for word in _words(call))
 
 
-def words(module: Any) -> set[str]:
-    """The names, keywords and strings in its code, and in the helpers that its file has for it.
-
-    Branches that its config turns off do not count.
-    """
-    config, found = getattr(module, "config", None), set[str]()
-    for method, tree in _methods(module.__class__):
-        found.update(own := set(_words(tree, config)))
-        for helper in map(method.__globals__.get, own):
-            if inspect.isfunction(helper) and helper.__module__ == method.__module__:
-                found.update(_words(_tree(helper), config))
-    return found
-
-
-def _words(node: ast.AST, config: Any) -> Iterator[str]:
-    children = ast.iter_child_nodes(node)
-    match node:
-        case ast.Name(word) | ast.keyword(str(word)) | ast.Constant(str(word)):
-            yield word
-        case ast.If(ast.Attribute(ast.Attribute(ast.Name("self"), "config"), key), _, orelse):
-            children = children if getattr(config, key, True) else iter(orelse)
-    for child in children:
-        yield from _words(child, config)
+def _words(node: ast.AST) -> Iterator[str]:
+    """The names, keywords and strings in it."""
+    for each in ast.walk(node):
+        match each:
+            case ast.Name(word) | ast.keyword(str(word)) | ast.Constant(str(word)):
+                yield word
 
 
 @cache
 def weights_read(kind: type) -> set[str]:
-    """The names of the submodules whose `weight` it reads itself."""
-    nodes = (node for _, tree in _methods(kind) for node in ast.walk(tree))
-    owners = (n.value for n in nodes if isinstance(n, ast.Attribute) and n.attr == "weight")
+    """The names of the submodules whose `weight` it reads itself, for more than its type."""
+    trees = (tree for _, tree in _methods(kind))
+    nodes = [node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Attribute)]
+    typed = {node.value for node in nodes if node.attr in ("dtype", "device")}
+    owners = (node.value for node in nodes if node.attr == "weight" and node not in typed)
     return {ast.unparse(owner).rpartition(".")[2].partition("[")[0] for owner in owners}
 
 

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from kernmill.errors import UnsupportedError
 
 _DATA = vars(torch._C.TensorBase)["data"]
+_is_alias_of = vars(torch._C)["_is_alias_of"]
 
 
 def watch(weight: Tensor) -> None:
@@ -60,6 +61,6 @@ class _WatchedParameter(nn.Parameter, _Watched):
 
 def _watch_alias(result: object, source: Tensor) -> None:
     if isinstance(result, np.ndarray) and isinstance(result.base, Tensor):
-        result.flags.writeable = not torch._C._is_alias_of(result.base, source)
-    elif type(result) is Tensor and torch._C._is_alias_of(result, source):
+        result.flags.writeable = not _is_alias_of(result.base, source)
+    elif type(result) is Tensor and _is_alias_of(result, source):
         result.__class__ = _Watched
