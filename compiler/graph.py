@@ -1,14 +1,24 @@
 """The program between tracing and code generation: calls and regions, in order, over views."""
 
 import dataclasses
+from collections import Counter
 from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from kernmill.runtime.artifact.manifest import Check, Parameter, TensorParameter, WeightParameter
+from kernmill.runtime.artifact.manifest import (
+    Check,
+    Choice,
+    Parameter,
+    TensorParameter,
+    WeightParameter,
+)
 from kernmill.runtime.dtypes import TensorType
 from kernmill.templates.kernel import Call
 from kernmill.templates.operands import Packed, Real, Storage, View
+from kernmill.templates.symbolic import Size
+
+GENERATED = "generated"
 
 
 class Ref(NamedTuple):
@@ -53,7 +63,7 @@ class Output(NamedTuple):
 
 @dataclass(eq=False)
 class Region:
-    """Pure PyTorch for IREE to generate code from. An input is a view, a `Real` or a size."""
+    """Pure PyTorch to generate code from. An input is a view, a `Real` or a size."""
 
     inputs: list[Any] = field(default_factory=list)
     instructions: list[Instruction] = field(default_factory=list)
@@ -61,6 +71,14 @@ class Region:
     types: dict[Ref, TensorType] = field(default_factory=dict)  # Of values, once decomposed.
     origins: dict[Ref, str] = field(default_factory=dict)  # The torch ops that they are parts of.
     source: "Region | None" = None  # The region that this one was decomposed from.
+    # How it is reported, if it is a source. Without a `call`, by the ops that are left of it.
+    choice: Choice = field(default=Choice("", GENERATED, GENERATED))
+
+    def passes_over(self, kernel: str, reason: str, slow: bool = False) -> None:
+        reasons = tuple(dict.fromkeys([*self.choice.passed_over, (kernel, reason)]))
+        self.choice = dataclasses.replace(
+            self.choice, passed_over=reasons, slow=slow or self.choice.slow
+        )
 
     def input(self, operand: Any) -> Ref:
         if operand not in self.inputs:
@@ -82,6 +100,18 @@ class Region:
         return (
             given.dtype if isinstance(given, View) else "f32" if isinstance(given, Real) else "i64"
         )
+
+    def shape_of(self, value: Ref) -> tuple[Size, ...]:
+        """In a decomposed region."""
+        if value.kind == "value":
+            return self.types[value].shape
+        return getattr(self.inputs[value.number], "shape", ())
+
+    def tensor_sizes(self) -> list[Size]:
+        """The counts of elements of what it reads and writes."""
+        return [
+            view.size for view in (*self.views(), *(View.whole(o.storage) for o in self.outputs))
+        ]
 
     def operands(self, value: Ref) -> list[Ref]:
         found: list[Ref] = []
@@ -112,9 +142,9 @@ class Region:
         part.outputs = [output._replace(value=refs[output.value]) for output in outputs]
         return part
 
-    def summary(self, without: Container[str] = ()) -> str:
+    def summary(self) -> str:
         names = dict.fromkeys(getattr(i.function, "_opname", "") for i in self.instructions)
-        return f"torch({', '.join(name for name in names if name and name not in without)})"
+        return f"torch({', '.join(filter(None, names))})"
 
     def body(self) -> str:
         """Equal for regions that compute the same function of inputs of the same types."""
@@ -143,9 +173,20 @@ class Graph:
     ordered: set[str] = field(default_factory=set)  # Or if their axes are permuted in memory.
     autocast: str | None = None  # One of its torch ops that autocast might change.
     kernel: str | None = None
+    nonempty: list[Size] = field(default_factory=list)  # Counts that its loops take to be above 0.
 
     def ops(self) -> set[str]:
         return {step.op for step in self.steps if isinstance(step, Call)}
+
+    def uses(self) -> Counter[Storage]:
+        """By each argument of a call, each input of a region, and each result."""
+        views = (*(view for step in self.steps for view in step.views()), *self.returned)
+        return Counter(view.storage for view in views)
+
+    def last_writes(self) -> dict[Storage, int]:
+        """The number of the last call that writes each storage."""
+        calls = ((n, step) for n, step in enumerate(self.steps) if isinstance(step, Call))
+        return {call[name].storage: number for number, call in calls for name in call.writes}
 
     def flag(self, storage: Storage, **flags: bool) -> None:
         """Note a fact about a storage, if it is a tensor parameter."""

@@ -227,20 +227,19 @@ class Model:
         """The logits after the last token. The weights it uses become arguments of the artifact."""
         hidden, inner = self.config.hidden_size, self.config.intermediate_size
         attended = self.config.num_attention_heads * self.head_size
-        x, residual = self.embedding[ids], None
+        x = self.embedding[ids]
         for layer, (keys, values) in zip(self.layers, caches, strict=True):
-            normal = ops.rms_norm(x, layer.attention_norm, eps=self.eps, residual=residual)
-            residual = x if residual is None else residual
+            normal = ops.rms_norm(x, layer.attention_norm, eps=self.eps)
             heads = layer.qkv(normal).unflatten(1, (-1, self.head_size))
             q, k, v = heads.split([self.heads, self.kv_heads, self.kv_heads], 1)
             ops.rotary_embedding(positions, q, k, self.cos_sin, neox=self.neox)
             ops.write_kv(k, v, keys, values, slots)
             mixed = ops.paged_attention(q, keys, values, block_table, seq_lens, query_start)
-            x = self.whole(layer.output(self.whole(mixed.flatten(1), attended)), hidden)
-            normal = ops.rms_norm(x, layer.mlp_norm, eps=self.eps, residual=residual)
+            x = x + self.whole(layer.output(self.whole(mixed.flatten(1), attended)), hidden)
+            normal = ops.rms_norm(x, layer.mlp_norm, eps=self.eps)
             active = ops.silu_and_mul(layer.gate_up(normal))
-            x = self.whole(layer.down(self.whole(active, inner)), hidden)
-        last = ops.rms_norm(x[-1], self.norm, eps=self.eps, residual=residual[-1])
+            x = x + self.whole(layer.down(self.whole(active, inner)), hidden)
+        last = ops.rms_norm(x[-1], self.norm, eps=self.eps)
         return self.whole(self.head(last), len(self.embedding))
 
     def step(self, caches: list[Tensor], batch: Batch) -> Tensor:

@@ -30,7 +30,7 @@ _STYLE = {
     "SortIncludes": "Never",
     "DerivePointerAlignment": False,
     "AttributeMacros": ["INLINE", "INLINED", "OUTLINED", "SHARED"],
-    "ForEachMacros": ["FOR_OWN", "FOR_ROW_VECS", "FOR_STEPS", "FOR_VECTORS"],
+    "ForEachMacros": ["FOR_HEAD_VECS", "FOR_OWN", "FOR_ROW_VECS", "FOR_STEPS", "FOR_VECTORS"],
     "SpaceBeforeParens": "ControlStatementsExceptControlMacros",
 }
 

@@ -1,5 +1,6 @@
 import gc
 import os
+from functools import partial
 
 import backends
 import pytest
@@ -105,6 +106,16 @@ def backend(request):
     if request.param in ("host", "emulated", "cuda", "definition"):
         return getattr(backends, request.param)
     return backends.cpu(*request.param.split(":"))
+
+
+@pytest.fixture
+def run(request):
+    """Takes a function and lists of arguments, and yields its results on a target, or "gpu"."""
+    import selection
+
+    if request.param == "gpu":
+        return partial(selection.run_on_gpu, request.getfixturevalue("gpu"))
+    return partial(selection.run_on, request.param)
 
 
 class Gpu:

@@ -16,8 +16,9 @@ from kernmill.runtime.dtypes import FLOATS
 
 aten = torch.ops.aten
 SCALARS = {"f64": "double", "i64": "i64", **dict.fromkeys(FLOATS, "float")}  # Any other is an int.
-_TYPES = {"float": "F", "int": "I", "i64": "Lanes<I, i64>", "double": "double"}
-_FUNCTIONS = aten.abs, aten.erf, aten.exp, aten.sqrt, aten.tanh
+_TYPES = {"float": "F", "int": "I", "i64": "Lanes<I, i64>", "double": "Lanes<I, double>"}
+_FUNCTIONS = aten.abs, aten.sqrt, aten.floor, aten.ceil, aten.round  # These take an f64 too.
+_FUNCTIONS_OF_F32 = aten.erf, aten.exp, aten.expm1, aten.log, aten.log1p, aten.tanh
 _ARITHMETIC = {aten.add.Tensor: "+", aten.sub.Tensor: "-", aten.mul.Tensor: "*"}
 _COMPARISONS = {aten.lt.Tensor: "<", aten.le.Tensor: "<=", aten.ne.Tensor: "!="}
 _OPERATORS = {
@@ -33,11 +34,14 @@ _OPERATORS = {
 }
 _FORMS = {
     **{op: f"{{}} {operator} {{}}" for op, operator in _OPERATORS.items()},
-    **{op.default: f"aten_{op.__name__}({{}})" for op in _FUNCTIONS},
+    **{op.default: f"aten_{op.__name__}({{}})" for op in (*_FUNCTIONS, *_FUNCTIONS_OF_F32)},
+    aten.atan2.default: "aten_copysign({}, {})",  # See `_signbit` in passes/aten/arithmetic.py.
     aten.neg.default: "-{}",
     aten.logical_not.default: "!{}",
     aten.where.self: "{} ? {} : {}",
 }
+_WIDE_FORMS = {aten.where.self: "choose({}, {}, {})", aten.abs.default: "wide_abs({})"}
+_UNFUSED = {aten.add.Tensor: "add_unfused({}, {})", aten.sub.Tensor: "add_unfused({}, -{})"}
 _LOGISTIC = "sigmoid", "silu"  # They divide by a number from 1 to 2, which needs no special case.
 _CONVERSION, _CONSTANT = aten.to.dtype, aten.scalar_tensor.default
 
@@ -61,11 +65,21 @@ def obstacle(region: Region, value: Ref, dtypes: Iterable[str] = FLOATS) -> str 
     return None if is_known else "is no elementwise function that a hook has"
 
 
-def statements(region: Region, values: Iterable[Ref], names: dict[Ref, str]) -> Iterator[str]:
-    """Of some values, in order. `names` has their operands, and gets them too."""
+def result_as(dtype: str) -> str:
+    """The first statement of a GEMM's hook, which rounds as the GEMM alone would have."""
+    return f"const F result = {_conversion('acc', 'f32', dtype)};"
+
+
+def statements(
+    region: Region, values: Iterable[Ref], names: dict[Ref, str], contracts: bool = True
+) -> Iterator[str]:
+    """Of some values, in order. `names` has their operands, and gets them too.
+
+    Unless it `contracts`, a GPU rounds each product before it adds it, as a CPU always does.
+    """
     for value in values:
         function, dtype = region.instructions[value.number].function, region.types[value].dtype
-        text = _expression(region, value, names)
+        text = _expression(region, value, names, contracts)
         if function is _CONSTANT or text.isidentifier():
             names[value] = text
         else:
@@ -73,7 +87,7 @@ def statements(region: Region, values: Iterable[Ref], names: dict[Ref, str]) -> 
             yield f"const {type_of(dtype)} {name} = {text};  // {region.origins[value]}"
 
 
-def _expression(region: Region, value: Ref, names: Mapping[Ref, str]) -> str:
+def _expression(region: Region, value: Ref, names: Mapping[Ref, str], contracts: bool) -> str:
     (function, args, _), dtype = region.instructions[value.number], region.types[value].dtype
     refs = region.operands(value)
     operands, scalar = [names[ref] for ref in refs], scalar_type(dtype)
@@ -87,10 +101,13 @@ def _expression(region: Region, value: Ref, names: Mapping[Ref, str]) -> str:
     if function in _ARITHMETIC and scalar in ("int", "i64"):
         unsigned = "u64" if scalar == "i64" else "u32"
         return f"wrapping_{function._opname}<{scalar}, {unsigned}>({', '.join(operands)})"
-    if scalar_type(source) == "i64" and function is aten.where.self:
-        return f"choose({', '.join(operands)})"
+    if function in _UNFUSED and scalar == "float" and not contracts:
+        return _UNFUSED[function].format(*operands)
+    is_wide = scalar_type(source) in ("i64", "double")
+    if is_wide and function in _WIDE_FORMS:
+        return _WIDE_FORMS[function].format(*operands)
     text = _FORMS[function].format(*operands)
-    return f"truth({text})" if scalar_type(source) == "i64" and function in _COMPARISONS else text
+    return f"truth({text})" if is_wide and function in _COMPARISONS else text
 
 
 def _conversion(operand: str, source: str, dtype: str) -> str:
@@ -98,6 +115,8 @@ def _conversion(operand: str, source: str, dtype: str) -> str:
         return f"aten_to_{dtype}({operand})"
     if source == "bool":
         return f"{operand} ? I(1) : I(0)"
+    if dtype in ("i8", "u8", "i16"):  # It keeps its sign's bits. Widening a u8 drops them.
+        return f"cast<int>(cast<{dtype.replace('u', 'i')}>({operand}))"
     is_same = scalar_type(source) == scalar_type(dtype)
     return operand if is_same else f"cast<{scalar_type(dtype)}>({operand})"
 

@@ -53,7 +53,8 @@ def describe(
 ) -> Signature:
     sizes = dynamic_sizes(graph)
     idle = [size for size in sizes if all(_is_idle(step, size, placement) for step in steps)]
-    generated = [view.size for step in steps if isinstance(step, Region) for view in _views(step)]
+    generated = [n for step in steps if isinstance(step, Region) for n in step.tensor_sizes()]
+    generated += graph.nonempty
     return Signature(
         parameters=tuple(graph.parameters),
         positional=graph.positional,
@@ -108,10 +109,6 @@ def destinations(call: Call) -> list[View]:
     return [call[name] for name in ("slots", "pairs") if call[name]]
 
 
-def _views(region: Region) -> list[View]:
-    return [*region.views(), *(View.whole(output.storage) for output in region.outputs)]
-
-
 def _zero(amount: Size, size: str) -> bool:
     return substitute(amount, size, 0) == 0
 
@@ -122,5 +119,7 @@ def _is_idle(step: Step, size: str, placement: Placement) -> bool:
         results = (o.storage for o in step.outputs if o.storage in placement.generated_results)
         return all(_zero(View.whole(result).size, size) for result in results)
     call, sites = step
+    if call.op == "loops":  # Only what the caller sees counts, as for a region.
+        return all(_zero(call[name].size, size) for name in call.writes if call[name].storage.name)
     empty = not destinations(call) and all(_zero(call[name].size, size) for name in call.writes)
     return empty or all(_zero(site.launch.units, size) for site in sites)

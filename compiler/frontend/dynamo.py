@@ -18,6 +18,7 @@ from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from kernmill.compiler.frontend.aliasing import Strides
+from kernmill.compiler.frontend.flex import as_paged_attention
 from kernmill.compiler.frontend.function import Function
 from kernmill.compiler.frontend.trace import Trace, Traced
 from kernmill.errors import UnsupportedError
@@ -59,7 +60,8 @@ def retrace(module: fx.GraphModule, strided: Container[str] = ()) -> Retraced:
             values = [numbers[n](arguments) if n in numbers else v for n, v in enumerate(given)]
             for (n, order), tensor in zip(orders.items(), arguments, strict=False):
                 values[n] = _permute(tensor, sorted(range(len(order)), key=order.__getitem__))
-            with Strides({f"input{n}": t for n, t in enumerate(arguments)}, strided):
+            named = {f"input{n}": tensor for n, tensor in enumerate(arguments)}
+            with Strides(named, strided), as_paged_attention():
                 return [result for result in module(*values) if isinstance(result, Tensor)]
 
         traced = make_fx(body, pre_dispatch=True)(*tensors)
@@ -168,9 +170,13 @@ def _constants(traced: fx.GraphModule) -> dict[fx.Node, Tensor]:
 
 
 def _fix_weights(traced: fx.GraphModule) -> None:
-    """With `dynamic=True` even a weight's sizes are symbols, but the products' kernels fix them."""
+    """With `dynamic=True` even the sizes of weights and heads are symbols, but kernels fix them."""
     for node in traced.graph.nodes:
-        if node.target in (aten.linear.default, aten.matmul.default, aten.mm.default):
+        if node.target is aten.scaled_dot_product_attention.default:
+            for shape in (operand.meta["val"].shape for operand in node.args[:3]):
+                for size in (shape[-1], *shape[1:-2][-1:]):
+                    guard_scalar(size)
+        elif node.target in (aten.linear.default, aten.matmul.default, aten.mm.default):
             source = node.args[1]
             if node.target is not aten.linear.default:  # Of `x @ w.T`, only a transposed argument.
                 transposed = source.meta["val"].dim() == 2 and _order(source.meta["val"]) == [1, 0]

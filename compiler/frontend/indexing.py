@@ -6,7 +6,7 @@ IREE's own would read and write out of bounds, and would copy a cache to update 
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import dropwhile
-from typing import Any
+from typing import Any, TypeGuard
 
 from kernmill.templates.kernel import Call
 from kernmill.templates.operands import View, temporary
@@ -20,6 +20,11 @@ _WRAPPING = ("index", "index_put_")  # Only in these does torch count a negative
 def copy(source: View, destination: View) -> Call:
     args = {"source": source.broadcast_to(destination.shape), "destination": destination}
     return Call("copy", args, ("destination",))
+
+
+def is_plain_copy(step: object) -> TypeGuard[Call]:
+    """One that neither gathers nor scatters."""
+    return isinstance(step, Call) and step.op == "copy" and len(step.args) == 2
 
 
 def serves(name: str, args: dict[str, Any]) -> bool:

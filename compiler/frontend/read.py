@@ -318,6 +318,8 @@ class _Reader:
             self._call(*indexing.scatter(name, args))
             return
         source = self._arguments(node)["src"] if name == "copy_" else None
+        if source == destination:  # As after `x[:n] += y`.
+            return
         if not source or source.dtype != destination.dtype or source.storage is destination.storage:
             draft = self._region.add(torch.clone, self._operand(target))
             source = self._store(self._add(node, {target: draft}), node.meta["val"])

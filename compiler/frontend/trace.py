@@ -25,6 +25,7 @@ from torch.fx.experimental.symbolic_shapes import (
 
 from kernmill.compiler.frontend.aliasing import Strides
 from kernmill.compiler.frontend.capture import Capture
+from kernmill.compiler.frontend.flex import as_paged_attention
 from kernmill.compiler.frontend.floats import Floats
 from kernmill.compiler.frontend.function import Function
 from kernmill.compiler.frontend.opaque import STAND_IN, TARGET, torch_dtype
@@ -89,7 +90,7 @@ def _export(
             values = [_value(parameter, remaining) for parameter in function.parameters]
             named = dict(zip(inputs, tensors, strict=True))
             floats = (named[p.name] for p in function.parameters if _is_float(p))
-            with capture, Floats(floats), Strides(named, strided) as strides:
+            with capture, Floats(floats), Strides(named, strided) as strides, as_paged_attention():
                 structure.append(_flatten(function.body(*values), outputs))
             strides_read.update(strides.asked)
             return [capture.stand_in(output) for output in outputs]

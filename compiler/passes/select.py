@@ -1,16 +1,20 @@
 """Stage 3: a kernel for each call, and the reason for each one passed over."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import cast
 
 from kernmill.compiler.backend.spirv import support
 from kernmill.compiler.frontend.indexing import copy
-from kernmill.compiler.graph import Graph, Output, Region
+from kernmill.compiler.graph import GENERATED, Graph, Output, Region
 from kernmill.compiler.passes import hooks
 from kernmill.compiler.passes.aten import decompose
-from kernmill.compiler.passes.fuse import Fusion, fuse
+from kernmill.compiler.passes.forward import forwarded
+from kernmill.compiler.passes.fuse import fuse
+from kernmill.compiler.passes.loops import as_loops
+from kernmill.compiler.passes.raising import raised
 from kernmill.compiler.specs import OPS
 from kernmill.errors import SpecError, UnsupportedError, _unknown
 from kernmill.runtime.artifact.manifest import Choice
@@ -20,69 +24,66 @@ from kernmill.templates.kernel import Call, Kernel
 from kernmill.templates.operands import Packed, Real, View, temporary
 from kernmill.templates.symbolic import plain
 
-GENERATED = "generated"
-# torch ops for which generated code is many times slower than a microkernel.
-_HEAVY = {"linear", "matmul", "mm", "mv", "bmm", "addmm", "addmv", "baddbmm", "einsum", "tensordot"}
-_HEAVY |= {"scaled_dot_product_attention"}
+# torch's ops that have microkernels of their own, with the arguments that describe a call.
+_OF_TORCH = {"matmul": ("a", "b"), "sort": ("keys",), "scan": ("x",)}
 
 
 @dataclass(frozen=True)
 class Selection:
-    graph: Graph  # Its regions hold primitives, and the calls that generated code serves.
+    graph: Graph  # Any regions that are left hold primitives, for IREE to generate code from.
     choices: tuple[Choice, ...]
     meaning: str = ""  # In a library: that of the graph as it was given, by which targets compare.
 
 
 def select(graph: Graph, target: Target) -> Selection:
-    steps: list[Call | Region] = []
-    choices: dict[int, Choice | None] = {}  # By the id of a step.
+    if target.device in spirv.DEVICES:
+        decomposed = decompose(graph, target)
+        choices = [_spirv_choice(step, graph, target) for step in graph.steps]
+        return Selection(decomposed, tuple(dict.fromkeys(filter(None, choices))))
+    steps = [each for step in graph.steps for each in _served(step, target, graph.kernel)]
+    graph = replace(graph, steps=steps)
+    if graph.kernel == GENERATED:
+        graph = decompose(graph, target)
+        return Selection(graph, _choices(graph, target))
+    graph = raised(forwarded(decompose(graph, target)), target)
+    graph = fuse(graph, partial(_refusal, target, graph.kernel))
+    return Selection(as_loops(graph), _choices(graph, target))
+
+
+def _served(step: Call | Region, target: Target, wanted: str | None) -> Iterator[Call | Region]:
+    """Regions are copied, since passes note on them what they find for one target."""
+    if isinstance(step, Region):
+        yield replace(step)
+        return
+    kernel, passed_over = kernel_for(call := hooks.compiled(step), target, wanted)
+    yield from [call] if kernel else _generate(call, passed_over)
+
+
+def _refusal(target: Target, wanted: str | None, call: Call, fused: Call) -> str | None:
+    """Why the kernel that a call would get does not take its fused form."""
+    own = cast(Kernel, kernel_for(call, target, wanted)[0])
+    kernels = (k for k in KERNELS if (k.op, k.name) == (fused.op, own.name) and k.is_for(target))
+    if (kernel := next(kernels, None)) is None:
+        return f"is {own.name}, which fuses nothing"
+    return (
+        ", and ".join([*kernel.unmet(fused, target)] or _too_large(kernel, fused, target)) or None
+    )
+
+
+def _choices(graph: Graph, target: Target) -> tuple[Choice, ...]:
+    """A fused group is one item, and so is all that is left of a region."""
+    left = defaultdict[Region, dict[str, None]](dict)
     for step in graph.steps:
-        if target.device in spirv.DEVICES:
-            steps.append(step)
-            choices[id(step)] = _spirv_choice(step, graph, target)
-        elif isinstance(step, Region):
-            steps.append(step)
-            choices[id(step)] = _region_choice(step)
+        if isinstance(step, Region):
+            left[step.source or step] |= dict.fromkeys(filter(None, step.origins.values()))
+    choices: list[Choice] = []
+    for step in graph.steps:
+        if isinstance(step, Call):
+            choices += _call_choices(step, target, graph.kernel)
         else:
-            step = hooks.compiled(step)
-            kernel, passed_over = kernel_for(step, target, graph.kernel)
-            steps += [step] if kernel else _generate(step)
-            if step.op in OPS:
-                choices[id(step)] = _call_choice(step, kernel, passed_over, target)
-    decomposed = decompose(replace(graph, steps=steps), target)
-    if target.device not in spirv.DEVICES:
-        decomposed, fusions = fuse(decomposed, partial(_serves_both, target, graph.kernel))
-        for fusion in fusions:
-            _report(fusion, decomposed, choices)
-    listed = list(filter(None, choices.values()))
-    if target.device != "cpu" and any(map(_is_serial_scatter, decomposed.steps)):
-        reason = "would add in no fixed order, so one thread takes each column's updates in turn"
-        call, passed_over = "torch's scatter with a reduction", (("atomics", reason),)
-        listed.append(Choice(call, "aten", "portable", passed_over=passed_over, slow=True))
-    return Selection(decomposed, tuple(dict.fromkeys(listed)))
-
-
-def _serves_both(target: Target, wanted: str | None, call: Call, fused: Call) -> bool:
-    kernels = (kernel_for(each, target, wanted)[0] for each in (call, fused))
-    return len({kernel and kernel.name for kernel in kernels}) == 1
-
-
-def _report(fusion: Fusion, graph: Graph, choices: dict[int, Any]) -> None:
-    """A fused group is one item. What is left of its region says why."""
-    call, source, fused, reason = fusion
-    if fused:
-        group = f"{choices[id(call)].call} + torch({', '.join(fused)})"
-        choices[id(call)] = replace(choices[id(call)], call=group)
-    left = [step for step in graph.steps if isinstance(step, Region) and step.source is source]
-    gone = set(fused).difference(*(region.origins.values() for region in left))
-    choice = replace(choices[id(source)], call=source.summary(without=gone))
-    if reason:
-        choice = replace(choice, passed_over=(*choice.passed_over, ("linear's epilogue", reason)))
-    choices[id(source)] = choice if left else None
-
-
-def _is_serial_scatter(step: Call | Region) -> bool:
-    return isinstance(step, Call) and step.op == "scatter" and step["reduce"] != "store"
+            choice, names = (step.source or step).choice, left[step.source or step] or ["clone"]
+            choices.append(replace(choice, call=choice.call or f"torch({', '.join(names)})"))
+    return tuple(dict.fromkeys(choices))
 
 
 def kernel_for(
@@ -118,7 +119,7 @@ def _too_large(kernel: Kernel, call: Call, target: Target) -> Iterator[str]:
 def _spirv_choice(step: Call | Region, graph: Graph, target: Target) -> Choice | None:
     """On Vulkan and Metal all code is generated. As elsewhere, copies are not listed."""
     if isinstance(step, Region):
-        choice = _region_choice(step)
+        choice = replace(step.choice, call=step.summary())
     elif step.op not in OPS:
         choice = None
     elif graph.kernel not in (None, GENERATED):
@@ -134,32 +135,46 @@ def _spirv_choice(step: Call | Region, graph: Graph, target: Target) -> Choice |
 
 
 def _describe(call: Call) -> str:
-    typed = (call[name] for name in OPS[call.op].types)
-    return f"{call.op}({', '.join(str(v.type) for v in typed if isinstance(v, View | Packed))})"
+    op = call.op if call.op in OPS else call.op.removeprefix("fused_")
+    typed = (call[name] for name in _OF_TORCH.get(op) or OPS[op].types)
+    own = f"{op}({', '.join(str(v.type) for v in typed if isinstance(v, View | Packed))})"
+    return " + ".join([*(call["before"] or ()), own, *(call["after"] or ())])
 
 
-def _call_choice(
-    call: Call, kernel: Kernel | None, passed_over: tuple[tuple[str, str], ...], target: Target
-) -> Choice:
-    if kernel is None:
-        return Choice(_describe(call), GENERATED, GENERATED, passed_over=passed_over)
+def _call_choices(call: Call, target: Target, wanted: str | None) -> Iterator[Choice]:
+    """Copies and the like are not listed, unless they are slow."""
+    if call.op == "scatter" and call["reduce"] != "store" and not target.is_cpu:
+        reason = "would add in no fixed order, so one thread takes each column's updates in turn"
+        yield Choice(
+            "torch's scatter with a reduction", "aten", "portable", (), (("atomics", reason),), True
+        )
+    if call["transposes"]:
+        reason = "need rows along K, so it is transposed at every call: store it as [N, K]"
+        yield Choice(
+            f"a product with {call['weight'].type}.T",
+            "rows",
+            "portable",
+            (),
+            (("tensor cores", reason),),
+            True,
+        )
+    if call.op not in OPS and call.op not in _OF_TORCH and not call.op.startswith("fused_"):
+        return
+    kernel, passed_over = kernel_for(call, target, wanted)
+    assert kernel is not None
     launches = [launch for launch in kernel.launches(call, target) if plain(launch.when) != 0]
     forms = tuple(dict.fromkeys(launch.form for launch in launches if launch.form))
-    slow = OPS[call.op].heavy and kernel.tier != "tuned"
-    return Choice(_describe(call), kernel.name, kernel.tier, forms, passed_over, slow)
+    slow = kernel.tier != "tuned" and (call.op not in OPS or OPS[call.op].heavy)
+    if slow and call.op == "matmul":
+        passed_over = (("tensor cores", "need f16 or bf16, and a right operand of static sizes"),)
+    passed_over += (call["apart"],) if call["apart"] else ()
+    yield Choice(_describe(call), kernel.name, kernel.tier, forms, passed_over, slow)
 
 
-def _region_choice(region: Region) -> Choice:
-    call = region.summary()
-    if not any(instruction.name in _HEAVY for instruction in region.instructions):
-        return Choice(call, GENERATED, GENERATED)
-    advice = "serve only GEMMs with a static [N, K] weight, and ops.paged_attention"
-    return Choice(call, GENERATED, GENERATED, passed_over=(("microkernels", advice),), slow=True)
-
-
-def _generate(call: Call) -> Iterator[Call | Region]:
+def _generate(call: Call, passed_over: tuple[tuple[str, str], ...]) -> Iterator[Call | Region]:
     """The op's own definition as a region."""
-    region, out = Region(), call["out"]
+    choice = Choice(_describe(call), GENERATED, GENERATED, passed_over=passed_over)
+    region, out = Region(choice=choice), call["out"]
     args = {
         name: region.input(value) if isinstance(value, View | Real) else value
         for name, value in call.args.items()

@@ -10,6 +10,7 @@ from kernmill.templates.gemm import cpu, epilogue, mma, plain, prologue, sm90
 from kernmill.templates.gemm.config import NO_HOOK
 from kernmill.templates.gemm.mma import hip
 from kernmill.templates.gemm.problem import Backend, Problem
+from kernmill.templates.gemm.prologue.norm import with_norm
 from kernmill.templates.kernel import Call, Kernel, Launch, vector_isa
 
 _Needs = Callable[[Problem, Target], Iterable[str]]
@@ -62,4 +63,4 @@ def _linear(backend: Backend, call: Call, target: Target) -> Iterable[Launch]:
     return backend.launches(replace(problem, fused=hook), target)
 
 
-KERNELS = kernels("linear", _linear) + kernels("fused_linear", _linear)
+KERNELS = (*kernels("linear", _linear), *map(with_norm, kernels("fused_linear", _linear)))

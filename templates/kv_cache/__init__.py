@@ -1,10 +1,12 @@
 """Writes to the KV cache. Each kernel is one template for CPUs and GPUs alike."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from kernmill.targets import Target
 from kernmill.templates.kernel import Call, Kernel, Launch, bad_index
+from kernmill.templates.rows import rotary_embedding
 from kernmill.templates.symbolic import Size, ceil_div, round_up
 
 _TEAM = 256
@@ -44,7 +46,7 @@ def _write(call: Call, target: Target) -> Iterator[Launch]:
     grid, constants = by_tokens(tokens, round_up(min(kv_heads * along, 512), 32), target)
     yield Launch(
         "kv_cache/write.cc.j2",
-        args={**call.args, **scales(call, kv_heads)},
+        args={**call.operands(), **scales(call, kv_heads)},
         writes=call.writes,
         constants={**sizes, **constants, "along": along, "skips_negatives": call.op != "write_kv"},
         faults=bad_slot(call),
@@ -53,4 +55,22 @@ def _write(call: Call, target: Target) -> Iterator[Launch]:
     )
 
 
-KERNELS = tuple(Kernel(op, "rows", "tuned", _write) for op in ("write_kv", "_write_rows"))
+def _rotate_and_write(call: Call, target: Target) -> Iterator[Launch]:
+    """The rotary embedding's launch, whose teams then write their token."""
+    rotary = rotary_embedding(replace(call, op="rotary_embedding"))
+    (write,) = _write(replace(call, op="write_kv"), target)
+    yield replace(
+        rotary,
+        args=write.args,
+        writes=call.writes,
+        constants={**write.constants, **rotary.constants, "tokens": 1, "looks_ahead": False},
+        faults={**rotary.faults, **write.faults},
+        work=rotary.work + write.work,
+        team=round_up(rotary.team, write.constants["along"]),
+    )
+
+
+KERNELS = (
+    *(Kernel(op, "rows", "tuned", _write) for op in ("write_kv", "_write_rows")),
+    Kernel("fused_rotary_embedding", "rows", "tuned", _rotate_and_write),
+)

@@ -36,7 +36,7 @@ def _silu_and_mul(call: Call, target: Target) -> Iterator[Launch]:
     yield fused.launch(Stages("silu", "first"), call.operands())
 
 
-def _rotary_embedding(call: Call, target: Target) -> Iterator[Launch]:
+def rotary_embedding(call: Call) -> Launch:
     (tokens, heads, head_size), pairs = call["q"].shape, call["cos_sin_cache"].shape[1] // 2
     kv_heads = call["k"].shape[1] if call["k"] else 0
     threads_per_row = min(32, fused.power_of_two_from(ceil_div(pairs, 8)))
@@ -45,7 +45,7 @@ def _rotary_embedding(call: Call, target: Target) -> Iterator[Launch]:
     sizes = {"heads": heads, "kv_heads": kv_heads, "head_size": head_size, "pairs": pairs}
     options = {name: call[name] for name in ("neox", "stepwise")}
     resident = fused.resident_blocks(call["q"], team, 40)
-    yield Launch(
+    return Launch(
         "rows/rotary_embedding.cc.j2",
         units=tokens,
         args=call.operands(),
@@ -62,5 +62,5 @@ KERNELS = (
     Kernel("activation", "rows", "tuned", _activation),
     Kernel("gated_activation", "rows", "tuned", _activation),
     Kernel("silu_and_mul", "rows", "tuned", _silu_and_mul),
-    Kernel("rotary_embedding", "rows", "tuned", _rotary_embedding),
+    Kernel("rotary_embedding", "rows", "tuned", lambda call, target: [rotary_embedding(call)]),
 )

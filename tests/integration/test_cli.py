@@ -21,6 +21,11 @@ SPEC = """
 op = "model.py:block"
 x = "f32[tokens, 8]"
 weight = "f32[8, 8]"
+
+[kernels.gate]
+op = "silu_and_mul"
+x = "f32[tokens, 8]"
+kernel = "generated"
 """
 MODEL = """
 from kernmill import ops
@@ -57,9 +62,10 @@ def test_compile_emit_and_inspect(kernmill, tmp_path):
             "block/1-export.py": "torch.ops.kernmill.linear",
             "block/2-graph.txt": "x: f32[tokens, 8]",
             "block/3-selection.txt": "linear(f32[tokens, 8], f32[8, 8])",
-            "regions/*.torch.mlir": "torch.aten.add",
+            "regions/*.torch.mlir": "torch.aten.mul",
             "regions/*.linalg.mlir": "linalg.generic",
-            f"kernels/*.{suffix}": "// Op: linear(x=f32[tokens, 8], weight=f32[8, 8], ",
+            f"kernels/aten_loops*.{suffix}": "// add",
+            f"kernels/gemm*.{suffix}": "// Op: linear(x=f32[tokens, 8], weight=f32[8, 8], ",
             "module.mlir": "flow.dispatch",
             "manifest.json": '"format": 1',
         }

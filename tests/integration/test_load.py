@@ -33,7 +33,7 @@ def folder(tmp_path_factory):
     kernels = {
         "product": {"op": "linear", "x": "f32[tokens, 64]", "weight": "f32[256, 64]"},
         "replayed": {"op": lambda table, ids: table[ids], **table},
-        "generated": {"op": lambda table, ids: table[ids] + 1, **table},
+        "generated": {"op": lambda table, ids: table[ids] + 1, "kernel": "generated", **table},
     }
     return km.compile({"kernels": kernels}, out=tmp_path_factory.mktemp("library"))[0]
 

@@ -7,19 +7,18 @@ import backends
 import pytest
 import torch
 from ops.aten.test_numbers import assert_within_ulps, floats
+from selection import EVERYWHERE, run_on, selected, steps
 from torch.nn import functional
 from torch.testing import assert_close
 
 import kernmill as km
-from kernmill import _emulator as emulator
 from kernmill import ops
-from kernmill.compiler.frontend.function import Function, parameter
-from kernmill.compiler.frontend.read import read
-from kernmill.compiler.frontend.trace import trace
-from kernmill.compiler.passes.select import select
-from kernmill.runtime.dtypes import TensorType, short_name
-from kernmill.runtime.program import Program
+from kernmill.compiler.backend.entry import instantiate, sites_of
+from kernmill.compiler.passes.place import place
+from kernmill.runtime.artifact.manifest import SMS
+from kernmill.runtime.expr import evaluate
 from kernmill.targets.host import resolve
+from kernmill.templates.symbolic import to_expr
 
 N, K = 72, 64
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
@@ -35,24 +34,6 @@ STEPS = {
     "widened": lambda y, residual, column, row: (y.float() * 0.375).to(y.dtype),
     "through f16": lambda y, residual, column, row: y.half().to(y.dtype),
 }
-
-
-def selected(function, *values, target="host"):
-    def kind(value):
-        if isinstance(value, km.Weight):
-            return value._type
-        is_by_token = value.dim() > 1 and len(value) == len(values[0])
-        shape = ("tokens", *value.shape[1:]) if is_by_token else value.shape
-        return TensorType(short_name(value.dtype), tuple(shape))
-
-    target = resolve(target)
-    formals = tuple(parameter(f"a{n}", kind(value), target) for n, value in enumerate(values))
-    function = Function("f", formals, len(formals), function)
-    return select(read(function, trace(function, target)), target)
-
-
-def steps(selection):
-    return [getattr(step, "op", "region") for step in selection.graph.steps]
 
 
 def integers(*shape, dtype, most=4):
@@ -76,18 +57,9 @@ def drawn(draw, dtype, tokens):
 
 
 def assert_fused_exactly(draw, dtype, target):
-    from kernmill.compiler.pipeline import back_end  # The GPU's tests need no compiler.
-
-    function, values = drawn(draw, dtype, 5)
-    selection = selected(function, *values, target=target)
-    assert steps(selection) == ["fused_linear"]
-    artifact = back_end([selection], resolve(target))
-    for tokens in (1, 5, 70):
-        values = drawn(draw, dtype, tokens)[1]
-        if resolve(target).device == "cpu":
-            actual = Program(artifact, "cpu").check("f", values)(values)
-        else:
-            actual = emulator.run(artifact, "f", list(values))
+    function, calls = drawn(draw, dtype, 5)[0], [drawn(draw, dtype, n)[1] for n in (5, 1, 70)]
+    assert steps(selected(function, *calls[0], target=target)) == ["fused_linear"]
+    for values, actual in zip(calls, run_on(target, function, calls), strict=True):
         assert torch.equal(actual, function(*values))
 
 
@@ -111,6 +83,118 @@ def test_they_do_so_on_a_gpu(gpu, dtype):
         actual = compiled(*map(gpu, values))
         gpu.compiled()
         assert torch.equal(actual.cpu(), function(*values))
+
+
+ACTIVATIONS = {
+    "halves": lambda y, scale: y[:, :48].relu() * y[:, 48:],
+    "swapped": lambda y, scale: torch.mul(
+        *(half.clamp(min=n) for n, half in enumerate(y.chunk(2, 1)[::-1]))
+    ),
+    "interleaved": lambda y, scale: y[:, 1::2] * (y[:, ::2].relu() + 1),
+    "op": lambda y, scale: ops.gated_activation(y, "relu", gate="second") * 2,
+    "op, interleaved": lambda y, scale: ops.gated_activation(y, "relu", gate="even", threshold=3.0),
+    "to int8": lambda y, scale: (y * 0.375).round().clamp(-200, 200).to(torch.int8),
+    "to f32": lambda y, scale: y.float() / 3,
+    "op to int8": lambda y, scale: ops.quantize_rows(y, "int8", scale=scale)[0],
+    "op to fp8": lambda y, scale: ops.quantize_rows(y, "fp8", scale=scale)[0],
+}
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_gating_and_quantizing_join_the_linear(name):
+    def function(x, weight, bias, scale):
+        return ACTIVATIONS[name](ops.linear(x, weight, bias), scale)
+
+    for weight in integers(96, K, dtype=BF16), km.quantize(torch.randn(96, K), "int4", group=32):
+        values = integers(5, K, dtype=BF16), weight, integers(96, dtype=BF16), torch.ones(1)
+        for target in ("host", "cuda-sm80", "hip-gfx942"):
+            assert steps(selected(function, *values, target=target)) == ["fused_linear"]
+
+
+@pytest.mark.parametrize("run", EVERYWHERE, indirect=True)
+def test_they_give_the_same_bits_as_apart(run, draw):
+    names = random.Random(draw).sample([*ACTIVATIONS], 3)
+
+    def function(x, weight, bias, scale):
+        return [ACTIVATIONS[name](ops.linear(x, weight, bias), scale) for name in names]
+
+    fixed = integers(96, K, dtype=BF16), integers(96, dtype=BF16), torch.tensor([0.5])
+    calls = [(integers(tokens, K, dtype=BF16), *fixed) for tokens in (5, 1, 70)]
+    for values, results in zip(calls, run(function, calls), strict=True):
+        for actual, expected in zip(results, function(*values), strict=True):
+            assert torch.equal(actual.view(torch.uint8), expected.view(torch.uint8))
+
+
+def layer(x, positions, slots, cache, gain, qkv, gate_up, angles):
+    """A Llama's, less its attention and two of its projections."""
+    q, k, v = ops.linear(ops.rms_norm(x, gain), qkv).unflatten(1, (-1, 16)).split([2, 1, 1], 1)
+    ops.rotary_embedding(positions, q, k, angles, q_weight=gain[:16], k_weight=gain[16:32])
+    ops.write_kv(k, v, *cache, slots)
+    return ops.silu_and_mul(ops.linear(ops.rms_norm(q.flatten(1)), gate_up))
+
+
+@pytest.mark.parametrize("run", EVERYWHERE, indirect=True)
+def test_norms_and_the_cache_write_join_their_neighbours(run):
+    gate_up = km.quantize(torch.randn(64, 32) / 6, "int4", group=32)
+    fixed = torch.randn(K).half(), (torch.randn(K, K) / 8).half(), gate_up, torch.randn(40, 16)
+
+    def arguments(tokens):
+        indices = torch.arange(tokens) - int(tokens > 1), torch.randperm(tokens)
+        return torch.randn(tokens, K).half(), *indices, torch.zeros(2, 3, 8, 1, 16).half(), *fixed
+
+    calls = [arguments(tokens) for tokens in (5, 1, 20)]
+    on_gpu = ["fused_linear", "fused_rotary_embedding", "fused_linear"]
+    assert steps(selected(layer, *calls[0], target="cuda-sm90")) == on_gpu
+    for (x, positions, slots, cache, *_), actual in zip(calls, run(layer, calls), strict=True):
+        expected = layer(x, positions, slots, written := torch.zeros_like(cache), *fixed)
+        assert_close((actual, cache), (expected, written), rtol=1e-2, atol=1e-2)
+
+
+@pytest.mark.parametrize("target", ["cuda-sm90", "hip-gfx942"])
+def test_a_layer_of_the_example_is_six_launches_for_one_token(target):
+    import llama
+    import transformers
+
+    def launches(layers):
+        sizes = {
+            "hidden_size": 256,
+            "intermediate_size": 512,
+            "num_attention_heads": 4,
+            "vocab_size": 64,
+        }
+        config = transformers.LlamaConfig(**sizes, num_hidden_layers=layers)
+        model = llama.Model(transformers.LlamaForCausalLM(config).bfloat16(), "cpu")
+
+        def step(ids, caches, table):
+            return model.forward(
+                [*caches], ids, ids, ids, table[None].expand(ids.shape[0], -1), ids, None
+            )
+
+        values = (
+            torch.zeros(2, dtype=torch.int64),
+            torch.zeros(layers, 2, 4, 16, 4, 64).bfloat16(),
+            torch.arange(4),
+        )
+        graph, chip = selected(step, *values, target=target).graph, resolve(target)
+        sites = sites_of(instantiate(graph, place(graph), chip))
+        sizes = {"tokens": 1, SMS: chip.processors}
+        return sum(evaluate(to_expr(site.words[0].value), sizes) > 0 for site in sites)
+
+    assert launches(3) - launches(1) == 2 * 6
+
+
+def test_ops_that_stay_apart_say_why():
+    def function(x, weight, residual):
+        y = ops.linear(ops.rms_norm(x, residual=residual), weight)
+        return ops.silu_and_mul(y), y, ops.quantize_rows(ops.linear(x, weight), "fp8")
+
+    values = integers(5, K, dtype=F16), integers(K, K, dtype=F16), integers(5, K, dtype=F16)
+    choices = selected(function, *values, target="cuda-sm90").choices
+    reasons = [dict(choice.passed_over).get("linear's kernel") for choice in choices]
+    for reason, words in zip(
+        filter(None, reasons), ("residual", "needed again", "given scale"), strict=True
+    ):
+        assert words in reason
 
 
 def mlp(x, gate, up, down):
@@ -183,12 +267,12 @@ def both(y):
     ("after", "expected", "reason"),
     [
         (in_place, ["fused_linear"], None),
-        (lambda y: (y * 2).softmax(1), ["fused_linear", "region"], "cannot take softmax"),
-        (lambda y: y.sin(), ["linear", "region"], "cannot take sin, which computes in f64"),
-        (lambda y: y.half(), ["linear", "region"], "has one result in f32"),
-        (lambda y: (y + 1, y + 2), ["linear", "region"], "has one result"),
-        (both, ["linear", "region"], "needed again"),
-        (lambda y: y[:, :8] * 2, ["linear", "region"], "sliced or reshaped"),
+        (lambda y: (y * 2).softmax(1), ["fused_linear", "loops"], "cannot take softmax"),
+        (lambda y: y.sin(), ["linear", "loops"], "cannot take sin, which computes in f64"),
+        (lambda y: y.half(), ["fused_linear"], None),
+        (lambda y: (y + 1, y + 2), ["linear", "loops"], "has one result"),
+        (both, ["linear", "loops"], "needed again"),
+        (lambda y: y[:, :8] * 2, ["linear", "loops"], "sliced or reshaped"),
     ],
 )
 def test_what_cannot_move_stays_and_says_why(after, expected, reason):

@@ -153,8 +153,12 @@ void flush() { asm volatile("msr fpcr, %0" : : "r"(1ul << 24)); }
 """
 
 
-@pytest.mark.parametrize("resets", [True, False])
-def test_generated_code_keeps_subnormals_that_iree_would_flush(resets, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("kernel", "resets"), [(None, True), ("generated", True), ("generated", False)]
+)
+def test_generated_code_keeps_subnormals_that_iree_would_flush(
+    kernel, resets, tmp_path, monkeypatch
+):
     """The guest starts in the mode that IREE's runtime sets. Without the reset, they are lost."""
     target, x = TARGETS["arm-neon"], torch.linspace(1, 2, 40)
 
@@ -165,7 +169,8 @@ def test_generated_code_keeps_subnormals_that_iree_would_flush(resets, tmp_path,
     monkeypatch.setattr(Guest, "__enter__", flushing)
     if not resets:
         monkeypatch.setitem(cpu._KEEP_SUBNORMALS, "aarch64", "")
-    spec = {"kernels": {"f": {"op": lambda x: x * 1e-20 * 1e-20, "x": "f32[40]"}}}
+    entry = {"op": lambda x: x * 1e-20 * 1e-20, "x": "f32[40]"}
+    spec = {"kernels": {"f": entry | ({"kernel": kernel} if kernel else {})}}
     artifact = Artifact.read(*km.compile(spec, targets=target.name, out=tmp_path))
     result = qemu.runner(target).run(artifact, "f", [x])
     assert torch.equal(result, x * 1e-20 * 1e-20 * resets) and result.any() == resets

@@ -74,7 +74,7 @@ def _generated(x):
 
 @pytest.mark.parametrize("name", [n for n, t in TARGETS.items() if t.device in ("cuda", "hip")])
 def test_generated_code_is_for_the_chip_and_takes_what_the_plan_passes(name, tmp_path):
-    entry = {"op": _generated, "x": "bf16[tokens, 512]"}
+    entry = {"op": _generated, "x": "bf16[tokens, 512]", "kernel": "generated"}
     km.compile({"kernels": {"total": entry}}, targets=[name], out=tmp_path)
     artifact, chip = Artifact.read(tmp_path / f"{name}.vmfb"), TARGETS[name].features[0]
     (step,) = artifact.manifest.entries["total"].plan.steps

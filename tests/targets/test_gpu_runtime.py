@@ -2,6 +2,7 @@
 
 import ctypes
 import dataclasses
+import itertools
 import re
 import shutil
 from pathlib import Path
@@ -54,7 +55,7 @@ def step(x, gain):
 
 @pytest.fixture(scope="module")
 def built(tmp_path_factory):
-    """A library in which generated code comes before and after a microkernel."""
+    """A library in which plain torch ops come before and after one of ours."""
     folder = tmp_path_factory.mktemp("step")
     (folder / "step.py").write_text(STEP)
     (folder / "spec.toml").write_text(SPEC)
@@ -71,6 +72,11 @@ def started(built, *chips, **options):
 
 def arguments(machine, tokens, device="cuda:0"):
     return [machine.place(torch.ones(shape), device) for shape in ((tokens, WIDTH), WIDTH)]
+
+
+def addresses(launch):
+    """What each two of its words would be."""
+    return {low + (high << 32) for low, high in itertools.pairwise(launch.arguments)}
 
 
 def altered(artifact, path, steps=None, **changes):
@@ -95,11 +101,10 @@ def test_hip_launches_follow_torchs_stream(built):
         y = library.step(x, gain)
         softmax, norm, total = machine.launches()
         assert {launch.stream for launch in (softmax, norm, total)} == {machine.streams[0]}
-        assert x.data_ptr() in softmax.arguments and y.data_ptr() in total.arguments
+        assert x.data_ptr() in addresses(softmax) and y.data_ptr() in addresses(total)
         assert norm.grid == (5, 1, 1) and norm.shared_bytes == 0
         assert norm.arguments[0] == devices.gpu("cuda").status
-        words = zip(norm.arguments, norm.arguments[1:], strict=False)
-        assert gain.data_ptr() in {low + (high << 32) for low, high in words}
+        assert gain.data_ptr() in addresses(norm)
     library.step(x, gain)
     assert [type(call) for call in machine.calls()] == [Launch] * 3  # It waits for nothing.
 
@@ -116,7 +121,8 @@ def test_irees_hip_driver_makes_the_same_launches(built):
 
         def named(value, scratch=scratch, result=y.data_ptr()):  # noqa: B008
             inside = 0 <= value - scratch < 2 * x.nbytes
-            return "y" if value == result else ("scratch", value - scratch) if inside else value
+            is_y = value in (result % 2**32, result >> 32)
+            return "y" if is_y else ("scratch", value - scratch) if inside else value
 
         seen.append([k._replace(stream=0, arguments=[*map(named, k.arguments)]) for k in launches])
     assert len(seen[0]) == 3 and seen[0] == seen[1]

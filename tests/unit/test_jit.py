@@ -184,15 +184,13 @@ def test_a_cache_is_updated_where_it_lies():
     assert torch.equal(cache, expected)
 
 
-def test_a_build_that_would_copy_a_cache_is_refused():
+def test_plain_ops_read_a_cache_in_place():
     def store_and_sum(k, k_cache, v_cache, slots):
         ops.write_kv(k, k, k_cache, v_cache, slots)
         return k_cache.sum()
 
     caches = torch.zeros(2, 3, 4, 2, 8)
-    with pytest.raises(km.UnsupportedError, match="k_cache would be copied at every call"):
-        km.jit(store_and_sum)(torch.ones(1, 2, 8), *caches, torch.tensor([0]))
-    assert not caches.any()
+    assert km.jit(store_and_sum)(torch.ones(1, 2, 8), *caches, torch.tensor([0])) == 16
 
 
 def test_indices_are_checked_and_negative_ones_wrap():
@@ -250,9 +248,9 @@ def test_a_size_too_small_for_a_slice_or_a_branch_is_refused(function, fewest):
 
 def test_attention_that_no_microkernel_serves_is_reported():
     def attend(x):
-        return functional.scaled_dot_product_attention(x, x, x, is_causal=True)
+        return functional.scaled_dot_product_attention(x, x, x, is_causal=True, scale=0.3)
 
-    compiled, x = km.jit(attend, dynamic={"x": {2: "tokens"}}), torch.randn(1, 2, 5, 8)
+    compiled, x = km.jit(attend, dynamic={"x": {2: "tokens", 3: "size"}}), torch.randn(1, 2, 5, 8)
     with pytest.warns(km.SlowPathWarning, match=r"attention\) runs on generated code"):
         assert_close(compiled(x), attend(x))
     assert_close(compiled(x[:, :, :1]), attend(x[:, :, :1]))

@@ -1,7 +1,7 @@
 """Decomposes plain torch ops into a few dozen primitives, with every promotion spelled out.
 
-torch-mlir and IREE lower far more ops than that, but many of them differently from torch. So they
-see only primitives, on operands for which they are proven. Sorts, scans and scatters become calls.
+Those are all that a loop's body has. torch-mlir and IREE lower far more ops, but many of them
+differently from torch. Products, attention, sorts, scans and scatters become calls.
 """
 
 from collections.abc import Iterator
@@ -15,10 +15,11 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from kernmill.compiler.frontend.trace import isolated
 from kernmill.compiler.frontend.views import Sizes
-from kernmill.compiler.graph import Graph, Instruction, Ref, Region
+from kernmill.compiler.graph import GENERATED, Graph, Instruction, Ref, Region
 from kernmill.compiler.passes import stand_ins
 from kernmill.compiler.passes.aten import (  # noqa: F401  (They add their rules to the table.)
     arithmetic,
+    attention,
     elementary,
     indexing,
     ordering,
@@ -40,6 +41,7 @@ class _Decomposed(NamedTuple):
     region: Region
     steps: list[Call | Region]
     checks: list[Check]  # What the decompositions assume of dynamic sizes.
+    slow: dict[str, str]
 
     def steps_for(self, other: Region) -> Iterator[Call | Region]:
         """The steps of another region with the same body, such as the next layer's."""
@@ -55,6 +57,8 @@ class _Decomposed(NamedTuple):
                 return replace(operand, storage=storage(operand.storage))
             return operands.get(operand, operand)
 
+        for kernels, reason in self.slow.items():
+            other.passes_over(kernels, reason, slow=True)
         for step in self.steps:
             if isinstance(step, Call):
                 yield replace(step, args={name: moved(arg) for name, arg in step.args.items()})
@@ -67,12 +71,13 @@ class _Decomposed(NamedTuple):
 def decompose(graph: Graph, target: Target) -> Graph:
     steps: list[Call | Region] = []
     checks, known = list(graph.checks), dict[str, _Decomposed]()
+    prints = target.device not in spirv.DEVICES and graph.kernel != GENERATED
     for step in graph.steps:
         if isinstance(step, Call):
             steps.append(step)
             continue
         if (body := step.body()) not in known:
-            known[body] = isolated(_decompose, step, target.device)
+            known[body] = isolated(_decompose, step, target.device, prints)
             checks += known[body].checks
         if target.device in spirv.DEVICES and len(known[body].steps) > 1:
             raise UnsupportedError(
@@ -82,9 +87,9 @@ def decompose(graph: Graph, target: Target) -> Graph:
     return replace(graph, steps=steps, checks=list(dict.fromkeys(checks)))
 
 
-def _decompose(region: Region, device: str) -> _Decomposed:
+def _decompose(region: Region, device: str, prints: bool) -> _Decomposed:
     shape_env, sizes = ShapeEnv(), Sizes()
-    recorder = Recorder(shape_env, sizes, device)
+    recorder = Recorder(shape_env, sizes, device, prints)
     with FakeTensorMode(shape_env=shape_env), enable_python_dispatcher(), torch.no_grad():
         values: dict[Ref, Any] = {}
         for number, value in enumerate(stand_ins.make(region.inputs, shape_env, sizes)):
@@ -95,13 +100,13 @@ def _decompose(region: Region, device: str) -> _Decomposed:
             for number, instruction in enumerate(region.instructions):
                 recorder.origin = instruction.name
                 values[Ref("value", number)] = run(instruction, values, shape_env)
-            recorder.origin = "permute"
+            recorder.origin = ""
             for output in region.outputs:
                 if not table.is_empty(value := values[output.value]):
                     recorder.output(value.permute(output.order), output.storage)
     guards = [guard.expr for guard in shape_env.guards if not _excludes_0_or_1(guard.expr)]
     assumed = [sizes.check(guard, region.summary()) for guard in guards]
-    return _Decomposed(region, recorder.steps, [*sizes.checks, *assumed])
+    return _Decomposed(region, recorder.steps, [*sizes.checks, *assumed], recorder.slow)
 
 
 def _excludes_0_or_1(condition: Any) -> bool:
@@ -112,7 +117,8 @@ def _excludes_0_or_1(condition: Any) -> bool:
 def run(instruction: Instruction, values: dict[Ref, Any], shape_env: Any) -> Any:
     args, kwargs = instruction.arguments(values.__getitem__)
     try:
-        result = table.on_any_strides(instruction.function)(*args, **kwargs)
+        function = table.WHOLE_RULES.get(instruction.function, instruction.function)
+        result = table.on_any_strides(function)(*args, **kwargs)
         if any(size.is_number for size in shape_env.replacements.values()):
             raise table.Refused("it takes only static sizes")
     except Error:

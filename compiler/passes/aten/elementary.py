@@ -1,7 +1,7 @@
 """Elementary functions, within a few ulps of the exact f32 result for every argument.
 
-IREE's `exp`, `log`, `tanh` and `erf` are that good in f32. Its others are not, so they are computed
-in f64, from series that are exact to about 1e-12.
+The primitives `exp`, `log`, `tanh` and `erf` are that good in f32. The others are computed in f64,
+from series that are exact to about 1e-12.
 """
 
 import math
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from kernmill.compiler.passes.aten.conversions import elementwise, pointwise, promoted, wide
+from kernmill.compiler.passes.aten.recorder import current
 from kernmill.compiler.passes.aten.table import Refused, aten, rule
 
 _LEAST_NORMAL = 2.0**-126  # IREE's `exp` and `log` know no smaller number.
@@ -49,6 +50,8 @@ def _polynomial(x: Tensor, coefficients: Sequence[float]) -> Tensor:
 def _exp(x: Tensor) -> Tensor:
     """In f64, the series of a small part of x, squared again and again."""
     if x.dtype != torch.float64:
+        if current().prints:
+            return _native(aten.exp.default, x)
         is_tiny = x < math.log(_LEAST_NORMAL)
         power = _native(aten.exp.default, torch.where(is_tiny, x * 0.5, x))
         return power * power.where(is_tiny, 1)

@@ -199,7 +199,9 @@ def _scatter_reduce(
         return _scattered(start, coordinates, values, [axis % x.dim()], reduce)
 
     if not include_self:
-        x = scatter(x, torch.full_like(values, _identity(reduce, x.dtype), dtype=x.dtype), "store")
+        x = scatter(
+            x, torch.full_like(values, identity_of(reduce, x.dtype), dtype=x.dtype), "store"
+        )
     result = scatter(x, values, "sum" if reduce == "mean" else reduce)
     if reduce == "mean":
         start = torch.full_like(x, include_self, dtype=torch.int64)
@@ -208,7 +210,7 @@ def _scatter_reduce(
     return result.reshape(out.shape)
 
 
-def _identity(reduce: str, dtype: torch.dtype) -> Any:
+def identity_of(reduce: str, dtype: torch.dtype) -> Any:
     largest = math.inf if dtype.is_floating_point else torch.iinfo(dtype).max
     return {"prod": 1, "amin": largest, "amax": -largest - 1}.get(reduce, 0)
 

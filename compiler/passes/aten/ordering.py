@@ -21,9 +21,8 @@ def _topk(
     out: Sequence[Tensor], x: Tensor, count: Any, axis: int = -1, largest: bool = True, *_: Any
 ) -> list[Tensor]:
     def first(keys: Tensor) -> Tensor:
-        work = {name: current().blank(keys.shape, torch.int32) for name in ("order", "spare")}
-        order, _ = current().launch("sort", work, keys=keys, count=count, descending=largest)
-        return order.narrow(1, 0, count).long()
+        order = {"order": current().blank((keys.shape[0], count), torch.int32)}
+        return current().launch("sort", order, keys=keys, descending=largest)[0].long()
 
     x = torch.atleast_1d(x)
     order = on_rows(widened(x), axis, first)

@@ -19,8 +19,9 @@ from kernmill.compiler.passes.aten.table import Refused, aten, is_empty
 from kernmill.runtime.dtypes import DTYPES, TensorType, short_name
 from kernmill.targets import spirv
 from kernmill.templates.kernel import Call
-from kernmill.templates.operands import Storage, View, temporary
+from kernmill.templates.operands import Storage, temporary
 
+UNSERVED = "do not serve code that IREE generates"
 _SCALAR = TensorType("f32", ())
 _NAMES = {getattr(torch, dtype.long_name): name for name, dtype in DTYPES.items()}
 _NAMES[torch.float64] = "f64"
@@ -52,9 +53,11 @@ def current() -> "Recorder":
 
 
 class Recorder(TorchDispatchMode):
-    def __init__(self, shapes: Any, sizes: Sizes, device: str) -> None:
+    def __init__(self, shapes: Any, sizes: Sizes, device: str, prints: bool = False) -> None:
         super().__init__()
         self.device = device
+        self.prints = prints  # The primitives become loops of our own, and not IREE's.
+        self.slow: dict[str, str] = {}  # Why each of some kernels does not serve.
         self.origin = ""  # The torch op that is being decomposed.
         self.wide = torch.float32 if device in spirv.DEVICES else torch.float64
         self._shapes, self._sizes = shapes, sizes
@@ -81,6 +84,9 @@ class Recorder(TorchDispatchMode):
             self._region.types[ref], self._region.origins[ref] = kind, self.origin
             self._values[result] = _Value(kind, self._region, ref, may_fold=self._folds(op, args))
         return result
+
+    def note_slow(self, kernels: str, reason: str) -> None:
+        self.slow[kernels] = reason
 
     def may_fold(self, tensor: Tensor) -> bool:
         """Whether IREE might fold it to one number, as it never does arithmetic on real floats."""
@@ -198,9 +204,11 @@ class Recorder(TorchDispatchMode):
     def _operand(self, argument: Any) -> Any:
         if not isinstance(argument, Tensor):
             return self._sizes(argument)
-        if not isinstance(operand := self._stored(self._value(argument)), View):
-            self.output(argument, (operand := temporary("f32")).storage)
-        return operand
+        if (value := self._value(argument)).region:
+            return self._stored(value)
+        copy = temporary(value.type.dtype, *value.type.shape)  # passes/forward.py may spare it.
+        self.output(argument, copy.storage)
+        return copy
 
     def _stored(self, value: _Value) -> Any:
         if value.operand is None:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch._decomp import decomposition_table
 
 from kernmill.compiler.passes.aten.conversions import constant, wide, widened
-from kernmill.compiler.passes.aten.indexing import pick
+from kernmill.compiler.passes.aten.indexing import identity_of, pick
 from kernmill.compiler.passes.aten.recorder import current
 from kernmill.compiler.passes.aten.shapes import along
 from kernmill.compiler.passes.aten.table import Refused, aten, is_empty, rule
@@ -19,7 +19,7 @@ from kernmill.compiler.passes.aten.table import Refused, aten, is_empty, rule
 Axes = Sequence[int] | int | None
 _PRIMITIVES = {"sum": aten.sum.dim_IntList, "prod": aten.prod.dim_int}
 _PRIMITIVES |= {"amax": aten.amax.default, "amin": aten.amin.default}
-_WARP, _SHORT_ROW = 32, 16384
+_WARP, _SHORT_ROW, _LONGEST_PART = 32, 16384, 16384
 
 
 def _axes(x: Tensor, axes: Axes) -> list[int]:
@@ -37,9 +37,41 @@ def _reduced(reduce: str, x: Tensor, axes: Axes, identity: int | None = None) ->
             raise Refused("an empty tensor has no extreme")
         return constant(identity, x.dtype).expand(kept)
     chosen = [axis for axis in chosen if str(x.shape[axis]) != "1"]
+    if current().prints:
+        return functools.reduce(partial(_along, reduce), chosen[::-1], x).reshape(kept)
     if chosen and x.itemsize == 8 and current().device in ("cuda", "hip"):
         return _on_gpu(reduce, x, chosen).to(x.dtype).reshape(kept)
     return _generated(reduce, x, chosen).reshape(kept)
+
+
+def _along(reduce: str, x: Tensor, axis: int) -> Tensor:
+    """Where there would be too few results for the threads, a long axis is reduced in parts."""
+    length, results = x.shape[axis], math.prod(_without(x, [axis]))
+    is_row = axis == x.dim() - 1
+    longest = _LONGEST_PART if is_row else _LONGEST_PART // 32
+    enough = (8 if current().device == "cpu" else 128) * (1 if is_row else 1024)
+    if (
+        isinstance(length, int)
+        and length > 2 * longest
+        and isinstance(results, int)
+        and results < enough
+    ):
+        divisors = (size for size in range(longest, longest // 16, -1) if length % size == 0)
+        if spare := -length % (size := next(divisors, longest)):
+            shape = *x.shape[:axis], spare, *x.shape[axis + 1 :]
+            x = torch.cat([x, constant(identity_of(reduce, x.dtype), x.dtype).expand(shape)], axis)
+        parts = _primitive(reduce, x.unflatten(axis, (-1, size)), [axis + 1])
+        return _along(reduce, parts, axis)
+    return _primitive(reduce, x, [axis])
+
+
+def _without(x: Tensor, axes: list[int]) -> list[Any]:
+    return [size for axis, size in enumerate(x.shape) if axis not in axes]
+
+
+def _primitive(reduce: str, x: Tensor, axes: list[int]) -> Tensor:
+    named = axes[0] if reduce == "prod" else axes
+    return current().emit(_PRIMITIVES[reduce], x, named, False, like=(_without(x, axes), x.dtype))
 
 
 def _generated(reduce: str, x: Tensor, axes: list[int]) -> Tensor:
@@ -49,9 +81,7 @@ def _generated(reduce: str, x: Tensor, axes: list[int]) -> Tensor:
         x, axes = _as_rows(x, axes), [x.dim() - len(axes)]
     if reduce in ("sum", "prod") and current().may_fold(x):
         x = x.where(_opaque_truth(x, axes), 0)
-    shape = [size for axis, size in enumerate(x.shape) if axis not in axes]
-    named = axes[0] if reduce == "prod" else axes
-    return current().emit(_PRIMITIVES[reduce], x, named, False, like=(shape, x.dtype))
+    return _primitive(reduce, x, axes)
 
 
 def _as_rows(x: Tensor, axes: list[int]) -> Tensor:

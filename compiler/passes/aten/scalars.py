@@ -83,8 +83,10 @@ def _step(
 ) -> Any:
     args, kwargs = instruction.arguments(values.__getitem__)
     match instruction.name, *args:
-        case "index", _Lookup() as lookup, [Tensor() as index]:
-            return _indexed(recorder, lookup, index, numbers)
+        case "index", _Lookup() as lookup, [*indices] if all(
+            isinstance(i, Tensor) for i in indices
+        ):
+            return reduce(lambda table, i: _indexed(recorder, table, i, numbers), indices, lookup)
         case "select", _Lookup() as lookup, 0, number:
             return _indexed(recorder, lookup, constant(number, torch.int32), numbers)
     is_scalar = not any(isinstance(each, _Lookup) for each in (*args, *kwargs.values()))

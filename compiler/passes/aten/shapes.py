@@ -14,6 +14,8 @@ from kernmill.compiler.passes.aten.conversions import as_tensor, constant, conve
 from kernmill.compiler.passes.aten.recorder import current
 from kernmill.compiler.passes.aten.table import Refused, aten, is_empty, rule
 
+_MOST_PARTS = 4  # A loop computes each part of a `cat` for every element.
+
 
 def _moved(op: Any, x: Tensor, *args: Any, shape: Sequence[Any]) -> Tensor:
     return current().emit(op, x, *args, like=(shape, x.dtype))
@@ -126,6 +128,9 @@ def _cat(out: Tensor, parts: Sequence[Tensor], axis: int = 0) -> Tensor:
     parts = [part.to(out.dtype) for part in parts if not is_empty(part)]
     if len(parts) == 1:
         return parts[0]
+    if len(parts) > _MOST_PARTS and current().prints:
+        runs = (parts[start : start + _MOST_PARTS] for start in range(0, len(parts), _MOST_PARTS))
+        return torch.cat([torch.cat(run, axis) for run in runs], axis)
     return current().emit(aten.cat.default, parts, axis % out.dim(), like=(out.shape, out.dtype))
 
 

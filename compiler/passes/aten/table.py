@@ -19,6 +19,8 @@ Rule = Callable[..., Any]  # Takes a stand-in with the result's type, and then t
 R = TypeVar("R", bound=Rule)
 
 RULES: dict[str, Rule] = {}  # By an op's name, or its name and overload.
+# For ops that torch defines by others, and that a microkernel takes whole. These get no result.
+WHOLE_RULES: dict[Any, Rule] = {}
 
 # The ops for which torch's own decomposition is proven.
 DECOMPOSED = {
@@ -51,6 +53,14 @@ class Refused(Exception):
 def rule(*names: str) -> Callable[[R], R]:
     def register(function: R) -> R:
         RULES.update(dict.fromkeys(names, function))
+        return function
+
+    return register
+
+
+def whole_rule(op: Any) -> Callable[[R], R]:
+    def register(function: R) -> R:
+        WHOLE_RULES[op] = function
         return function
 
     return register

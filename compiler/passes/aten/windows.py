@@ -10,9 +10,11 @@ import torch
 from torch import Tensor
 
 from kernmill.compiler.passes.aten.conversions import wide, widened
+from kernmill.compiler.passes.aten.recorder import current
 from kernmill.compiler.passes.aten.table import aten, rule
 
 Sizes = Sequence[int]
+_POOLING = "microkernels", "do not pool, so each element of a window is gathered by itself"
 
 
 class _Windows(NamedTuple):
@@ -90,6 +92,7 @@ def _convolution(
     output_padding: Sizes,
     groups: int,
 ) -> Tensor:
+    current().note_slow("microkernels", "take a convolution only once its windows are copied out")
     (batch, channels, *pixels), kernel = out.shape, weight.shape[2:]
     rank, depth = len(kernel), x.shape[1] // groups * math.prod(kernel)
     locate = _transposed if transposed else _sliding
@@ -108,6 +111,7 @@ def _convolution(
 def _largest(x: Tensor, windows: _Windows) -> tuple[Tensor, Tensor]:
     """With its position in the plane: the first of equal numbers, or the last NaN."""
     least = -math.inf if x.is_floating_point() else torch.iinfo(x.dtype).min
+    current().note_slow(*_POOLING)
     values, taps = windows.gather(x, least), windows.taps
     plane = x.shape[taps[0] :]
     places: Any = sum(at * math.prod(plane[n + 1 :]) for n, at in enumerate(windows.positions))
@@ -150,6 +154,7 @@ def _average_pool(
 
 
 def _average(x: Tensor, windows: _Windows, divisor: Any = None) -> Tensor:
+    current().note_slow(*_POOLING)
     total = windows.gather(wide(x), 0).sum(windows.taps)
     divisor = windows.inside.sum(windows.taps) if divisor is None else divisor
     return torch.div(total, divisor, rounding_mode=None if x.is_floating_point() else "trunc")

@@ -48,12 +48,12 @@ def _gemm(
     height, columns = _height(problem, config), _columns(problem, config, target)
     yield Launch(
         "gemm/cpu/gemm.cc.j2",
-        units=problem.tiles(height) * ceil_div(problem.n, columns),
+        units=problem.tiles(height) * ceil_div(problem.n // problem.halves, columns),
         args={"x": x, **problem.args(height), "columns": columns},
         writes=("out",),
         constants={"gemm": problem.config(gathered=config.matrix_k > 0), "config": config},
         work=PANEL * problem.k,
-        scratch=config.scratch,
+        scratch=config.scratch(problem.halves),
         when=when,
         form=form,
     )
@@ -81,7 +81,7 @@ def _height(problem: Problem, config: CpuConfig) -> Size:
     """Tiles are equally high, and with few NR blocks, enough to keep all threads busy."""
     m, wanted = (
         problem.out.rows,
-        ceil_div(2 * symbol("cpu.threads"), ceil_div(problem.n, config.nr)),
+        ceil_div(2 * symbol("cpu.threads"), ceil_div(problem.n // problem.halves, config.nr)),
     )
     tiles = least(round_up(ceil_div(m, config.block_m), wanted), ceil_div(m, _LOWEST_TILE))
     return round_up(most(ceil_div(m, most(tiles, 1)), 1), MATRIX_BLOCK if config.matrix_k else 1)
@@ -101,4 +101,4 @@ def _unmet(problem: Problem, target: Target) -> Iterable[str]:
     return decoder.unmet(problem.weight.type) if isinstance(problem.weight, Packed) else ()
 
 
-BACKEND = Backend(_launches, lambda rows, stack: EXPERT_BLOCK_M, _unmet)
+BACKEND = Backend(_launches, lambda rows, stack: EXPERT_BLOCK_M, _unmet, has_gating=True)

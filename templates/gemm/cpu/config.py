@@ -57,12 +57,11 @@ class CpuConfig:
     def decoded_steps(self) -> int:
         return max(self.l1_bytes // self._decoded_step, 1)
 
-    @property
-    def scratch(self) -> int:
+    def scratch(self, halves: int) -> int:
         """The tile's accumulators, and then the decoded block."""
         is_ready = self.decoder and self.decoder.is_ready
         decoded = 0 if is_ready else self.decoded_steps * self._decoded_step
-        return 4 * self.nr * self.padded_m + decoded
+        return 4 * self.nr * self.padded_m * halves + decoded
 
     @property
     def x_stride(self) -> int:
