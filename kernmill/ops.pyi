@@ -44,7 +44,7 @@ __all__ = [
 ]
 
 def activation(x: _A, activation: str, *, out: _Array | None = None) -> _A:
-    """Apply silu, gelu, gelu_tanh, gelu_quick, gelu_new, gelu_fast or relu to each element.
+    """Apply silu, gelu, gelu_tanh, gelu_quick, gelu_new, gelu_fast, relu or relu2 elementwise.
 
     x: T[..., hidden]; out: T[..., hidden]
     """
@@ -107,16 +107,21 @@ def fused_experts(
     w13_bias: _Array | None = None,
     w2_bias: _Array | None = None,
     expert_map: _Array | None = None,
-    gate: str = "first",
+    gate: str | None = "first",
+    alpha: float = 1.702,
+    limit: float = 7.0,
+    weights_on_input: bool = False,
     out: _Array | None = None,
 ) -> _A:
     """The weighted sum of each token's experts, each a gated MLP with w13 = [gate; up].
 
     `expert_map` turns an id into an index of w13 and w2. An id or index of -1 adds nothing.
-    `activation` and `gate`, which may give w13's rows another order, are `gated_activation`'s.
+    `activation`, `alpha`, `limit` and `gate`, which may give w13's rows another order, are
+    `gated_activation`'s. With `gate=None`, w13 is the up projection alone. `weights_on_input`
+    scales what each expert is given, and not what it gives.
 
-    x: T[tokens, hidden]; w13: T[experts, 2*inner, hidden]; w2: T[experts, hidden, inner];
-    topk_weights: float[tokens, k]; topk_ids: index[tokens, k]; w13_bias: float[experts, 2*inner];
+    x: T[tokens, hidden]; w13: T[experts, projected, hidden]; w2: T[experts, hidden, inner];
+    topk_weights: float[tokens, k]; topk_ids: index[tokens, k]; w13_bias: float[experts, projected];
     w2_bias: float[experts, hidden]; expert_map: index[all_experts]; out: T[tokens, hidden]
     """
 
@@ -135,7 +140,9 @@ def gated_activation(
 
     The gates are the "first" or "second" half, or the "even" columns. "relu" is zero up to
     `threshold`. "swigluoai" gives g * sigmoid(alpha * g) * (u + 1), where the gate g is at most
-    `limit` and u is within it. `stepwise` rounds the activation to x's dtype before the product.
+    `limit` and u is within it, and "silu_clamped" gives silu(g) * u with the same bounds. "situ"
+    gives 4 tanh(g / 4) * sigmoid(g) * 25 tanh(u / 25). `stepwise` rounds the activation to x's
+    dtype before the product.
 
     x: T[..., 2*inner]; out: T[..., inner]
     """

@@ -10,6 +10,7 @@ from kernmill.targets import Target
 from kernmill.templates.symbolic import Size, at_most, ceil_div, div, least, most
 
 _MOST_K_BLOCKS = 4096  # Stream-K counts in 32 bits.
+UNSORTED_TOKENS = 1  # Up to so many, a GPU has a GEMV for each choice of an expert, and no sort.
 
 
 def gemv_rows(*, grouped: bool, wgmma: bool = False, sparse: bool = False) -> int:
@@ -19,9 +20,9 @@ def gemv_rows(*, grouped: bool, wgmma: bool = False, sparse: bool = False) -> in
     return 8 if sparse else 16  # mma.sp takes x in small pieces, which are slow to load.
 
 
-def routed_gemv_rows(experts: int, shortest_k: int) -> int:
+def routed_gemv_rows(experts: int) -> int:
     """The same on Hopper for a mean, where the GEMV reads a hot expert again and again."""
-    return 8 if experts <= 16 else 1 if shortest_k <= 512 else 4
+    return 8 if experts <= 16 else 4
 
 
 def cpu_gemv_rows(target: Target, weight: WeightType | None, integers: bool) -> int:

@@ -8,7 +8,7 @@ from torch import Tensor
 from kernmill.compiler.specs.act_quant import rounded
 from kernmill.compiler.specs.gemm import check_act_quant, dense
 from kernmill.compiler.specs.indices import checked
-from kernmill.compiler.specs.rows import gated_activation
+from kernmill.compiler.specs.rows import ACTIVATIONS, check_choice, gated_activation
 from kernmill.compiler.specs.spec import Inference, op
 from kernmill.errors import ArgumentError
 
@@ -33,8 +33,14 @@ def by_experts(
 def _experts_rules(call: Inference) -> None:
     check_expert_count(call, "w13")
     check_act_quant(call, "w13", "w2")
-    assert gated_activation.rules
-    gated_activation.rules(call)
+    if call.args["gate"] is None:
+        check_choice(call, "activation", ACTIVATIONS)
+    else:
+        assert gated_activation.rules
+        gated_activation.rules(call)
+    rows = call.sizes["inner"] * (1 if call.args["gate"] is None else 2)
+    why = "w2's columns, or twice as many with a gate"
+    call.equal(rows, call.sizes["projected"], f"w13: expected {{}} rows, which are {why}, got {{}}")
 
 
 @op(
@@ -46,34 +52,44 @@ def _experts_rules(call: Inference) -> None:
 )
 def fused_experts(
     x: Annotated[Tensor, "T[tokens, hidden]"],
-    w13: Annotated[Tensor, "T[experts, 2*inner, hidden]", "pinned", "quantizable"],
+    w13: Annotated[Tensor, "T[experts, projected, hidden]", "pinned", "quantizable"],
     w2: Annotated[Tensor, "T[experts, hidden, inner]", "pinned", "quantizable"],
     topk_weights: Annotated[Tensor, "float[tokens, k]"],
     topk_ids: Annotated[Tensor, "index[tokens, k]"],
     *,
     activation: str = "silu",
     act_quant: str | None = None,
-    w13_bias: Annotated[Tensor | None, "float[experts, 2*inner]"] = None,
+    w13_bias: Annotated[Tensor | None, "float[experts, projected]"] = None,
     w2_bias: Annotated[Tensor | None, "float[experts, hidden]"] = None,
     expert_map: Annotated[Tensor | None, "index[all_experts]"] = None,
-    gate: str = "first",
+    gate: str | None = "first",
+    alpha: float = 1.702,
+    limit: float = 7.0,
+    weights_on_input: bool = False,
 ) -> Tensor:
     """The weighted sum of each token's experts, each a gated MLP with w13 = [gate; up].
 
     `expert_map` turns an id into an index of w13 and w2. An id or index of -1 adds nothing.
-    `activation` and `gate`, which may give w13's rows another order, are `gated_activation`'s.
+    `activation`, `alpha`, `limit` and `gate`, which may give w13's rows another order, are
+    `gated_activation`'s. With `gate=None`, w13 is the up projection alone. `weights_on_input`
+    scales what each expert is given, and not what it gives.
     """
     experts = (w13 if expert_map is None else expert_map).shape[0]
     ids = checked(topk_ids, experts, "topk_ids", "the id of an expert")
     if expert_map is not None:
         mapped = expert_map[ids].where(ids >= 0, -1)
         ids = checked(mapped, w13.shape[0], "expert_map", "an index of w13")
-    first = by_experts(x[:, None], w13, ids, w13_bias, act_quant)
-    hidden = gated_activation.definition(first, activation, gate=gate)
+    shares = topk_weights[..., None]
+    first = by_experts(x[:, None], w13, ids, None, act_quant) * (shares if weights_on_input else 1)
+    first = first if w13_bias is None else first + w13_bias[ids]
+    if gate is None:
+        hidden = ACTIVATIONS[activation](first)
+    else:
+        hidden = gated_activation.definition(first, activation, gate=gate, alpha=alpha, limit=limit)
     if act_quant:  # A scale for the whole tensor covers only the rows that have an expert.
         hidden = hidden.where(ids[..., None] >= 0, 0)
-    second = by_experts(hidden, w2, ids, w2_bias, act_quant)
-    return (second * topk_weights[..., None]).where(ids[..., None] >= 0, 0).sum(1).to(x.dtype)
+    second = by_experts(hidden, w2, ids, w2_bias, act_quant) * (1 if weights_on_input else shares)
+    return second.where(ids[..., None] >= 0, 0).sum(1).to(x.dtype)
 
 
 @op(results={"out": "T[tokens, hidden]"}, dynamic=("tokens",))

@@ -99,6 +99,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_new": _gelu_new,  # These two are gelu_tanh, computed in x's own dtype.
     "gelu_fast": _gelu_fast,
     "relu": torch.relu,
+    "relu2": lambda x: torch.relu(x.float()).square(),
 }
 
 
@@ -108,12 +109,12 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     rules=partial(check_choice, name="activation", choices=ACTIVATIONS),
 )
 def activation(x: Annotated[Tensor, _ROW], activation: str) -> Tensor:
-    """Apply silu, gelu, gelu_tanh, gelu_quick, gelu_new, gelu_fast or relu to each element."""
+    """Apply silu, gelu, gelu_tanh, gelu_quick, gelu_new, gelu_fast, relu or relu2 elementwise."""
     return ACTIVATIONS[activation](x).to(x.dtype)
 
 
 def _gated_rules(call: Inference) -> None:
-    check_choice(call, "activation", [*ACTIVATIONS, "swigluoai"])
+    check_choice(call, "activation", [*ACTIVATIONS, "swigluoai", "silu_clamped", "situ"])
     check_choice(call, "gate", ["first", "second", "even"])
 
 
@@ -132,13 +133,20 @@ def gated_activation(
 
     The gates are the "first" or "second" half, or the "even" columns. "relu" is zero up to
     `threshold`. "swigluoai" gives g * sigmoid(alpha * g) * (u + 1), where the gate g is at most
-    `limit` and u is within it. `stepwise` rounds the activation to x's dtype before the product.
+    `limit` and u is within it, and "silu_clamped" gives silu(g) * u with the same bounds. "situ"
+    gives 4 tanh(g / 4) * sigmoid(g) * 25 tanh(u / 25). `stepwise` rounds the activation to x's
+    dtype before the product.
     """
     halves = x.unflatten(-1, (-1, 2)).unbind(-1) if gate == "even" else x.chunk(2, -1)
     gates, up = halves[::-1] if gate == "second" else halves
     if activation == "swigluoai":
         gates, up = gates.float().clamp(max=limit), up.float().clamp(-limit, limit) + 1
         gates = gates * torch.sigmoid(alpha * gates)
+    elif activation == "silu_clamped":
+        gates, up = functional.silu(gates.float().clamp(max=limit)), up.float().clamp(-limit, limit)
+    elif activation == "situ":
+        gates = 4 * torch.tanh(gates.float() / 4) * torch.sigmoid(gates.float())
+        up = 25 * torch.tanh(up.float() / 25)
     elif activation == "relu":
         gates = gates.float().masked_fill(gates.float() <= threshold, 0)
     else:

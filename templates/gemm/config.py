@@ -19,7 +19,7 @@ class Operand:
     by: Literal["row", "column", "element"]
     view: View | Real = field(compare=False)  # A number counts as by row.
     # Whose rows its leading axes count. These differ only in a grouped GEMM: see `Tile`.
-    rows: Literal["result", "x", "source"] = "result"
+    rows: Literal["result", "choice", "x", "source"] = "result"
     type: Literal["float", "i32"] = "float"  # By row, the type in which the body gets it.
 
 
@@ -81,6 +81,7 @@ class GemmConfig:
     fanout: int  # See `Groups`.
     gathered: bool  # The kernel's x is a copy, with its rows in the order of the tiles.
     scatters: bool  # Results go back from the sorted rows to a row for each choice.
+    routing: tuple[int, int] | None = None  # The experts and choices, if no sort has made tiles.
 
 
 @dataclass(frozen=True)
@@ -142,6 +143,7 @@ class MmaOperands:
     per_group: tuple[Array, ...] = ()
     sparse: bool = False
     block_scaled: bool = False  # Bytes whose accumulators are scaled after every 128 columns of K.
+    quantizes: bool = False  # The kernel makes x's bytes itself, in its registers.
 
     @property
     def acc(self) -> str:
@@ -174,9 +176,22 @@ class GemvConfig:
     block_m: int
     panels: int  # Of 16 columns, for each warp.
     depth: int  # K blocks that a warp has on their way.
-    across: int  # Warps that have different columns. The rest share out K.
+    across: int  # Warps that have different columns,
+    k_splits: int  # and that share out K.
     narrow: bool = False  # The codes are so narrow that instructions, not memory, are the limit.
     prefetches: bool = False
+
+    @property
+    def block_n(self) -> int:
+        return 16 * self.panels * self.across
+
+    @property
+    def warps(self) -> int:
+        return self.across * self.k_splits
+
+    @property
+    def smem(self) -> int:
+        return 4 * self.k_splits * self.block_m * (self.block_n + 4)
 
 
 @dataclass(frozen=True)

@@ -123,22 +123,38 @@ def mma_operands(problem: Problem, target: Target) -> MmaOperands:
     )
 
 
+def gemv_quantizes(problem: Problem, target: Target) -> bool:
+    """Whether NVIDIA's GEMV can: to fp8, with a scale that it finds for each 128 columns."""
+    mma = mma_operands(problem, target)
+    is_plain = not (mma.sparse or problem.x_scale or is_quantized(problem.x))
+    in_groups = problem.act_group == 2 * BLOCK_K and problem.k % problem.act_group == 0
+    return mma.narrow == "fp8" and mma.block_scaled and is_plain and in_groups
+
+
+def unprepared(problem: Problem, target: Target) -> Operands:
+    """For a GEMV that reads the caller's x. With `act_quant`, it must be one that quantizes."""
+    mma = replace(mma_operands(problem, target), quantizes=bool(problem.act_quant))
+    gemm = problem.config(scales=_late_scales(problem, None, target))
+    variables = {"quantizer": problem.quantizer}
+    return Operands((), {"x": problem.x}, gemm, mma, _decoder(problem), variables)
+
+
 def prepare(problem: Problem, target: Target, when: Size = 1, sorts: bool = True) -> Operands:
     """Unless it `sorts`, each token is quantized once, and not for each of its experts."""
-    mma, k_chunk = mma_operands(problem, target), problem.k_chunk(BLOCK_K, longest=BLOCK_K)
-    decoder = None
-    if isinstance(weight := problem.weight, Packed):
-        scales_first = k_chunk < 32 or not weight.type.spec.has_plain_scales
-        decoder = GpuDecoder(weight.type, k_chunk, _is_row_scaled(problem), scales_first)
-    preparation: tuple[Launch, ...] = ()
-    x = {"x": problem.x}
-    if problem.act_quant:
-        launch, x = gather(problem, when, bool(mma.narrow), sorts)
-        preparation = (launch,)
+    if not problem.act_quant:
+        return unprepared(problem, target)
+    mma = mma_operands(problem, target)
+    launch, x = gather(problem, when, bool(mma.narrow), sorts)
     scales = _late_scales(problem, x.pop("terms", None), target)
-    return Operands(
-        preparation, x, problem.config(bool(preparation) and sorts, scales), mma, decoder
-    )
+    return Operands((launch,), x, problem.config(sorts, scales), mma, _decoder(problem))
+
+
+def _decoder(problem: Problem) -> GpuDecoder | None:
+    if not isinstance(weight := problem.weight, Packed):
+        return None
+    k_chunk = problem.k_chunk(BLOCK_K, longest=BLOCK_K)
+    scales_first = k_chunk < 32 or not weight.type.spec.has_plain_scales
+    return GpuDecoder(weight.type, k_chunk, _is_row_scaled(problem), scales_first)
 
 
 def _late_scales(problem: Problem, terms: View | None, target: Target) -> Hook:

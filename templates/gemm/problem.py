@@ -61,6 +61,7 @@ class Problem:
     # if x has a byte for a number, that they were quantized with.
     x_scale: View | None = None
     x_zero: View | None = None
+    shares: View | None = None  # The router's weights, if they scale what an expert is given.
     fused: Hook = NO_HOOK  # What the epilogue does after the bias.
     gating: Gating | None = None  # With it, `out` has half of the weight's N.
 
@@ -111,6 +112,8 @@ class Problem:
             hook += epilogue.global_scale(arrays["row_scales"])
         if self.x_scale and self.x_zero:
             hook += epilogue.activation_zero_point(self.x_zero, self.x_scale, arrays["row_sums"])
+        if self.shares:
+            hook += epilogue.router_weight(self.shares)
         if self.bias:
             hook += epilogue.bias(self.bias)
         return hook + self.fused

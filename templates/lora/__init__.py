@@ -21,7 +21,7 @@ def _add_lora(backend: Backend, call: Call, target: Target) -> Iterator[Launch]:
     chosen = replace(call, args={**call.args, "ids": call["ids"].insert_axes(1, [1])})
     sort = _sort(backend, chosen, target, "ids", "down", "up")
     bad_id = {"BAD_ID": bad_index(call.op, "ids", "-1 or the id of an adapter")}
-    yield replace(sort.launch, faults={**sort.launch.faults, **bad_id})
+    yield from (replace(launch, faults={**launch.faults, **bad_id}) for launch in sort.launches)
 
     low, second = temporary(x.dtype, x.rows, down.shape[1]), sort.groups._replace(first=False)
     scaling = Hook(("acc *= row.scale;",), (Operand("scale", "row", call["scale"]),))

@@ -1,6 +1,6 @@
 """Grouped GEMMs, with a stack of weights, alone and as the experts' layer."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -9,18 +9,28 @@ from kernmill.templates import gemm
 from kernmill.templates.gemm import epilogue
 from kernmill.templates.gemm.problem import Backend, Groups, Problem, Stack
 from kernmill.templates.kernel import Call, Launch, bad_index
+from kernmill.templates.moe import unsorted
 from kernmill.templates.moe.combine import combine
+from kernmill.templates.moe.unsorted import Routing
 from kernmill.templates.operands import View, temporary
-from kernmill.templates.rows import gated_activation
+from kernmill.templates.rows import fused
+from kernmill.templates.rows.config import Stages
 from kernmill.templates.symbolic import Size, at_most, ceil_div, div, least
+
+_FEW_ROWS = 1024  # To sort. A large team's prefix sums would take longer than its loads save.
 
 
 class Sort(NamedTuple):
     """See sort.cc.j2."""
 
-    launch: Launch
+    launches: tuple[Launch, ...]
+    routing: Routing
     experts: View
     groups: Groups  # For a first GEMM.
+
+
+def _only(when: Size, launches: Iterable[Launch]) -> Iterator[Launch]:
+    return (replace(launch, when=launch.when * when) for launch in launches)
 
 
 def _tiles(rows: Size, block_m: Size, experts: int) -> View:
@@ -29,34 +39,32 @@ def _tiles(rows: Size, block_m: Size, experts: int) -> View:
 
 def _sort(backend: Backend, call: Call, target: Target, ids: str, *weights: str) -> Sort:
     (tokens, k), stack = call[ids].shape, Stack(tuple(call[name] for name in weights))
-    count, weight = stack.experts, weights[0]
+    faults = {
+        "BAD_ID": bad_index(call.op, ids, "-1 or the id of an expert"),
+        "BAD_MAP": bad_index(call.op, "expert_map", f"-1 or an index of {weights[0]}"),
+    }
+    routing = Routing(call[ids], call["expert_map"], stack.experts, faults)
     rows = tokens * k  # One for each choice of an expert by a token.
     block_m = backend.block_m(rows, stack)
     experts, order = temporary("i32", rows), temporary("i32", rows)
-    tiles = _tiles(rows, block_m, count)
-    shares = 1 if target.device == "cpu" else 1 + 15 * at_most(2048, rows)  # A power of two.
-    launch = Launch(
-        "moe/sort.cc.j2",
-        units=least(rows, shares),
-        args={
-            "ids": call[ids],
-            "expert_map": call["expert_map"],
-            "experts": experts,
-            "order": order,
-            "tiles": tiles,
-            "block_m": block_m,
-            "shares": shares,
-        },
-        writes=("experts", "order", "tiles"),
-        constants={"experts": count, "k": k},
-        faults={
-            "BAD_ID": bad_index(call.op, ids, "-1 or the id of an expert"),
-            "BAD_MAP": bad_index(call.op, "expert_map", f"-1 or an index of {weight}"),
-        },
-        team=1024,
-        scratch=4 * (count + 2),
-    )
-    return Sort(launch, experts, Groups(stack, order, tiles, k, first=True))
+    written = {"experts": experts, "order": order, "tiles": _tiles(rows, block_m, stack.experts)}
+
+    def launch(team: int, shares: int, when: Size) -> Launch:
+        return Launch(
+            "moe/sort.cc.j2",
+            units=least(rows, shares),
+            args=routing.args | written | {"block_m": block_m},
+            writes=tuple(written),
+            constants={"experts": stack.experts, "k": k, "shares": shares},
+            faults=faults,
+            team=team,
+            scratch=4 * (stack.experts + 2),
+            when=when,
+        )
+
+    is_few = 1 if target.device == "cpu" else at_most(rows, _FEW_ROWS)
+    launches = launch(256, 1, is_few), launch(1024, 16, 1 - is_few)
+    return Sort(launches, routing, experts, Groups(stack, order, written["tiles"], k, first=True))
 
 
 def _problem(call: Call, groups: Groups) -> Problem:
@@ -82,7 +90,7 @@ def _batched_linear(backend: Backend, call: Call, target: Target) -> Iterator[La
 
 def _grouped_linear(backend: Backend, call: Call, target: Target) -> Iterator[Launch]:
     sort, n = _sort(backend, call, target, "ids", "weight"), call["out"].shape[-1]
-    yield sort.launch
+    yield from sort.launches
     yield Launch(
         "moe/clear.cc.j2",
         units=call["out"].rows,
@@ -94,30 +102,48 @@ def _grouped_linear(backend: Backend, call: Call, target: Target) -> Iterator[La
     yield from backend.launches(_problem(call, sort.groups._replace(alone=True)), target)
 
 
+def _with_activation(backend: Backend, call: Call, up: Problem, target: Target) -> Problem | None:
+    """The first GEMM with the activation in its epilogue, if it can have it there."""
+    if not call["gate"]:
+        return replace(up, fused=epilogue.SQUARED_RELU) if call["activation"] == "relu2" else None
+    gated = replace(up, gating=epilogue.gating(call))
+    return None if any(backend.gating_unmet(gated, target)) else gated
+
+
 def _fused_experts(backend: Backend, call: Call, target: Target) -> Iterator[Launch]:
     x, (tokens, k), (_, hidden, inner) = call["x"], call["topk_ids"].shape, call["w2"].shape
-    sort = _sort(backend, call, target, "topk_ids", "w13", "w2")
+    sort, mode = _sort(backend, call, target, "topk_ids", "w13", "w2"), call["act_quant"]
     between = "f32" if target.device == "cpu" else x.dtype  # Tensor cores take 16-bit operands.
-    gate_up, down = (temporary(between, tokens * k, n) for n in (2 * inner, hidden))
-    on_matrices = x.dtype in target.matrix_products and not call["act_quant"]  # So do a CPU's.
+    on_matrices = x.dtype in target.matrix_products and not mode  # So do a CPU's.
     activated = temporary(x.dtype if on_matrices else between, tokens * k, inner)
-    mode, groups = call["act_quant"], sort.groups
-    first = Problem(x, call["w13"], call["w13_bias"], gate_up, mode, groups)
-    second = Problem(
-        activated, call["w2"], call["w2_bias"], down, mode, groups._replace(first=False)
-    )
-    yield sort.launch
-    gated = replace(first, out=activated, gating=epilogue.gating(call))
-    if any(backend.gating_unmet(gated, target)):
-        yield from backend.launches(first, target)
-        yield gated_activation(
-            gate_up, activated, call["activation"], groups.order, gate=call["gate"]
-        )
+    results = temporary(between, tokens * k, hidden)
+    on_input = call["topk_weights"] if call["weights_on_input"] else None
+    shares = None if on_input else call["topk_weights"]
+    groups = sort.groups, sort.groups._replace(first=False)
+    up = Problem(x, call["w13"], call["w13_bias"], activated, mode, groups[0], shares=on_input)
+    down = Problem(activated, call["w2"], call["w2_bias"], results, mode, groups[1])
+
+    if whole := _with_activation(backend, call, up, target):
+        first = [*backend.launches(whole, target)]
     else:
-        yield from backend.launches(gated, target)
-    yield from backend.launches(second, target)
-    by_token = View(down.storage, (tokens, k, hidden), (k * hidden, hidden, 1))
-    yield combine(by_token, call["out"], target, call["topk_weights"], sort.experts)
+        projected = temporary(between, tokens * k, up.n)
+        args = {"x": projected, "out": activated, "experts": sort.groups.order}
+        args |= {name: call[name] for name in ("alpha", "limit")}
+        first = [*backend.launches(replace(up, out=projected), target)]
+        first.append(fused.launch(Stages(call["activation"], call["gate"]), args))
+    by_token = View(results.storage, (tokens, k, hidden), (k * hidden, hidden, 1))
+    last = combine(by_token, call["out"], target, shares, sort.experts)
+
+    is_unsorted = 0
+    if whole and backend.has_gating:
+        problems = whole, replace(down, out=call["out"])
+        if (is_unsorted := unsorted.when(sort.routing, problems, target)) != 0:
+            yield from _only(
+                is_unsorted, unsorted.launches(sort.routing, *problems, shares, target)
+            )
+    yield from _only(
+        1 - is_unsorted, [*sort.launches, *first, *backend.launches(down, target), last]
+    )
 
 
 KERNELS = (

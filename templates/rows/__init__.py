@@ -4,27 +4,9 @@ from collections.abc import Iterator
 
 from kernmill.targets import Target
 from kernmill.templates.kernel import Call, Kernel, Launch, bad_index
-from kernmill.templates.operands import Real, View
 from kernmill.templates.rows import fused
 from kernmill.templates.rows.config import Stages
 from kernmill.templates.symbolic import ceil_div, round_up
-
-_ALPHA, _LIMIT = Real.of(1.702), Real.of(7)
-
-
-def gated_activation(
-    x: View,
-    out: View,
-    activation: str,
-    experts: View | None = None,
-    *,
-    gate: str = "first",
-    alpha: Real = _ALPHA,
-    limit: Real = _LIMIT,
-) -> Launch:
-    """With `experts`, a row whose entry there is negative is not read, and comes out zero."""
-    args = {"x": x, "out": out, "experts": experts, "alpha": alpha, "limit": limit}
-    return fused.launch(Stages(activation, gate), args)
 
 
 def _activation(call: Call, target: Target) -> Iterator[Launch]:

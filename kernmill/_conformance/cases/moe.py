@@ -22,14 +22,14 @@ def fused_experts(
     dtype: torch.dtype, hidden: int, inner: int, kind: Any = None, extras: bool = False,
     tokens: Sequence[int] = (1, 9, 75, 0), **options: Any,
 ) -> Calls:  # fmt: skip
-    experts, k = 5, 2
+    experts, k, projected = 5, 2, inner * (2 if options.get("gate", "first") else 1)
     args = {
-        "w13": weight(dtype, (experts, 2 * inner, hidden), kind),
+        "w13": weight(dtype, (experts, projected, hidden), kind),
         "w2": weight(dtype, (experts, hidden, inner), kind),
     }
     if extras:
         args["w13_bias"], args["w2_bias"] = (
-            randn(dtype, experts, 2 * inner),
+            randn(dtype, experts, projected),
             randn(F32, experts, hidden),
         )
         args["expert_map"] = torch.tensor([4, 0, -1, 3, 1, 2, -1], dtype=torch.int32)
@@ -84,6 +84,22 @@ CASES = [
     case(fused_experts, F16, 64, 64, INT8, extras=True, activation="swigluoai", gate="even"),
     case(fused_experts, BF16, 128, 64, ("int4", 32, False), act_quant="int8"),
     case(fused_experts, F16, 128, 64, INT8, act_quant="int8"),
+    case(fused_experts, BF16, 72, 40, extras=True, activation="relu2", gate=None, tokens=(1, 75)),
+    case(fused_experts, F32, 40, 24, gate=None, weights_on_input=True, tokens=(9,)),
+    case(
+        fused_experts,
+        BF16,
+        256,
+        256,
+        ("fp8", 128, True),
+        extras=True,
+        tokens=(1, 9, 75),
+        act_quant="fp8",
+        activation="silu_clamped",
+        gate="second",
+        limit=1.0,
+        weights_on_input=True,
+    ),
     case(fused_experts, BF16, 72, 44, FP8, tokens=(3, 140)),
     case(fused_experts, BF16, 128, 64, FP8, act_quant="fp8", extras=True, tokens=(3, 20, 140)),
 ]

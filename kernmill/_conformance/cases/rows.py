@@ -81,6 +81,7 @@ CASES = [
     case(silu_and_mul, BF16, 4104, leading=((2, 3),)),
     case(gated_activation, BF16, 256, activation="gelu", gate="second", stepwise=True),
     case(gated_activation, F32, 75, activation="swigluoai", gate="even", limit=3.0, portable=True),
+    case(gated_activation, F32, 40, activation="situ"),
     case(rotary_embedding, F32, 64, 64, True),
     case(rotary_embedding, F16, 100, 44, False, index=torch.int32, strided=True, portable=True),
     case(rotary_embedding, BF16, 128, 128, False, k=None),

@@ -2,23 +2,29 @@
 
 import numpy as np
 
+from kernmill._conformance.reference import rows
 from kernmill._conformance.reference.common import Array
-from kernmill._conformance.reference.rows import gated_activation
 
 
 def fused_experts(
     x: Array, w13: Array, w2: Array, topk_weights: Array, topk_ids: Array, activation: str = "silu",
     act_quant: str | None = None, w13_bias: Array = None, w2_bias: Array = None,
-    expert_map: Array = None, gate: str = "first",
+    expert_map: Array = None, gate: str | None = "first", alpha: float = 1.702, limit: float = 7.0,
+    weights_on_input: bool = False,
 ) -> Array:  # fmt: skip
     out = np.zeros_like(x)
     for (token, rank), chosen in np.ndenumerate(topk_ids):
         e = chosen if chosen < 0 or expert_map is None else expert_map[chosen]
         if e >= 0:
-            hidden = w13[e] @ x[token] + (0 if w13_bias is None else w13_bias[e])
-            hidden = gated_activation(hidden, activation, gate)
+            share = topk_weights[token, rank]
+            given = x[token] * share if weights_on_input else x[token]
+            hidden = w13[e] @ given + (0 if w13_bias is None else w13_bias[e])
+            if gate:
+                hidden = rows.gated_activation(hidden, activation, gate, alpha, limit)
+            else:
+                hidden = rows.activation(hidden, activation)
             row = w2[e] @ hidden + (0 if w2_bias is None else w2_bias[e])
-            out[token] += topk_weights[token, rank] * row
+            out[token] += row if weights_on_input else share * row
     return out
 
 

@@ -34,6 +34,8 @@ def _function(x: Array, activation: str, threshold: float = 0.0) -> Array:
         return x / (1 + np.exp(-x * (1 if activation == "silu" else 1.702)))
     if activation == "relu":
         return x * (x > threshold)
+    if activation == "relu2":
+        return np.maximum(x, 0) ** 2
     if activation == "gelu":
         return x / 2 * (1 + np.vectorize(math.erf, otypes=[float])(x / math.sqrt(2)))
     assert activation in ("gelu_tanh", "gelu_new", "gelu_fast")
@@ -51,6 +53,10 @@ def gated_activation(
     low, high = np.split(x, 2, axis=-1)
     places = {"first": (low, high), "second": (high, low), "even": (x[..., ::2], x[..., 1::2])}
     gates, up = places[gate]
+    if activation == "situ":
+        return 100 * np.tanh(gates / 4) * np.tanh(up / 25) / (1 + np.exp(-gates))
+    if activation == "silu_clamped":
+        return _function(np.minimum(gates, limit), "silu") * np.clip(up, -limit, limit)
     if activation != "swigluoai":
         return _function(gates, activation, threshold) * up
     gates = np.minimum(gates, limit)

@@ -8,6 +8,7 @@ from kernmill.templates.operands import Real, View
 from kernmill.templates.rows.config import Stages
 
 _CONSTANTS = {"alpha": 1.702, "limit": 7, "threshold": 0}  # Of activations, unless a call has them.
+SQUARED_RELU = Hook(("acc = acc < 0.0f ? 0.0f : acc * acc;",))
 
 
 def _by_column(name: str, view: View) -> Operand:
@@ -68,6 +69,12 @@ def activation_zero_point(zeros: View, scales: View, weight_sums: View) -> Hook:
         _by_column("weight_sum", weight_sums),
     )
     return Hook(("acc -= column.weight_sum * (row.x_scale * row.x_zero);",), operands)
+
+
+def router_weight(shares: View) -> Hook:
+    """From [tokens, choices]."""
+    operand = Operand("share", "row", shares.insert_axes(2, [1]), "choice")
+    return Hook(("acc *= row.share;",), (operand,))
 
 
 def bias(values: View) -> Hook:

@@ -11,6 +11,7 @@ from kernmill.templates.gemm import gpu, gpu_operands, mma
 from kernmill.templates.gemm.config import GemvConfig, MmaConfig
 from kernmill.templates.gemm.gpu import Bucket, MRange
 from kernmill.templates.gemm.gpu_operands import BLOCK_K, Operands
+from kernmill.templates.gemm.mma import gemv
 from kernmill.templates.gemm.problem import Backend, Problem
 from kernmill.templates.kernel import Launch
 from kernmill.templates.symbolic import ceil_div
@@ -31,12 +32,12 @@ def _gemv(bucket: Bucket, operands: Operands, target: Target) -> Launch:
     depth = 1 if "wmma_whole_rows" in target.instructions else 2  # There x takes 32 registers.
     wanted = 8 if blocks < 4 * target.processors else 4
     waves = policy.gemv_k_splits(wanted, problem.k, depth * BLOCK_K)
-    rule = mma.Gemv(panels, waves * across, depth)
+    rule = gemv.Gemv(panels, waves * across, depth)
     others = itertools.product((1, 2), (2 * across, 4 * across, 8 * across), (1, 2))
     key = bucket.tuning_key("GEMV")
-    shape = tuning.choose(key, rule, map(mma.Gemv._make, others), tokens=bucket.tokens)
-    config = GemvConfig(bucket.range.block_m, shape.panels, shape.depth, across)
-    return mma.gemv(bucket, operands, config, shape.warps)
+    shape = tuning.choose(key, rule, map(gemv.Gemv._make, others), tokens=bucket.tokens)
+    sizes = bucket.range.block_m, shape.panels, shape.depth, across, shape.warps // across
+    return gemv.launch(bucket, operands, GemvConfig(*sizes))
 
 
 def _launches(problem: Problem, target: Target) -> Iterator[Launch]:

@@ -8,10 +8,11 @@ from operator import itemgetter
 
 from kernmill.targets import Target
 from kernmill.templates import policy, tuning
-from kernmill.templates.gemm import gpu, gpu_operands, mma, scheduler
+from kernmill.templates.gemm import gpu, gpu_operands, scheduler
 from kernmill.templates.gemm.config import Schedule
 from kernmill.templates.gemm.gpu import Bucket, MRange
 from kernmill.templates.gemm.gpu_operands import Operands
+from kernmill.templates.gemm.mma import gemv
 from kernmill.templates.gemm.problem import Backend, Problem, Stack
 from kernmill.templates.gemm.sm90 import heuristics, resources
 from kernmill.templates.gemm.sm90.heuristics import Model, Tile
@@ -39,13 +40,16 @@ def _ranges(stack: Stack | None, sparse: bool = False) -> tuple[Sequence[MRange]
     """The GEMV's, and wgmma's."""
     if not stack:
         limit = policy.gemv_rows(grouped=False, wgmma=True, sparse=sparse)
-        return mma.gemv_ranges(False, limit), gpu.above(limit, _RANGES)
-    first, shortest = stack.weights[0], min(weight.shape[-1] for weight in stack.weights)
-    limit = policy.routed_gemv_rows(stack.experts, shortest) if stack.routed else 16
+        return gemv.ranges(False, limit), gpu.above(limit, _RANGES)
+    limit = policy.routed_gemv_rows(stack.experts) if stack.routed else 16
     bits = {weight.type.bits if isinstance(weight, Packed) else 16 for weight in stack.weights}
-    tallest = 256 if first.shape[-2] >= _WORTH_ORDERING and 8 not in bits else 128
-    more = MRange(limit, 32, 64), MRange(32, 96, 128), MRange(96, None, tallest)
-    return mma.gemv_ranges(True, limit), more
+    tallest = 256 if stack.weights[0].shape[-2] >= _WORTH_ORDERING and 8 not in bits else 128
+    more = [MRange(limit, 32, 64), MRange(32, 96, 128), MRange(96, None, tallest)]
+    if (
+        bits == {16} and tallest == 128
+    ):  # Memory still sets the pace, so one tile must hold an expert.
+        more[2:] = MRange(96, 176, 192), MRange(176, None, tallest)
+    return gemv.ranges(True, limit), more
 
 
 def _block_m(rows: Size, stack: Stack) -> Size:
@@ -78,7 +82,7 @@ def _gemm(
     model: Model, buckets: list[Bucket], tile: Tile, operands: Operands, target: Target
 ) -> Launch:
     problem, when, stream_k = buckets[0].problem, _when(buckets), model.stream_k(tile)
-    config, smem = resources.plan(operands, tile, model.k_blocks, _gathers(problem, tile), target)
+    config, smem = resources.plan(operands, tile, model, _gathers(problem, tile), target)
     raster_group = (1024 if problem.groups else 2048) // config.block_m
     schedule = Schedule(raster_group, tile.cluster, persistent=True, stream_k=stream_k.splits > 1)
     height, workers = tile.height(problem.out.rows), most(1, div(SMS, tile.cluster))
@@ -136,9 +140,9 @@ def _launches(problem: Problem, target: Target) -> Iterator[Launch]:
     ordered = {tile: served for tile, served in by_tile.items() if tile not in gathering}
     gathers = _when(*gathering.values())
 
-    operands = gpu_operands.prepare(problem, target, 1 - gathers)
+    operands = gpu_operands.prepare(problem, target, 1 - gathers - gemv.quantizing(by_gemv, target))
     yield from operands.preparation
-    yield from mma.gemvs(by_gemv, operands, target)
+    yield from gemv.launches(by_gemv, operands, target)
     if ordered and not problem.act_quant:
         operands = _as_matrix(problem, operands, 1 - gathers - _when(by_gemv))
         yield from operands.preparation

@@ -16,7 +16,7 @@ from kernmill.templates.symbolic import Size, ceil_div, most, round_up
 # The rule looks at narrower ranges of M than `kernmill tune` does.
 _ENDS = (32, 48, 96, 160, 224, 320, 448, 640, 896, 1152, 1280, 1536, 1792, 2560, 3072, 4096)
 _MULTICAST_ROWS = 2048  # With fewer, a cluster's blocks lose more by waiting for each other.
-_TO_START, _DRAM_BYTES = 2700, 2820  # The latter in a nanosecond.
+_TO_START, _DRAM_BYTES = 1800, 3100  # The latter in a nanosecond.
 
 
 class Tile(NamedTuple):
@@ -34,7 +34,8 @@ class Tile(NamedTuple):
 
     @property
     def block_m(self) -> int:
-        return round_up(self.rows, 64)
+        """Stages of 96 rows are worth a kernel, since so short a K block needs many in flight."""
+        return 96 if self.rows == 96 else round_up(self.rows, 64)
 
     @property
     def kernel(self) -> tuple[int, ...]:
@@ -60,17 +61,21 @@ class Model(NamedTuple):
         return ceil_div(self.k, 128 if self.mma.narrow else 64)
 
     def k_block(self, tile: Tile, height: int) -> float:
-        """About as long as the slowest of the tensor cores, the loads and decoding."""
-        area = tile.columns * (tile.block_m if self.mma.block_scaled else height)
-        loads = height / tile.cluster + tile.columns * (
-            self.mma.bits / 16 if self.mma.decoded else 1
-        )
-        decoding = self.mma.decoded * (77 + 1.03 * tile.columns + 0.008 * area)
-        return ((0.0168 * area) ** 4 + (0.95 * loads) ** 4 + decoding**4) ** 0.25 + 0.19 * loads
+        """About the slowest of the tensor cores, the loads, their latency and decoding."""
+        mma = self.mma
+        area = tile.columns * (1.8 * tile.block_m if mma.block_scaled else height)
+        weight = tile.columns * (mma.bits / 16 if mma.decoded else 1)  # In rows of 128 bytes.
+        loads = height / tile.cluster + weight
+        decoding = mma.decoded * (68 + tile.columns + 0.0065 * area)
+        decoding *= 0.9 if tile.multipliers > 2 else 1  # More warps fill each other's pauses.
+        stages = (1800 - tile.block_m * tile.columns / 64) // (tile.block_m + weight)
+        latency = 675 / (max(stages, 4 if self.k_blocks >= 48 else 3) - 1)
+        limits = 0.0114 * area, 0.355 * loads, decoding, latency
+        return sum(limit**4 for limit in limits) ** 0.25 + 0.52 * loads
 
     @staticmethod
     def fixup(tile: Tile, height: int, splits: int) -> float:
-        return (splits > 1) * (1440 + height * tile.columns * (0.05 + 0.047 * splits))
+        return (splits > 1) * (415 + height * tile.columns * (0.172 + 0.031 * splits))
 
     def best_splits(self, tile: Tile) -> int:
         whole = self.k_blocks * self.k_block(tile, tile.rows)
@@ -88,28 +93,30 @@ class Model(NamedTuple):
         sharers = self.stream_k(tile).workers(left, workers) if tile.splits > 1 else left
         share = left / sharers if left else 0
         if left and sharers % left:
-            share *= 1.1 if self.mma.decoded else 1.4
+            share *= 1.1 if self.mma.decoded else 1.55
         # Idle SMs leave their power and bandwidth to the others.
         mainloops = (
-            (0.65 * (waves + share) + 0.35 * tiles / workers)
+            (0.81 * (waves + share) + 0.19 * tiles / workers)
             * self.k_blocks
             * self.k_block(tile, height)
         )
         reading = matrices * self.n * self.k * (self.mma.bits or 16) / 8 / _DRAM_BYTES
-        epilogues = ceil_div(tiles, workers) * (410 + 0.135 * height * tile.columns)
+        epilogues = ceil_div(tiles, workers) * 1370 + 0.078 * height * tile.columns
         fixup = self.fixup(tile, height, ceil_div(sharers, max(left, 1)))
-        total = _TO_START + (mainloops**6 + reading**6) ** (1 / 6) + epilogues + fixup
-        return total * (1.03 if tile.splits > 1 and self.mma.narrow else 1)  # Its mere code costs.
+        start = _TO_START - 780 * (m <= tile.rows)  # It then triggers the next kernel early.
+        total = start + (mainloops**6 + reading**6) ** (1 / 6) + epilogues + fixup
+        return total * (1.01 if tile.splits > 1 and self.mma.narrow else 1)  # Its mere code costs.
 
     def tiles(self, block_m: int = 0) -> Iterator[Tile]:
         """All that fit a thread's registers. fp8 doubles the accumulators; decoding takes some."""
+        shapes = [(1, 1), (2, 1), (2, 2)] + [(3, 1)] * (not self.mma.bits and not self.experts)
+        shapes += [(4, 1), (3, 2)] * (self.mma.bits == 4 and block_m == 64)
         for rows, (multipliers, bands), cluster in itertools.product(
-            [block_m] if block_m else range(32, 257, 32), ((1, 1), (2, 1), (2, 2), (3, 1)), (1, 2)
+            [block_m] if block_m else range(32, 257, 32), shapes, (1, 2)
         ):
             tile = Tile(rows, multipliers, bands, cluster, 1)
             tallest = 128 if self.mma.narrow == "fp8" else 192 if multipliers == 3 else 256
             fits = tile.block_m <= tallest and tile.block_m * bands <= 256
-            fits &= multipliers < 3 or not (self.mma.bits or self.experts)
             if fits and (not self.mma.block_scaled or rows in (64, 64 * multipliers)):
                 splits = {1, 2, 3, 4, self.best_splits(tile)}
                 asked = (tile._replace(splits=count) for count in sorted(splits))
@@ -129,13 +136,16 @@ def _suits(model: Model, rows: MRange, tile: Tile) -> bool:
     if rows.low >= _MULTICAST_ROWS or not rows.high:
         return (tile.rows, tile.columns) == ((128, 256) if mma.narrow == "fp8" else (256, 128))
     height = tile.height(rows.high)
-    if tile.block_m != round_up(height, 64):  # It would waste its stages.
+    if tile.block_m not in (
+        round_up(height, 32),
+        round_up(height, 64),
+    ):  # It would waste its stages.
         return False
     if mma.block_scaled:
         return True
     if mma.decoded:  # Nothing fills a lone warpgroup's pauses.
-        return tile.multipliers > 1 or tile.block_m == 128
-    return tile.block_m > 64 or tile.columns == 64 or (tile.columns == 128 and height >= rows.high)
+        return tile.multipliers > 1 or 64 < tile.block_m <= 128
+    return tile.block_m > 64 or tile.bands == 1
 
 
 @cache

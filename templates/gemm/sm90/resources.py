@@ -5,7 +5,7 @@ from typing import NamedTuple
 from kernmill.targets import Target
 from kernmill.templates.gemm.config import WgmmaConfig
 from kernmill.templates.gemm.gpu_operands import Operands
-from kernmill.templates.gemm.sm90.heuristics import Tile
+from kernmill.templates.gemm.sm90.heuristics import Model, Tile
 from kernmill.templates.symbolic import round_up
 
 _MOST_STAGES = 16
@@ -24,17 +24,15 @@ def _descriptors(operands: Operands, tile: Tile, gathers: bool) -> tuple[str, ..
     return *(() if gathers else of_x), *(packed or dense)
 
 
-def _heights(operands: Operands, block_m: int) -> tuple[int, ...]:
+def _heights(model: Model, tile: Tile) -> tuple[int, ...]:
     """An expert may have any count of rows. Other tiles are equal, and so more than half full."""
-    grouped, mma = operands.gemm.grouped, operands.mma
-    if mma.block_scaled:  # There x is wgmma's A operand, whose rows are fixed.
-        return (block_m,)
-    step = 16  # Each height is a mainloop to compile, and to fetch instructions for.
-    if (grouped or mma.decoded) and block_m > (64 if grouped and mma.decoded else 128):
-        step = 32
-    return tuple(range(block_m, 0 if grouped else block_m // 2 if block_m > 64 else 16, -step))[
-        ::-1
-    ]
+    if model.mma.block_scaled:  # There x is wgmma's A operand, whose rows are fixed.
+        return (tile.block_m,)
+    fewest = 0 if model.experts else tile.block_m // 2 if tile.block_m > 64 else 16
+    # Each height is code to compile and to fetch, and for a decoded weight a whole mainloop.
+    kinds = bool(model.experts) + model.mma.decoded
+    step = 32 if kinds and tile.block_m > 128 // kinds else 16
+    return tuple(reversed(range(tile.block_m, fewest, -step)))
 
 
 def _stage_bytes(operands: Operands, tile: Tile) -> int:
@@ -46,7 +44,7 @@ def _stage_bytes(operands: Operands, tile: Tile) -> int:
     return round_up(sum(round_up(size, 128) for size in sizes), 1024)
 
 
-def plan(operands: Operands, tile: Tile, k_blocks: int, gathers: bool, target: Target) -> Resources:
+def plan(operands: Operands, tile: Tile, model: Model, gathers: bool, target: Target) -> Resources:
     gemm, mma, block_m = operands.gemm, operands.mma, tile.block_m
     descriptors, stage = _descriptors(operands, tile, gathers), _stage_bytes(operands, tile)
     small = (max(4 * len(gemm.hook.by("row")), 1) + 4 * gathers + 4 * gemm.scatters) * block_m
@@ -60,12 +58,12 @@ def plan(operands: Operands, tile: Tile, k_blocks: int, gathers: bool, target: T
         return min(_MOST_STAGES, (target.shared_bytes - beside_stages(stored_rows)) // stage)
 
     # Results leave in several rounds where a long mainloop gains a fourth stage by it.
-    enough, parts = 4 if k_blocks >= 48 else 3, () if mma.block_scaled else (128, 96, 64)
+    enough, parts = 4 if model.k_blocks >= 48 else 3, () if mma.block_scaled else (128, 96, 64)
     choices = [block_m, *(rows for rows in parts if block_m % rows == 0)]
     stored_rows = max(choices, key=lambda rows: (min(stages(rows), enough), rows))
     is_tight = mma.narrow == "fp8" or (mma.decoded and block_m * tile.bands == 256 > block_m)
     config = WgmmaConfig(
-        _heights(operands, block_m),
+        _heights(model, tile),
         tile.multipliers,
         tile.bands,
         stages(stored_rows),
