@@ -74,7 +74,7 @@ def test_the_config_alone_names_every_artifact_that_the_model_uses(name, tmp_pat
 @pytest.mark.parametrize(
     ("config", "options", "message"),
     [
-        ('{"model_type": "mamba"}', [], "[kernels.down]"),
+        ('{"model_type": "t5"}', [], "[kernels.down]"),
         ('{"model_type": "no_such_model"}', [], "Write its spec by hand"),
         ("{", [], "config.json"),
         ("{}", [], "model_type"),

@@ -67,6 +67,7 @@ def _exercise(model: Any) -> None:
 
     Those run apart with a static cache or a hook.
     """
+    model.config.pad_token_id = None  # GPT-2 would look for it among the ids.
     for module in model.modules():  # Some kinds of rotary embedding look at the positions.
         if kinds := getattr(module, "rope_type", None):
             module.rope_type = dict.fromkeys(kinds, "default") if type(kinds) is dict else "default"
