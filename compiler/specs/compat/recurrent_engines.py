@@ -14,31 +14,22 @@ from kernmill.errors import ArgumentError
 _COLUMNS = ("initial_column", "first_column", "last_column")
 
 
-@op(
-    types={**causal_conv1d.types, "states": "float[all_slots, history, dim]"},
-    results=causal_conv1d.results,
-    dynamic=DYNAMIC,
-    writes=("states",),
-    pinned=("states",),
-    rules=causal_conv1d.rules,
-)
+@op(results=causal_conv1d.results, dynamic=DYNAMIC, rules=causal_conv1d.rules)
 def _conv_transposed_states(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    states: Tensor,
+    x: Annotated[Tensor, "T[batch, tokens, dim]"],
+    weight: Annotated[Tensor, "float[dim, history+1]"],
+    bias: Annotated[Tensor | None, "float[dim]"],
+    states: Annotated[Tensor, "float[all_slots, history, dim]", "written", "pinned"],
     *,
     activation: str | None = None,
-    query_start: Tensor | None = None,
-    slots: Tensor | None = None,
-    has_state: Tensor | None = None,
-    accepted: Tensor | None = None,
+    query_start: Annotated[Tensor | None, "index[seqs+1]"] = None,
+    slots: Annotated[Tensor | None, "index[seqs, drafts?]"] = None,
+    has_state: Annotated[Tensor | None, "bool[seqs]"] = None,
+    accepted: Annotated[Tensor | None, "index[seqs]"] = None,
 ) -> Tensor:
     """`causal_conv1d`, for states in which each earlier input's channels lie together."""
-    sequences = {"query_start": query_start, "slots": slots, "has_state": has_state}
-    return causal_conv1d.definition(
-        x, weight, bias, states.mT, activation=activation, accepted=accepted, **sequences
-    )
+    states = states.mT
+    return causal_conv1d.definition(**locals())
 
 
 def _scan_rules(call: Inference) -> None:
@@ -47,36 +38,27 @@ def _scan_rules(call: Inference) -> None:
         raise ArgumentError(f"expected slot_table, {', '.join(_COLUMNS)} together, or none")
 
 
-@op(
-    types={name: kind for name, kind in selective_scan.types.items() if name != "accepted"}
-    | {"slot_table": "index[seqs, columns]"}
-    | dict.fromkeys(("slots", *_COLUMNS), "index[seqs]"),
-    dynamic=(*DYNAMIC, "columns"),
-    scalars={"block_size": Scalar("i32", positive=True)},
-    writes=("delta", "z", "states"),
-    pinned=("states",),
-    rules=_scan_rules,
-)
+@op(dynamic=(*DYNAMIC, "columns"), rules=_scan_rules)
 def _scan_in_place(
-    u: Tensor,
-    delta: Tensor,
-    A: Tensor,
-    B: Tensor,
-    C: Tensor,
-    states: Tensor,
-    z: Tensor | None = None,
+    u: Annotated[Tensor, "T[batch, dim, tokens]"],
+    delta: Annotated[Tensor, "T[batch, dim, tokens]", "written"],
+    A: Annotated[Tensor, "float[dim, state_size]"],
+    B: Annotated[Tensor, "T[batch, groups, state_size, tokens]"],
+    C: Annotated[Tensor, "T[batch, groups, state_size, tokens]"],
+    states: Annotated[Tensor, "float[all_slots, dim, state_size]", "written", "pinned"],
+    z: Annotated[Tensor | None, "T[batch, dim, tokens]", "written"] = None,
     *,
-    D: Tensor | None = None,
-    delta_bias: Tensor | None = None,
+    D: Annotated[Tensor | None, "float[dim]"] = None,
+    delta_bias: Annotated[Tensor | None, "float[dim]"] = None,
     softplus: bool = False,
-    query_start: Tensor | None = None,
-    slots: Tensor | None = None,
-    has_state: Tensor | None = None,
-    slot_table: Tensor | None = None,
-    initial_column: Tensor | None = None,
-    first_column: Tensor | None = None,
-    last_column: Tensor | None = None,
-    block_size: int | None = None,
+    query_start: Annotated[Tensor | None, "index[seqs+1]"] = None,
+    slots: Annotated[Tensor | None, "index[seqs]"] = None,
+    has_state: Annotated[Tensor | None, "bool[seqs]"] = None,
+    slot_table: Annotated[Tensor | None, "index[seqs, columns]"] = None,
+    initial_column: Annotated[Tensor | None, "index[seqs]"] = None,
+    first_column: Annotated[Tensor | None, "index[seqs]"] = None,
+    last_column: Annotated[Tensor | None, "index[seqs]"] = None,
+    block_size: Annotated[int | None, Scalar("i32", positive=True)] = None,
 ) -> None:
     """`selective_scan` into delta, and with the gate into z. A slot of -1 leaves both as they are.
 
