@@ -48,7 +48,7 @@ def launch(
     if chores := _chores(call, tokens, units):
         units += least(tokens, 1) + (chores["clearers"] or 0)
     tokens_last = "u" in args
-    out_row = None if tokens_last else args["out"].shape[2:]
+    out_row = args["out"].shape[2:] if "out" in args and not tokens_last else None
     return Launch(
         template,
         units,

@@ -10,7 +10,7 @@ import kernmill as km
 from kernmill import _emulator as emulator
 from kernmill import ops
 from kernmill._conformance import measure, prepare
-from kernmill._conformance.cases import BF16, CASES, case
+from kernmill._conformance.cases import BF16, CASES, TOLERANCE, case, randn
 from kernmill._conformance.cases.recurrent import gated_delta_rule
 
 WITH_DRAFTS = [each for each in CASES if "drafts" in each.options]
@@ -101,3 +101,22 @@ def test_wide_blocks_give_the_bits_of_narrow_ones():
         found.append((emulator.run(artifact, wide.op, values, sms=sms), own["states"]))
     assert_close(*found, atol=0, rtol=0)
     measure.compare("out", found[0][0], prepare.answers(wide, args)["out"], wide.bound)
+
+
+@pytest.mark.targets
+@pytest.mark.parametrize(
+    "backend", ["emulated", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True
+)
+@pytest.mark.parametrize("by_channel", [False, True])
+def test_a_long_sequence_in_segments_remembers_its_start(backend, by_channel):
+    """It hardly decays, and learns slowly, so that each segment's state matters to the last."""
+    args, tokens = next(gated_delta_rule(BF16, 1, 1, 24, 20, packed=True, normalize=True)), 3100
+    args |= {name: randn(BF16, 1, tokens, *args[name].shape[2:]) for name in "qkv"}
+    args["g"] = -torch.rand(1, tokens, 1, *[24] * by_channel) / 4000
+    args["beta"] = torch.rand(1, tokens, 1).to(BF16) / 100
+    args["query_start"] = torch.tensor([0, 3000, tokens], dtype=torch.int32)
+    args |= {name: args[name][1:3] for name in ("slots", "has_state")}
+    expected = prepare.answers(case(gated_delta_rule, BF16), args)
+    found = {"out": backend("gated_delta_rule", args), "states": args["states"]}
+    for name, result in found.items():
+        measure.compare(name, result, expected[name], TOLERANCE[BF16])
