@@ -76,12 +76,12 @@ def model(name, seed=0, **changes):
 
 @contextmanager
 def engine(folder, kernmill=None, **options):
-    """Its steps take 64 tokens, so the longer prompts are cut into chunks."""
+    """Its steps take 64 tokens, so longer prompts come in chunks. Up to 32 take a CUDA graph."""
     from vllm import LLM
     from vllm.distributed import cleanup_dist_env_and_memory
 
     settings = {"dtype": DTYPE, "skip_tokenizer_init": True, "block_size": 64}
-    settings |= {"max_model_len": 256, "max_num_seqs": 8, "max_num_batched_tokens": 64}
+    settings |= {"max_model_len": 256, "max_num_seqs": 16, "max_num_batched_tokens": 64}
     settings |= {"kv_cache_memory_bytes": 1 << 25, "gpu_memory_utilization": 0.02}
     settings["additional_config"] = {"kernmill": kernmill or {}}
     with ExitStack() as stack:

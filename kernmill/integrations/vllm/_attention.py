@@ -61,15 +61,14 @@ def take_over(layer: Any) -> None:
 def _attend(
     layer: Any, scales: dict[str, Any], query: Tensor, key: Any, value: Any, **_: Any
 ) -> Tensor:
-    cache, (slots, *pages) = step_of(layer, query.shape[0])
+    cache, batch = step_of(layer, query.shape[0])
     k_cache, v_cache = cache[..., : layer.head_size], cache[..., layer.head_size :]
     if key is not None and layer.kv_sharing_target_layer_name is None:
         key, value = _heads(key, layer.num_kv_heads), _heads(value, layer.num_kv_heads)
-        ops.write_kv(key, value, k_cache, v_cache, slots, **scales)
+        ops.write_kv(key, value, k_cache, v_cache, batch.slots, **scales)
     query = _heads(query, layer.num_heads)
-    return ops.paged_attention(query, k_cache, v_cache, *pages, **layer.options, **scales).flatten(
-        1
-    )
+    options = layer.options | scales
+    return ops.paged_attention(query, k_cache, v_cache, *batch[1:], **options).flatten(1)
 
 
 def _heads(x: Tensor, count: int) -> Tensor:
@@ -87,14 +86,16 @@ def _attend_latent(
     **_: Any,
 ) -> Tensor:
     """MLA in its absorbed form: queries go into the latent space, and results come out of it."""
-    cache, (slots, *pages) = step_of(layer, q.shape[0])
+    cache, batch = step_of(layer, q.shape[0])
     rank, plain = layer.kv_lora_rank, layer.qk_nope_head_dim
-    ops.write_kv(latent[:, None], k_rope, cache[..., :rank], cache[..., rank:], slots, **scales)
+    ops.write_kv(
+        latent[:, None], k_rope, cache[..., :rank], cache[..., rank:], batch.slots, **scales
+    )
     absorbed = q.new_empty(*q.shape[:2], layer.head_size)
     _by_head(q[..., :plain], to_latent, absorbed[..., :rank])
     absorbed[..., rank:] = q[..., plain:]
     options = layer.options | scales
-    mixed = ops.paged_attention(absorbed, cache, None, *pages, value_size=rank, **options)
+    mixed = ops.paged_attention(absorbed, cache, None, *batch[1:], value_size=rank, **options)
     return _by_head(mixed, to_value, q.new_empty(*q.shape[:2], layer.v_head_dim)).flatten(1)
 
 

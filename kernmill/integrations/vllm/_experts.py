@@ -96,8 +96,9 @@ def _routing(router: Any) -> dict[str, Any] | None:
     bias = setting("e_score_correction_bias")
     options = {"k": router.top_k, "scoring": router.scoring_func, "renormalize": router.renormalize}
     options["bias"] = None if bias is None else bias.detach()
-    options["scale"] = float(setting("routed_scaling_factor", 1.0))
     groups = setting("num_expert_group") if setting("use_grouped_topk", True) else None
+    if groups or bias is not None:  # vLLM's plain top-k takes no factor.
+        options["scale"] = float(router.routed_scaling_factor)
     if groups and 1 < groups < router.global_num_experts:
         group_k = 1 if bias is None else 2
         options |= {"groups": groups, "top_groups": router.topk_group, "group_k": group_k}

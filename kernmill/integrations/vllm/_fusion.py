@@ -58,8 +58,9 @@ class Traces(Guarded):
 
         Like a CUDA graph it takes the modules to stay as they are, which saves half the overhead.
         """
-        roots = id(decoder_layer), id(layer)  # With other objects among its arguments, it has none.
-        variants = {variant for who, variant in self._latest.items() if who[1:] == roots}
+        roots = [id(decoder_layer), id(layer)]  # Another object among its arguments might change.
+        latest: Any = self._latest
+        variants = {variant for (_, *who), variant in latest.items() if who == roots}
         if len(variants) != 1:
             return None
         (variant,) = variants

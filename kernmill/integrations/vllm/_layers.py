@@ -65,8 +65,9 @@ def _for_layer_norm(norm: Any) -> Callable[..., Any] | None:
 def _rotate(
     angles: Tensor, head_size: int, neox: bool, positions: Tensor, query: Tensor, key: Any = None
 ) -> tuple[Tensor, Any]:
-    q, k = (x if x is None else x.view(positions.shape[0], -1, head_size) for x in (query, key))
-    ops.rotary_embedding(positions, q, k, angles, neox=neox)
+    heads = positions.shape[0], -1, head_size
+    k = None if key is None else key.view(heads)
+    ops.rotary_embedding(positions, query.view(heads), k, angles, neox=neox)
     return query, key
 
 

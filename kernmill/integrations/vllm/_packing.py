@@ -138,7 +138,7 @@ def _source_of(view: Tensor) -> Quantized:
     return found
 
 
-def _pieces(into: Tensor, view: Tensor) -> Iterator[tuple[int, Quantized]]:
+def _pieces(into: Any, view: Any) -> Iterator[tuple[int, Quantized]]:
     """The matrices that a view of a stand-in covers, each with its first row in the target."""
     weight, act_quant = _source_of(view)
     *_, height, width = weight.shape

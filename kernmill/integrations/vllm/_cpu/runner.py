@@ -20,7 +20,7 @@ from kernmill import ops
 
 
 def _draw(
-    sampler: Any, logits: Tensor, rows: Tensor, _: Any, positions: Tensor, *cuts: Any, **__: Any
+    sampler: Any, logits: Tensor, rows: Any, _: Any, positions: Tensor, *cuts: Any, **__: Any
 ) -> tuple[Tensor, Tensor]:
     """The last step of vLLM's sampler, which has divided by the temperature already."""
     states, rows = sampler.sampling_states, rows.numpy()
