@@ -29,7 +29,7 @@ def packed_documents(documents: Tensor) -> dict[str, Any]:
 
 
 def chunked(size: int) -> dict[str, Any]:
-    """As in Llama 4. The window hides nothing more, but spares the kernel the earlier keys."""
+    """As in Llama 4. The window hides nothing more, but spares the mask the earlier keys."""
 
     def mask_mod(seq: Tensor, head: Tensor, q_index: Tensor, kv_index: Tensor) -> Tensor:
         return q_index // size == kv_index // size

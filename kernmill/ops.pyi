@@ -329,6 +329,7 @@ def paged_attention(
     return_lse: Literal[False] = False,
     score_mod: Callable[..., Tensor] | None = None,
     mask_mod: Callable[..., Tensor] | None = None,
+    act_quant: str | None = None,
     out: _Array | None = None,
 ) -> _A:
     """Attention over a paged cache, for decode, prefill or a mix of them.
@@ -340,7 +341,8 @@ def paged_attention(
     If `v_cache` is None, a value is the first `value_size` columns of its key, as in MLA. All
     sequences take their first `shared_prefix` keys from sequence 0's pages, which are read once.
     `score_mod(score, seq, head, q_index, kv_index)` and `mask_mod(seq, head, q_index, kv_index)`
-    are as in FlexAttention, and are compiled into the kernel.
+    are as in FlexAttention, and are compiled into the kernel. With fp8 caches, `act_quant="fp8"`
+    first rounds q to fp8, with a power of two as the scale of each token's head.
 
     q: T[tokens, heads, head_size]; k_cache: T|fp8|e5m2[blocks, block_size, kv_heads, head_size];
     v_cache: T|fp8|e5m2[blocks, block_size, kv_heads, value_size]; block_table: index[seqs, pages];
@@ -374,6 +376,7 @@ def paged_attention(
     return_lse: Literal[True],
     score_mod: Callable[..., Tensor] | None = None,
     mask_mod: Callable[..., Tensor] | None = None,
+    act_quant: str | None = None,
     out: _Array | None = None,
 ) -> tuple[_A, _A]: ...
 @overload
@@ -401,6 +404,7 @@ def paged_attention(
     return_lse: bool,
     score_mod: Callable[..., Tensor] | None = None,
     mask_mod: Callable[..., Tensor] | None = None,
+    act_quant: str | None = None,
     out: _Array | None = None,
 ) -> _A | tuple[_A, _A]: ...
 @overload

@@ -5,15 +5,20 @@ those are the hook. The others stay in the graph, so what it makes of captured t
 computed once a call.
 """
 
+import inspect
+import traceback
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.fx import Node
+from torch.fx.traceback import annotate, preserve_node_meta
 from torch.overrides import TorchFunctionMode
 
 from kernmill.errors import ArgumentError, UnsupportedError
 
 _NAMES = "score", "seq", "head", "q_index", "kv_index"
+_LINE = "kernmill_hook_line"
 
 _LIBRARY = torch.library.Library("kernmill_hook", "DEF")
 _LIBRARY.define("placeholder(Tensor like, str name) -> Tensor")
@@ -36,9 +41,15 @@ PLACEHOLDER = torch.ops.kernmill_hook.placeholder.default
 
 
 class _Indexing(TorchFunctionMode):
-    """torch would ask an index without axes for its value."""
+    """torch would ask an index without axes for its value. Each node also learns its line."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return self._apply(func, args, kwargs or {})
+        with preserve_node_meta(), annotate({_LINE: _users_line()}):
+            return self._apply(func, args, kwargs or {})
+
+    def _apply(self, func: Any, args: Any, kwargs: Any) -> Any:
         if func is Tensor.__getitem__:
             table, indices = args[0], args[1] if isinstance(args[1], tuple) else (args[1],)
             if all(_picks_one(index) for index in indices):
@@ -46,7 +57,20 @@ class _Indexing(TorchFunctionMode):
                     is_tensor = isinstance(index, Tensor)
                     table = torch.ops.aten.index(table, [index]) if is_tensor else table[index]
                 return table
-        return func(*args, **(kwargs or {}))
+        return func(*args, **kwargs)
+
+
+def _users_line() -> str:
+    for frame, number in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("torch", "kernmill"):
+            return f"{frame.f_code.co_filename}, line {number}"
+    return ""
+
+
+def line_of(node: Node) -> str:
+    """Where a hook's node was written, as the end of a message."""
+    line = node.meta.get("custom", {}).get(_LINE)
+    return f" ({line})" if line else ""
 
 
 def _picks_one(index: Any) -> bool:

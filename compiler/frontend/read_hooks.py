@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from kernmill.compiler.frontend.hooks import PLACEHOLDER
+from kernmill.compiler.frontend.hooks import PLACEHOLDER, line_of
 from kernmill.compiler.frontend.nodes import PLACEMENT, admit, by_name, schema_of
 from kernmill.compiler.graph import Ref, Region
 from kernmill.compiler.specs import OPS
@@ -26,13 +26,19 @@ class Hooks:
             if not inside or set(inside) <= set(_results_taken_by(node)):
                 return False
             if getattr(node.target, "namespace", None) != "aten" or schema_of(node).is_mutable:
-                raise UnsupportedError(f"a hook cannot use {node.target}")
-            admit(node)
+                raise UnsupportedError(f"a hook cannot use {node.target}{line_of(node)}")
+            try:
+                admit(node)
+            except UnsupportedError as why:
+                raise UnsupportedError(f"{why}{line_of(node)}") from None
         self._nodes.add(node)
         return True
 
     def region(self, result: Node, operand: Callable[[Node], Any]) -> Region:
-        """Its last value is the hook's result. `operand` gives what the kernel gets for a node."""
+        """Its last value is the hook's result. `operand` gives what the kernel gets for a node.
+
+        Its `origins` are lines of the user's code.
+        """
         region, refs = Region(), dict[Node, Ref]()
 
         def value(node: Node) -> Any:
@@ -45,6 +51,7 @@ class Hooks:
                 kwargs = {key: v for key, v in node.kwargs.items() if key not in PLACEMENT}
                 args, kwargs = torch.fx.map_arg((node.args, kwargs), value)
                 refs[node] = region.add(node.target, *args, **kwargs)
+                region.origins[refs[node]] = line_of(node)
             return refs[node]
 
         region.add(torch.ops.aten.clone.default, value(result))

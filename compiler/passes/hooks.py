@@ -4,9 +4,12 @@ What does not depend on the key is computed once for each row, as scalars. The r
 over a float, or over a CPU's vectors.
 """
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
+
+import torch
 
 from kernmill.compiler.backend import scalar_body
 from kernmill.compiler.frontend.trace import isolated
@@ -33,8 +36,14 @@ def compiled(call: Call) -> Call:
                 printer = _Printer(call.op, name, isolated(scalars.decompose, hook))
                 args |= {name: printer.hook()} | printer.args
             except UnsupportedError as why:
-                raise UnsupportedError(f"{call.op}: {name}: {why}") from None
+                raise UnsupportedError(f"{call.op}: {name}: {why}{_line(hook, why)}") from None
     return replace(call, args={**call.args, **args}) if args else call
+
+
+def _line(hook: Region, why: Exception) -> str:
+    """That of the op which a refusal names first."""
+    lines = {hook.instructions[v.number].name: at for v, at in reversed(hook.origins.items())}
+    return next((lines[word] for word in re.findall(r"\w+", str(why)) if word in lines), "")
 
 
 class _Printer:
@@ -44,11 +53,10 @@ class _Printer:
         self._faults: dict[str, str] = {}  # By message.
         self._result = region.outputs[0].value
         self._checks = [v for v in region.types if self._function(v) is EXPECT]
-        self._by_key: set[Ref] = set()
-        for value in region.types:
-            is_source = self._options(value).get("name") in ("score", "kv_index")
-            if is_source or not self._by_key.isdisjoint(region.operands(value)):
-                self._by_key.add(value)
+        self._by_key, self._by_score = (
+            self._following("score", "kv_index"),
+            self._following("score"),
+        )
 
     def hook(self) -> Hook:
         name, region = self._name, self._region
@@ -61,12 +69,25 @@ class _Printer:
         operands = [each for pair in hoisted.items() for each in self._row_operands(*pair)]
         passed = [operand.name for operand in operands]
         operands.append(RowOperand("int", f"{name}_keys", f"{name}_keys_of{_OF_ROW}"))
-        is_seen = f"(kv_index < {name}_keys) & (kv_index < row.kv_end) & (kv_index >= row.kv_begin)"
+        key, is_seen = "kv_index", f"(kv_index < {name}_keys) & is_in_range(row, kv_index)"
+        checked = self._by_key.intersection(self._checks)
+        if name == "score_mod" and checked and not checked & self._by_score:
+            key = f"nearest_seen(row, kv_index, {name}_keys)"  # Cheaper than a test of each key.
+            is_seen = f"I(row.kv_begin) < min(I({name}_keys), I(row.kv_end))"
         score = "score" if name == "score_mod" else "F(0.0f)"
-        used = f"user_{name}({', '.join(['a', score, 'kv_index', is_seen, *passed])})"
+        used = f"user_{name}({', '.join(['a', 'row', score, key, is_seen, *passed])})"
         faults = tuple((label, message) for message, label in self._faults.items())
         parts: Any = {name: used, "functions": "\n".join(functions), "args": tuple(self.args)}
-        return Hook(tuple(operands), faults=faults, **parts)
+        return Hook(tuple(operands), faults=faults, by_head=bool(self._following("head")), **parts)
+
+    def _following(self, *placeholders: str) -> set[Ref]:
+        """The values that depend on these."""
+        found: set[Ref] = set()
+        for value in self._region.types:
+            is_source = self._options(value).get("name") in placeholders
+            if is_source or not found.isdisjoint(self._region.operands(value)):
+                found.add(value)
+        return found
 
     def _row_operands(self, value: Ref, label: str) -> list[RowOperand]:
         """A row keeps words, so an i64 takes two."""
@@ -98,8 +119,9 @@ class _Printer:
             forms = {"bool": f"({label} != I(0))", "i64": f"joined({label}_low, {label}_high)"}
             names[value] = forms.get(region.dtype_of(value), label)
         body = [*self._statements([v for v in values if v not in hoisted], names, _BY_KEY)]
-        listed = ", ".join(["const Args& a", "F score", "I kv_index", "Truth is_seen", *formals])
-        head = f"template <class F, class I, class Truth>\nINLINE auto user_{self._name}({listed})"
+        formals[:0] = "const Args& a", "const R& row", "F score", "I kv_index", "Truth is_seen"
+        head = "template <class R, class F, class I, class Truth>\n"
+        head += f"INLINE auto user_{self._name}({', '.join(formals)})"
         return _function(head, [*body, f"return {names[self._result]};"])
 
     def _statements(
@@ -117,16 +139,35 @@ class _Printer:
             if function is PLACEHOLDER:
                 names[value] = options["name"]
             elif function is EXPECT:
-                yield f"expect(a, {operands[0]} | !is_seen, {self._fault(options['message'])});"
+                yield self._check(value, f"{operands[0]} | !is_seen")
             elif function is ELEMENT:
                 dtype, table = region.dtype_of(value), self._argument(options["table"])
-                found = f"element<{scalar_body.scalar_type(dtype)}>({table}, {', '.join(operands)})"
+                found = f"lookup<{scalar_body.scalar_type(dtype)}>({table}, {', '.join(operands)})"
                 name = names[value] = f"v{len(names)}"
                 yield f"const auto {name} = {found}{' != I(0)' * (dtype == 'bool')};"
             elif why := scalar_body.obstacle(region, value, dtypes):
                 raise UnsupportedError(f"cannot use {region.origins[value]}, which {why}")
+            elif form := self._quick_form(value):
+                name = names[value] = f"v{len(names)}"
+                yield f"const F {name} = {form.format(*operands)};"
             else:
                 yield from scalar_body.statements(region, [value], names)
+
+    def _check(self, value: Ref, holds: str) -> str:
+        fault = self._fault(self._options(value)["message"])
+        if value not in self._by_key:
+            return f"expect(a, {holds}, {fault});"
+        condition = "if (CHECKS_MASK) " if self._name == "mask_mod" else ""
+        return f"{condition}note_fault(a, row, {holds}, {fault});"
+
+    def _quick_form(self, value: Ref) -> str | None:
+        """That of the built-in options, within a few ulps. Scores are inexact, unlike positions."""
+        function, operands = self._function(value), self._region.operands(value)
+        if value not in self._by_score:
+            return None
+        if function is torch.ops.aten.div.Tensor and operands[1] not in self._by_key:
+            return "{} * (1.0f / {})"
+        return "tanh({})" if function is torch.ops.aten.tanh.default else None
 
     def _argument(self, operand: Any) -> str:
         known = (name for name, other in self.args.items() if other == operand)

@@ -49,6 +49,12 @@ def attention_rules(call: Inference) -> None:
     if args.get("query_start") is None:
         message = "q: expected {} tokens, one for each sequence unless query_start is given, got {}"
         call.equal(sizes["seqs"], sizes["tokens"], message)
+    if (mode := args.get("act_quant")) not in (None, "fp8"):
+        raise ArgumentError(f"act_quant: expected None or 'fp8', got {mode!r}")
+    if mode and args["k_cache"].dtype != "fp8":
+        raise ArgumentError(
+            f"k_cache: expected float8_e4m3fn for act_quant='fp8', got {args['k_cache']}"
+        )
     for variant in variants.chosen(args, sizes):
         variant.check()
 
@@ -103,6 +109,7 @@ def paged_attention(
     return_lse: bool = False,
     score_mod: Annotated[Callable[..., Tensor] | None, "f32[]"] = None,
     mask_mod: Annotated[Callable[..., Tensor] | None, "bool[]"] = None,
+    act_quant: str | None = None,
     **options: Any,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Attention over a paged cache, for decode, prefill or a mix of them.
@@ -114,7 +121,8 @@ def paged_attention(
     If `v_cache` is None, a value is the first `value_size` columns of its key, as in MLA. All
     sequences take their first `shared_prefix` keys from sequence 0's pages, which are read once.
     `score_mod(score, seq, head, q_index, kv_index)` and `mask_mod(seq, head, q_index, kv_index)`
-    are as in FlexAttention, and are compiled into the kernel.
+    are as in FlexAttention, and are compiled into the kernel. With fp8 caches, `act_quant="fp8"`
+    first rounds q to fp8, with a power of two as the scale of each token's head.
     """
     given = dict(locals())
     return _attention.definition(**given.pop("options"), **given)
@@ -219,7 +227,8 @@ def _attention(
     if k_cache.dtype != q.dtype:
         k, v = k * kv_cache.scale_of(k_scale, k_scales), v * kv_cache.scale_of(v_scale, v_scales)
 
-    logits = torch.einsum("tgrd,tkgd->tgrk", q.float().unflatten(1, groups), k)
+    queries = _in_fp8(q.to(torch.float32)) if options.get("act_quant") else q.float()
+    logits = torch.einsum("tgrd,tkgd->tgrk", queries.unflatten(1, groups), k)
     for variant in chosen:
         logits = variant.score_mod(logits, *indices)
     if score_mod := options.get("score_mod"):
@@ -234,6 +243,13 @@ def _attention(
     out = torch.einsum("tgrk,tkgd->tgrd", shares, v.where(seen[..., None, None], 0))
     out = out.flatten(1, 2).to(q.dtype)
     return (out, lse.flatten(1)) if return_lse else out
+
+
+def _in_fp8(q: Tensor) -> Tensor:
+    """The scale takes a row's largest magnitude to 128 or more, and below 256."""
+    largest = q.abs().amax(-1, keepdim=True).clamp(min=2.0**-100)
+    scale = (largest.view(torch.int32) & 0x7F800000).view(torch.float32) / 128
+    return (q / scale).to(torch.float8_e4m3fn).float() * scale
 
 
 def _hooked(hook: Callable[..., Tensor], old: Tensor, where: Tensor, *arguments: Tensor) -> Tensor:

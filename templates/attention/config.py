@@ -23,6 +23,7 @@ class Problem:
     dtype: str = "bf16"
     hooks: tuple[Hook, ...] = ()
     top_left: bool = False
+    act_quant: bool = False  # q is rounded to fp8.
     cascade: str = ""  # Which of its two passes this is: "prefix" or "rest". See launches.py.
     # Which of the optional arguments the call has.
     block_table: bool = True
@@ -67,6 +68,15 @@ class Problem:
         by_row = self.row_operands or self.parts("kv_begin") or self.parts("mask_mod")
         return self.shared_prefix and not by_row and "q_index" not in scores
 
+    @property
+    def is_surveyed(self) -> bool:
+        """Whether a launch first finds the tiles that masks hide or show whole."""
+        return any(hook.mask_mod and not hook.by_page for hook in self.hooks)
+
+    @property
+    def masks_by_head(self) -> bool:
+        return any(hook.mask_mod and hook.by_head for hook in self.hooks)
+
     def parts(self, name: str) -> list[str]:
         """One field of all the hooks that have it."""
         return [part for hook in self.hooks if (part := getattr(hook, name))]
@@ -83,6 +93,13 @@ class Schedule:
     heads_together: int = 1  # KV heads in a unit.
     gathered_rows: int = 0  # In a mixed batch, a unit of so few rows may take all KV heads.
     persistent: bool = False  # A GPU's blocks stay, and claim unit after unit.
+    merge_threads: int = 0  # Of a GPU's block, that can merge partials without a launch.
+    merge_loads: int = 8  # Of eight floats, that each of those has under way.
+
+    @property
+    def merge_cells(self) -> int:
+        """Those threads read so many eights of floats in about the time that a launch takes."""
+        return 5 * self.merge_threads * self.merge_loads
 
     @property
     def most_waves(self) -> int:
@@ -103,3 +120,8 @@ class Config:
     def entry(self) -> dict[str, Any]:
         """The constants that a kernel's entry point and primitives read."""
         return {"uneven": True}
+
+    def survey_sets(self, problem: Problem) -> int:
+        """Of the heads, whose masks are surveyed apart. A unit's heads are all in one."""
+        is_apart = problem.masks_by_head and not self.schedule.gathered_rows
+        return problem.kv_heads // self.schedule.heads_together if is_apart else 1

@@ -19,6 +19,7 @@ _OPTIONAL: tuple[str, ...]
 _OPTIONAL = ("block_table", "table_rows", "query_counts", "first_key", "k_new", "sinks", "lse")
 _OPTIONAL += ("shared_prefix",)
 _INPUTS = ("q", "k_cache", "v_cache", "v_new", "seq_lens", "query_start", *_OPTIONAL)
+_SCRATCH = "partials", "partial_lses", "counters", "merges", "merge_count", "claimed"
 _FAULTS = {  # By the argument that can have them.
     "block_table": ("BAD_PAGE", "-1 or a block of the cache"),
     "seq_lens": ("BAD_LENGTH", "0 to pages * block_size"),
@@ -45,6 +46,7 @@ def problem_of(call: Call) -> Problem:
         dtype=call["q"].dtype,
         hooks=(*(variant.hook() for variant in variants.chosen(call.args, sizes)), *compiled),
         top_left=bool(call["top_left"]),
+        act_quant=call["act_quant"] is not None,
         **sizes | given,
     )
 
@@ -75,8 +77,9 @@ def attention(choose: _Choose, call: Call, target: Target) -> Iterator[Launch]:
     """
     problem = problem_of(call)
     if problem.can_cascade:
-        out, lens = temporary("f32", *call["out"].shape), call["seq_lens"]
-        results = {"out": out, "lse": temporary("f32", *out.shape[:2])}
+        (tokens, heads, size), lens = call["out"].shape, call["seq_lens"]
+        out = replace(temporary("f32", tokens, heads, round_up(size, 8)), shape=call["out"].shape)
+        results = {"out": out, "lse": temporary("f32", tokens, heads)}
         args = {**call.args, **results, "seq_lens": replace(lens, shape=(least(lens.shape[0], 1),))}
         first = replace(call, args=args | dict.fromkeys(("query_start", "first_key", "sinks")))
         hooks = tuple(replace(hook, kv_end="") for hook in problem.hooks)
@@ -96,16 +99,22 @@ def _pass(choose: _Choose, call: Call, problem: Problem, target: Target) -> Iter
     outputs = {
         **{name: call[name] for name in ("sinks", "out", "lse")},
         "partials": temporary("f32", partials, round_up(problem.value_size, 8)),
-        "partial_lses": temporary("f32", partials),
+        "partial_lses": temporary("f32", partials, 2),
     }
+    args = _inputs(call, problem) | bounds.args | outputs
+    if config.schedule.merge_threads:
+        args["counters"] = temporary("i64", partials)
+    if problem.is_surveyed:
+        survey = scheduler.survey(call, problem, config, *((64, 1) if on_cpu else (8 * SMS, 4)))
+        args |= survey.args
     units = bounds.units
     if config.schedule.persistent:
         units = least(units, config.schedule.wanted_units)
     main = Launch(
         config.template,
         units=units,
-        args=_inputs(call, problem) | bounds.args | outputs | {"blocks": None if on_cpu else units},
-        writes=("out", "lse", "partials", "partial_lses", "merges", "merge_count", "claimed"),
+        args=args | {"blocks": None if on_cpu else units},
+        writes=("out", "lse", *_SCRATCH),
         constants={"problem": problem, "config": config} | config.entry,
         faults={
             fault: bad_index(call.op, name, expected)
@@ -117,6 +126,18 @@ def _pass(choose: _Choose, call: Call, problem: Problem, target: Target) -> Iter
         scratch=config.scratch,
         form="the shared prefix" if problem.cascade == "prefix" else form,
     )
+    if problem.is_surveyed:
+        yield replace(
+            main,
+            template="attention/scheduler/survey.cc.j2",
+            units=survey.units,
+            writes=(*main.writes, "cells"),
+            constants={"problem": problem, "config": config, "is_survey": True, "uneven": True},
+            team=128,
+            scratch=0,
+            brief=True,
+            form="survey, of which tiles the mask hides",
+        )
     if not on_cpu:
         yield replace(
             main,
@@ -135,7 +156,7 @@ def _pass(choose: _Choose, call: Call, problem: Problem, target: Target) -> Iter
         writes=("out", "lse"),
         constants={"problem": problem, "resident": 4},  # With registers for many loads at once.
         brief=True,
-        when=is_split,
+        when=is_split * (1 - bounds.args.get("merges_inline", 0)),
         form="merge, where keys are split",
         **(_cpu_merge if on_cpu else _gpu_merge)(call, problem, bounds, outputs),
     )

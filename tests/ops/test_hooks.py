@@ -193,12 +193,58 @@ def test_an_index_is_checked_only_where_a_key_is_visible():
     [
         ({"score_mod": torch.ones(())}, "score_mod: expected a function"),
         ({"mask_mod": lambda s, h, q, k: q - k}, "mask_mod: expected it to return one bool"),
-        ({"score_mod": lambda x, *_: x.sin()}, "score_mod: cannot use sin"),
-        ({"score_mod": lambda x, *_: x.add_(1)}, "a hook cannot use aten.add_"),
-        ({"score_mod": lambda x, s, *_: x + torch.ones(9, 9)[s].sum()}, "sum needs a whole tensor"),
+        ({"score_mod": lambda x, *_: x.lgamma()}, r"cannot use lgamma.*test_hooks.py, line \d"),
+        ({"score_mod": lambda x, *_: x.add_(1)}, "a hook cannot use aten.add_.*, line"),
+        ({"score_mod": lambda x, s, *_: x + torch.ones(9, 9)[s].sum()}, "sum needs a whole.*line"),
         ({"score_mod": lambda x, s, h, q, k: x if q > k else -x}, "needs the value"),
     ],
 )
 def test_what_cannot_be_a_hook_is_refused_by_name(options, message):
     with pytest.raises(km.Error, match=message):
         ops.paged_attention(*batch(DECODE), **options)
+
+
+def drawn_mask(seed):
+    """Rectangles that hide or show whole tiles, and stray keys, for some heads or for all."""
+    draw = torch.Generator().manual_seed(seed)
+    coarse = torch.rand(4, HEADS, 6, 3, generator=draw) < 0.5
+    shown = coarse.repeat_interleave(50, 2).repeat_interleave(128, 3)[..., :LONGEST]
+    shown = shown ^ (torch.rand(shown.shape, generator=draw) < 2e-5 * (seed % 3))
+    return shown if seed % 2 else shown[:, :1].expand_as(shown).contiguous()
+
+
+def with_mask(by_head):
+    def function(q, k, v, table, lengths, starts, shown):
+        def mask_mod(seq, head, q_index, kv_index):
+            return shown[seq, head if by_head else 0, q_index, kv_index]
+
+        return ops.paged_attention(q, k, v, table, lengths, starts, causal=False, mask_mod=mask_mod)
+
+    return function
+
+
+def under_mask(args, shown):
+    return explicit(*args, causal=False, mask_mod=lambda *indices: shown[indices])
+
+
+@pytest.mark.parametrize("by_head", [False, True])
+@pytest.mark.parametrize("where", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def test_drawn_masks(where, by_head, request):
+    gpu = request.getfixturevalue("gpu") if where == "gpu" else None
+    args = batch([(140, 300), (1, 300), (0, 9), (5, 140)], torch.bfloat16)
+    for seed in range(by_head, 12, 2):
+        shown = drawn_mask(seed)
+        actual = with_mask(by_head)(*map(gpu or torch.clone, (*args, shown)))
+        if gpu:
+            gpu.compiled()
+        close(actual.cpu(), under_mask(args, shown))
+
+
+def test_keys_that_a_mask_hides_whole_are_not_read():
+    def mask_mod(seq, head, q_index, kv_index):
+        return (kv_index < 64) | (kv_index >= 256)
+
+    q, k, v, table, *rest = args = batch([(40, 300)])
+    expected = explicit(*args, mask_mod=mask_mod)
+    table[:, 64 // BLOCK : 256 // BLOCK] = 2**30  # To look at one is an error.
+    close(ops.paged_attention(q, k, v, table, *rest, mask_mod=mask_mod), expected)

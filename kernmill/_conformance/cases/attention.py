@@ -25,7 +25,7 @@ SHARING_DECODE = Named("decode", [[90, 700, 0, 70, 69], []])
 def paged_attention(
     dtype: torch.dtype, heads: int, kv_heads: int, size: int, block_size: int,
     batches: Sequence[Any], value_size: int | None = None, index: torch.dtype = torch.int32,
-    **options: Any,
+    latent: int | None = None, **options: Any,
 ) -> Calls:  # fmt: skip
     """A batch lists lengths, or (queries, length) pairs. Slots that hold no key are NaN."""
     for batch in batches:
@@ -54,6 +54,8 @@ def paged_attention(
             "block_table": table.to(index),
             "seq_lens": torch.tensor(lengths, dtype=index),
         }
+        if latent:
+            args |= {"v_cache": None, "value_size": latent}
         if mixed:
             args["query_start"] = torch.tensor([0, *itertools.accumulate(queries)], dtype=index)
         per_head = {"alibi_slopes": torch.rand(heads) / 8, "sinks": randn(dtype, heads, scale=3)}
@@ -79,6 +81,7 @@ def merge_attention(dtype: torch.dtype, heads: int, size: int, **options: Any) -
 
 
 SCALES: Args = {"k_scale": 0.7, "v_scale": 3.0}
+IN_FP8: Args = SCALES | {"act_quant": "fp8"}
 ALL_OPTIONS: Args = {
     "window": 40,
     "softcap": 2.0,
@@ -146,6 +149,9 @@ CASES = [
     case(paged_attention, BF16, 8, 2, 64, 16, SHARING_DECODE, shared_prefix=70, portable=True),
     case(paged_attention, F16, 3, 1, 44, 8, SHARING, shared_prefix=70, sinks=..., softcap=2.0),
     case(paged_attention, BF16, 2, 1, 64, 16, SHARING, shared_prefix=70, window=40),
+    case(paged_attention, BF16, 8, 2, 128, 16, DECODE, **IN_FP8, portable=True),
+    case(paged_attention, F16, 3, 1, 72, 5, LONG, value_size=40, **IN_FP8, strided=True),
+    case(paged_attention, BF16, 20, 1, 576, 16, MIXED, latent=512, **IN_FP8),
     case(merge_attention, F16, 3, 8),
     case(merge_attention, F32, 3, 100, return_lse=True, strided=True),
     case(_attention, BF16, "pooled", 16, 1, 576, 1, DECODE, latent=512),

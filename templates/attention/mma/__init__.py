@@ -87,9 +87,10 @@ class Tiling(NamedTuple):
 
     def config(self, resident: int, bound: int = 0) -> MmaConfig:
         fewest_copied = 16 if self.problem.layout == "split" else 8
+        rows, team = 16 * self.row_warps, 32 * self.warps
         return MmaConfig(
-            schedule=Schedule(16 * self.row_warps, resident * SMS, shortest_split=128),
-            team=32 * self.warps,
+            schedule=Schedule(rows, resident * SMS, shortest_split=128, merge_threads=team),
+            team=team,
             scratch=self.scratch,
             block_n=self.pipeline.keys,
             stages=self.pipeline.stages,

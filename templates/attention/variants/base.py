@@ -57,6 +57,7 @@ class Hook:
     functions: str = ""  # C++ for the others to call. It may use common/elementwise.h.j2.
     faults: tuple[tuple[str, str], ...] = ()  # The constants that it reports, with their messages.
     args: tuple[str, ...] = ()  # The call's arguments that it reads, beside the variants' own.
+    by_head: bool = True  # `mask_mod` may differ from head to head.
     by_page: bool = False  # `mask_mod` shows or hides whole pages, so decode skips the hidden ones.
 
 
