@@ -38,7 +38,7 @@ def giving(result: Tensor, function: Callable[..., Any], *args: Any) -> Run:
     return run
 
 
-def _shuffled(keys: Tensor, page: int) -> tuple[Tensor, Tensor]:
+def shuffled(keys: Tensor, page: int) -> tuple[Tensor, Tensor]:
     """[..., seqs, length, heads, size] as pages in a random order, and their table."""
     pages = keys.flatten(-4, -3).unflatten(-3, (-1, page))
     order = torch.randperm(pages.shape[-4], device=keys.device)
@@ -65,7 +65,7 @@ class _Batch:
         return torch.cat([sdpa(*x, mask, enable_gqa=True)[0].transpose(0, 1) for x in wide])
 
     def native(self, writes: bool, mixed: bool = False) -> Run:
-        (caches, table), out = _shuffled(self.kv, PAGE), torch.empty_like(self.q)
+        (caches, table), out = shuffled(self.kv, PAGE), torch.empty_like(self.q)
         (k, v), new, slots = caches.to(self.dtype), list(self.new), table[:, -1] * PAGE + PAGE - 1
         batch = table, self.lengths, self.starts if mixed or self.queries > 1 else None
 
@@ -80,7 +80,7 @@ class _Batch:
         return self.native(writes=False, mixed=True)
 
     def x_split(self) -> Run:
-        (caches, table), out = _shuffled(self.kv, PAGE), torch.empty_like(self.q)
+        (caches, table), out = shuffled(self.kv, PAGE), torch.empty_like(self.q)
         k, v = caches.to(self.dtype)
         split = [x.movedim(1, 3).contiguous() for x in (k.unflatten(3, (-1, 16 // k.itemsize)), v)]
         batch = KV_HEADS, SCALE, table, self.lengths, PAGE, self.length, None
@@ -88,7 +88,7 @@ class _Batch:
         return giving(out, vllm.paged_attention_v1, out, self.q, *split, *batch, *kind)
 
     def head_major(self) -> Run:
-        (caches, table), out = _shuffled(self.kv, PAGE), torch.empty_like(self.q)
+        (caches, table), out = shuffled(self.kv, PAGE), torch.empty_like(self.q)
         caches = caches.transpose(2, 3).contiguous()
         if not out.is_cpu:  # There it is the flash layout on permuted storage.
             batch = self.q, *caches.transpose(2, 3), table, self.lengths
@@ -100,7 +100,7 @@ class _Batch:
         return self.token_pool(PAGE)
 
     def token_pool(self, run: int = 1) -> Run:
-        (pools, runs), out = _shuffled(self.kv, run), torch.empty_like(self.q)
+        (pools, runs), out = shuffled(self.kv, run), torch.empty_like(self.q)
         pools = pools.flatten(1, 2)
         slots = (runs[..., None] * run + torch.arange(run, device=out.device)).flatten(1).int()
         batch = slots, torch.arange(len(slots), device=out.device), self.lengths.long()
@@ -133,7 +133,7 @@ def mla(heads: int, seqs: int, length: int, device: str) -> Work:
     q, k = randn(device, seqs, heads, size), randn(device, seqs, length, size)
 
     def ours() -> Run:
-        (cache, table), out = _shuffled(k[:, :, None], PAGE), randn(device, seqs, heads, LATENT)
+        (cache, table), out = shuffled(k[:, :, None], PAGE), randn(device, seqs, heads, LATENT)
         batch = size**-0.5, table, table.new_full((seqs,), length)
         return giving(out, vllm.mla_decode_kvcache, out, q, cache[:, :, 0], *batch)
 

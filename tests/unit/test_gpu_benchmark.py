@@ -24,7 +24,7 @@ TINY = Experts("tiny", 8, 2, 128, 128)
 
 def test_the_fixed_rows_cover_every_family():
     problems = fixed.problems()
-    assert len({problem.name for problem in problems}) == 226
+    assert len({problem.name for problem in problems}) == 231
     kinds = Counter(type(problem) for problem in problems)
     assert kinds == {Linear: 98, Moe: 77, Attention: 47, DeltaRule: 4}
 

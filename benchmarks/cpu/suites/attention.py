@@ -1,11 +1,11 @@
-"""Engines' cache layouts beside the native one, MLA, and the ops that only move memory."""
+"""Engines' cache layouts beside the native one, MLA, hooks, and the ops that only move memory."""
 
 from collections.abc import Callable
 from functools import partial
 
 from torch import Tensor
 
-from benchmarks import kv_layouts, kv_writes
+from benchmarks import hooks, kv_layouts, kv_writes
 from benchmarks.cpu.case import Case
 from benchmarks.cpu.rows import Row
 from benchmarks.cpu.workloads import Workload
@@ -44,6 +44,11 @@ ROWS = [
     ),
     _row("layout token pool extend", partial(attention, "token pool", 1, 1024, 512), NATIVE),
     _row("layout packed prefill", partial(attention, "packed", 1, 1024, 1024), NATIVE),
+    *(
+        _row(f"hook {name}", partial(hooks.hooked, name, 1024), peer)
+        for names, peer in ((hooks.EXAMPLES, hooks.FLEX), (hooks.OPTIONS, hooks.BUILT_IN))
+        for name in names
+    ),
     _row("mla 16 heads 16x1024", partial(kv_layouts.mla, 16, 16, 1024), *_SDPA),
     _row("mla 128 heads 4x1024", partial(kv_layouts.mla, 128, 4, 1024), *_SDPA),
     *(

@@ -22,6 +22,8 @@ VERSION = vllm_steps.VERSION
 def contenders(problem: Problem) -> Contenders:
     if not isinstance(problem, Attention) or (problem.is_mla and problem.fp8):
         return {}
+    if problem.fp8 and not problem.rounds_q:
+        return {}
     if problem.value_size != problem.size and not problem.is_mla:
         return {"FA3, unpaged": partial(_unpaged, problem)}
     found: Contenders = {  # vLLM passes 32 for the batches that fit its CUDA graphs.

@@ -15,7 +15,9 @@ VERSION = vllm_steps.VERSION
 
 def contenders(problem: Problem) -> Contenders:
     match problem:
-        case Attention(is_mla=True) if len(set(problem.queries)) == 1:
+        case Attention(is_mla=True) if (
+            len(set(problem.queries)) == 1 and problem.fp8 == problem.rounds_q
+        ):
             return {"FlashMLA": partial(_fp8 if problem.fp8 else _bf16, problem)}
     return {}
 

@@ -40,7 +40,7 @@ def _attention_kernels(p: Attention) -> Contenders:
     if p.size == 128 and not (p.has_sinks or p.fp8 or p.window):
         found["FlashInfer fa3"] = partial(_prefill_wrapper, p, "fa3")
         found["FlashInfer persistent"] = partial(_persistent, p)
-    if p.is_decode and not p.shared:
+    if p.is_decode and not p.shared and p.fp8 == p.rounds_q:
         found["FlashInfer XQA"] = partial(_xqa, p)
     return found
 

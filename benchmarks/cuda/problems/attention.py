@@ -29,6 +29,7 @@ class Attention(Problem):
     value_size: int = 0  # If it differs.
     page: int = 16
     fp8: bool = False  # The cache's dtype.
+    rounds_q: bool = False  # To fp8 too. Only such rows admit the peers that compute in fp8.
     window: int | None = None
     has_sinks: bool = False
     shared: int = 0  # So many leading keys are common to all sequences.
@@ -48,7 +49,7 @@ class Attention(Problem):
     @property
     def family(self) -> str:
         if self.fp8:
-            return "Attention, fp8 cache"
+            return "Attention, fp8 cache" if self.rounds_q else "Attention, fp8 cache, exact"
         return "MLA" if self.is_mla else "Attention, shared prefix" if self.shared else "Attention"
 
     @property
@@ -143,8 +144,9 @@ class Attention(Problem):
         return torch.einsum("hgqk,khd->qhgd", (scores - total).exp(), values).flatten(1, 2)
 
     def ours(self) -> Contenders:
-        cascade = {"shared_prefix": self.shared} if self.shared else {}
-        return {"kernmill": partial(self._call, **cascade)}
+        options: dict[str, object] = {"shared_prefix": self.shared} if self.shared else {}
+        options |= {"act_quant": "fp8"} if self.rounds_q else {}
+        return {"kernmill": partial(self._call, **options)}
 
     def _call(self, copy: int, **options: object) -> Run:
         keys, values = self.caches(copy)

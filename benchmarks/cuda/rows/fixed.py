@@ -1,6 +1,7 @@
 """The fixed rows: real models' shapes, at sizes chosen to find cliffs."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 from benchmarks.cuda.problems import Attention, DeltaRule, Experts, Linear, Moe, Problem
@@ -44,6 +45,13 @@ def _moe() -> Iterator[Problem]:
         yield from (Moe(*layer, tokens, skew=1) for tokens in (64, 128, 256))
 
 
+def _both_ways(problem: Attention) -> Iterator[Problem]:
+    """On an fp8 cache: as exact as on any other, and with `act_quant`."""
+    label = f"{problem.label}, fp8 cache"
+    yield replace(problem, label=label, fp8=True)
+    yield replace(problem, label=f"{label} and queries", fp8=True, rounds_q=True)
+
+
 def _decode() -> Iterator[Problem]:
     for label, batch in {
         "64x4096": _DECODE,
@@ -58,7 +66,7 @@ def _decode() -> Iterator[Problem]:
     yield Attention("decode 16x1024", [(1, 1024)] * 16)
     yield Attention("decode 16x1024, wide table", [(1, 1024)] * 16, table_keys=_WIDE)
     yield Attention("decode 1x512, wide table", [(1, 512)], table_keys=_WIDE)
-    yield Attention("decode 64x4096, fp8 cache", _DECODE, fp8=True)
+    yield from _both_ways(Attention("decode 64x4096", _DECODE))
     yield Attention("head 256 decode 64x4096, 16 on 2", _DECODE, heads=16, kv_heads=2, size=256)
     yield _oss("gpt-oss decode 64x4096", _DECODE)
     yield _oss("gpt-oss decode 64x4096, window 128", _DECODE, window=128)
@@ -69,7 +77,7 @@ def _speculative() -> Iterator[Problem]:
     yield Attention("speculative 32x4096, 4 queries", _DRAFTS)
     yield Attention("speculative 32x4096, 4 queries, 32 on 8", _DRAFTS, heads=32)
     yield _one_rank("speculative 32x4096, 4 queries, 8 on 1", _DRAFTS)
-    yield Attention("speculative 32x4096, 4 queries, fp8 cache", _DRAFTS, fp8=True)
+    yield from _both_ways(Attention("speculative 32x4096, 4 queries", _DRAFTS))
     yield Attention("speculative 4x16384, 4 queries", [(4, 16384)] * 4)
     yield Attention("speculative 1x32768 + 31x1024, 4 queries", [(4, 32768)] + [(4, 1024)] * 31)
     yield Attention("speculative 63 of 200 to 8074, 4 queries", [(4, n) for _, n in _SPREAD])
@@ -81,7 +89,7 @@ def _prefill() -> Iterator[Problem]:
         batch = [(1, long), *[(1, 2048)] * 30, (chunk, chunk)]
         yield Attention(f"mixed {chunk} + 1x{long} + 30x2048", batch)
     yield Attention("prefill 1x4096", _PREFILL)
-    yield Attention("prefill 1x4096, fp8 cache", _PREFILL, fp8=True)
+    yield from _both_ways(Attention("prefill 1x4096", _PREFILL))
     yield Attention("prefill 32x200", [(200, 200)] * 32)
     yield Attention("prefill 1x128, wide table", [(128, 128)], table_keys=_WIDE)
     yield Attention("prefill 64 on 32768", [(64, 32768)])
@@ -98,7 +106,7 @@ def _mla() -> Iterator[Problem]:
         yield mla(f"mla decode 64x4096, {heads} heads", _DECODE, heads)
         yield mla(f"mla decode 4x16384, {heads} heads", [(1, 16384)] * 4, heads)
     for heads in 16, 128:
-        yield mla(f"mla decode 64x4096, {heads} heads, fp8 cache", _DECODE, heads, fp8=True)
+        yield from _both_ways(mla(f"mla decode 64x4096, {heads} heads", _DECODE, heads))
         yield mla(f"mla speculative 64x4096, 2 queries, {heads} heads", [(2, 4096)] * 64, heads)
 
 

@@ -1,9 +1,9 @@
-"""Engines' cache layouts beside the native one, and the ops that only move memory."""
+"""Engines' cache layouts beside the native one, hooks, and the ops that only move memory."""
 
 from collections.abc import Callable
 from functools import partial
 
-from benchmarks import kv_writes
+from benchmarks import hooks, kv_writes
 from benchmarks.cuda.timing import Row
 from benchmarks.kv_layouts import Work, attention
 
@@ -19,6 +19,9 @@ _WORK: dict[str, Callable[[str], Work]] = {
     **{
         f"cache write {kind}, 16384 tokens": partial(kv_writes.write, kind, 16384)
         for kind in ("mla", "mla fp8")
+    },
+    **{
+        f"hook {name}": partial(hooks.hooked, name, 4096) for name in hooks.EXAMPLES + hooks.OPTIONS
     },
     "cache merge": partial(kv_writes.merge, 2048),
 }
