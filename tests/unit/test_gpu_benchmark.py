@@ -26,7 +26,7 @@ def test_the_fixed_rows_cover_every_family():
     problems = fixed.problems()
     assert len({problem.name for problem in problems}) == 231
     kinds = Counter(type(problem) for problem in problems)
-    assert kinds == {Linear: 98, Moe: 77, Attention: 47, DeltaRule: 4}
+    assert kinds == {Linear: 98, Moe: 77, Attention: 52, DeltaRule: 4}
 
 
 def test_a_seed_decides_the_drawn_rows():
