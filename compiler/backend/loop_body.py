@@ -1,9 +1,10 @@
 """Prints the scalar body of a loop nest as C++, for templates/aten/loops.cc.j2.
 
 Each statement stands in the outermost loop that it can. A value that two loops along a row need is
-computed in both.
+computed in both, unless it is dear and a CPU can hold it.
 """
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -25,6 +26,7 @@ POSITION = "position"  # (axis=)
 LOAD = "load"  # (access=), or (offset, is_inside, access=)
 REDUCE = "reduce"  # (term, kind=, axis=)
 
+LONGEST_HELD = 1 << 18
 _AT = "[&](const Place& at) INLINED {"
 _Names = dict[Ref, str]
 
@@ -53,6 +55,8 @@ class Body:
         self._region, self._known = Region(), dict[Any, Ref]()
         self._varies: dict[Ref, set[Axis]] = {}  # The axes on which each value depends.
         self._args: dict[Any, str] = {}  # The name of each of the call's arguments.
+        self._held: list[Ref] = []
+        self._printed: Counter[Ref] = Counter()
 
     def input(self, number: Any) -> Ref:
         self._varies[ref := self._region.input(number)] = set()
@@ -83,20 +87,35 @@ class Body:
             if load.kwargs["access"].storage is access.storage
         )
 
-    def call(self) -> Call:
+    def call(self, holds: bool) -> Call:
+        """If it `holds`, it keeps what is dear to compute in scratch, between two loops."""
         reduces_rows = any(
             each.kwargs["axis"] == self._inner for each in self._instructions(REDUCE)
         )
         if not (reduces_rows or self._is_by_rows):
             self._lengthen_rows()
         self._axes = [*self._outer, *self._steps, self._inner]
-        lines = tuple(self._lines())
+        lines, length = tuple(self._lines()), self._extents[self._inner]
+        if holds and isinstance(length, int) and length <= LONGEST_HELD:
+            repeated = (value for value, count in self._printed.items() if count > 1)
+            self._held, self._printed = [*filter(self._is_worth_holding, repeated)][-2:], Counter()
+            lines = tuple(self._lines())
         sizes = [self._extents[axis] for axis in self._axes]
         extents = tuple(str(n) if isinstance(n, int) else self._argument(Wide(n)) for n in sizes)
-        loops = Loops(lines, extents, len(self._outer), reduces_rows or self._is_by_rows)
+        loops = Loops(
+            lines, extents, len(self._outer), reduces_rows or self._is_by_rows, len(self._held)
+        )
         args = {name: operand for operand, name in self._args.items()}
         writes = {self._args[self._view(access)]: None for access, _ in self.stores}
         return Call("loops", {**args, "loops": loops, "shape": tuple(sizes)}, tuple(writes))
+
+    def _is_worth_holding(self, value: Ref) -> bool:
+        is_dear = self._region.instructions[value.number].function in scalar_body.TRANSCENDENTAL
+        return (
+            is_dear
+            and self._inner in self._varies[value]
+            and self._varies[value].isdisjoint(self._steps)
+        )
 
     def _lengthen_rows(self) -> None:
         """Joins axes that lie together in every tensor. A row that is still short gives way."""
@@ -144,7 +163,8 @@ class Body:
         """`names` has the values in scope, and gets these and their operands."""
         region = self._region
         reductions = {v for v in region.types if region.instructions[v.number].function is REDUCE}
-        for value in region.ancestors(values, known={*names, *reductions}):
+        waiting = {value for value in self._held if self._printed[value]}
+        for value in region.ancestors(values, known={*names, *reductions, *waiting}):
             if value in names:
                 continue
             if value.kind == "in":
@@ -155,14 +175,19 @@ class Body:
                 )
             elif value in reductions:
                 yield from self._reduction(value, names)
-            elif isinstance(region.instructions[value.number].function, str):
+            elif value in waiting or isinstance(region.instructions[value.number].function, str):
                 name = names[value] = f"v{len(names)}"
                 yield f"const auto {name} = {self._leaf(value, names)};"
             else:
                 yield from scalar_body.statements(region, [value], names, contracts=False)
+                self._printed[value] += 1
+                if value in self._held:
+                    yield f"held(row, at, {self._held.index(value)}) = {names[value]};"
 
     def _leaf(self, value: Ref, names: _Names) -> str:
         function, operands, options = self._region.instructions[value.number]
+        if value in self._held:
+            return f"held(row, at, {self._held.index(value)})"
         if function is POSITION:
             return f"position<{self._axes.index(options['axis'])}>(at)"
         listed = [self._tensor(options["access"]), *(names[operand] for operand in operands)]

@@ -19,6 +19,7 @@ SCALARS = {"f64": "double", "i64": "i64", **dict.fromkeys(FLOATS, "float")}  # A
 _TYPES = {"float": "F", "int": "I", "i64": "Lanes<I, i64>", "double": "Lanes<I, double>"}
 _FUNCTIONS = aten.abs, aten.sqrt, aten.floor, aten.ceil, aten.round  # These take an f64 too.
 _FUNCTIONS_OF_F32 = aten.erf, aten.exp, aten.expm1, aten.log, aten.log1p, aten.tanh
+TRANSCENDENTAL = {op.default for op in _FUNCTIONS_OF_F32}
 _ARITHMETIC = {aten.add.Tensor: "+", aten.sub.Tensor: "-", aten.mul.Tensor: "*"}
 _COMPARISONS = {aten.lt.Tensor: "<", aten.le.Tensor: "<=", aten.ne.Tensor: "!="}
 _OPERATORS = {

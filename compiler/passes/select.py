@@ -47,7 +47,7 @@ def select(graph: Graph, target: Target) -> Selection:
         return Selection(graph, _choices(graph, target))
     graph = raised(forwarded(decompose(graph, target)), target)
     graph = fuse(graph, partial(_refusal, target, graph.kernel))
-    return Selection(as_loops(graph), _choices(graph, target))
+    return Selection(as_loops(graph, target), _choices(graph, target))
 
 
 def _served(step: Call | Region, target: Target, wanted: str | None) -> Iterator[Call | Region]:

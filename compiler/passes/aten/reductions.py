@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch._decomp import decomposition_table
 
+from kernmill.compiler.backend.loop_body import LONGEST_HELD
 from kernmill.compiler.passes.aten.conversions import constant, wide, widened
 from kernmill.compiler.passes.aten.indexing import identity_of, pick
 from kernmill.compiler.passes.aten.recorder import current
@@ -19,7 +20,15 @@ from kernmill.compiler.passes.aten.table import Refused, aten, is_empty, rule
 Axes = Sequence[int] | int | None
 _PRIMITIVES = {"sum": aten.sum.dim_IntList, "prod": aten.prod.dim_int}
 _PRIMITIVES |= {"amax": aten.amax.default, "amin": aten.amin.default}
-_WARP, _SHORT_ROW, _LONGEST_PART = 32, 16384, 16384
+_WARP, _SHORT_ROW = 32, 16384
+# By whether it is on a CPU, and along a row: the longest axis that is always reduced whole, the
+# results that keep the threads busy, and the length of a part.
+_SPLITS = {
+    (True, True): (LONGEST_HELD, 8, 16384),
+    (True, False): (1024, 8 << 10, 512),
+    (False, True): (32768, 128, 16384),
+    (False, False): (256, 128 << 10, 128),
+}
 
 
 def _axes(x: Tensor, axes: Axes) -> list[int]:
@@ -47,22 +56,15 @@ def _reduced(reduce: str, x: Tensor, axes: Axes, identity: int | None = None) ->
 def _along(reduce: str, x: Tensor, axis: int) -> Tensor:
     """Where there would be too few results for the threads, a long axis is reduced in parts."""
     length, results = x.shape[axis], math.prod(_without(x, [axis]))
-    is_row = axis == x.dim() - 1
-    longest = _LONGEST_PART if is_row else _LONGEST_PART // 32
-    enough = (8 if current().device == "cpu" else 128) * (1 if is_row else 1024)
-    if (
-        isinstance(length, int)
-        and length > 2 * longest
-        and isinstance(results, int)
-        and results < enough
-    ):
-        divisors = (size for size in range(longest, longest // 16, -1) if length % size == 0)
-        if spare := -length % (size := next(divisors, longest)):
-            shape = *x.shape[:axis], spare, *x.shape[axis + 1 :]
-            x = torch.cat([x, constant(identity_of(reduce, x.dtype), x.dtype).expand(shape)], axis)
-        parts = _primitive(reduce, x.unflatten(axis, (-1, size)), [axis + 1])
-        return _along(reduce, parts, axis)
-    return _primitive(reduce, x, [axis])
+    longest, enough, part = _SPLITS[current().device == "cpu", axis == x.dim() - 1]
+    is_static = isinstance(length, int) and isinstance(results, int)
+    if not is_static or length <= longest or results >= enough:
+        return _primitive(reduce, x, [axis])
+    divisors = (size for size in range(part, part // 16, -1) if length % size == 0)
+    if spare := -length % (size := next(divisors, part)):
+        shape = *x.shape[:axis], spare, *x.shape[axis + 1 :]
+        x = torch.cat([x, constant(identity_of(reduce, x.dtype), x.dtype).expand(shape)], axis)
+    return _along(reduce, _primitive(reduce, x.unflatten(axis, (-1, size)), [axis + 1]), axis)
 
 
 def _without(x: Tensor, axes: list[int]) -> list[Any]:

@@ -8,13 +8,14 @@ from kernmill.compiler.backend.loop_body import is_short
 from kernmill.compiler.frontend.indexing import is_plain_copy
 from kernmill.compiler.graph import Graph, Ref, Region
 from kernmill.compiler.passes.loops.nest import Nest, Root, fused
+from kernmill.targets import Target
 from kernmill.templates.kernel import Call
 from kernmill.templates.operands import View, temporary
 
 _MOST_ROOTS = 4
 
 
-def as_loops(graph: Graph) -> Graph:
+def as_loops(graph: Graph, target: Target) -> Graph:
     steps, uses, written = list[Call | Region](), graph.uses(), graph.last_writes()
     pending, nonempty = graph.steps[::-1], list(graph.nonempty)
     while pending:
@@ -28,7 +29,7 @@ def as_loops(graph: Graph) -> Graph:
             else given
             for given in step.inputs
         ]
-        schedule = _Schedule(replace(step, inputs=inputs))
+        schedule = _Schedule(replace(step, inputs=inputs), target)
         copy = pending[-1] if pending else None
         if is_plain_copy(copy) and uses[copy["source"].storage] == 1 and schedule.takes(copy):
             pending.pop()
@@ -51,8 +52,8 @@ def _densely(graph: Graph, view: View) -> View:
 class _Schedule:
     """A region's nests, in order."""
 
-    def __init__(self, region: Region) -> None:
-        self._region = region
+    def __init__(self, region: Region, target: Target) -> None:
+        self._region, self._holds = region, target.is_cpu
         self._roots = [Root(o.value, View.whole(o.storage)) for o in region.outputs]
         self._homes = dict(self._roots)  # Where a value goes if it is stored.
         self._stored: dict[Ref, View] = {}
@@ -83,7 +84,7 @@ class _Schedule:
         while (nest := self._nest([Root(root.value, copy["destination"])])).needs:
             yield from self._store(*self._needs(nest))
         if not (body := nest.body()).reads_what_it_overwrites():
-            yield body.call()
+            yield body.call(self._holds)
         else:
             yield from (*self._store([root]), copy)
 
@@ -96,7 +97,7 @@ class _Schedule:
             elif (nest := self._nest(roots)).needs:
                 pending += self._needs(nest)
             else:
-                yield nest.body().call()
+                yield nest.body().call(self._holds)
                 self._repeats.update(nest.computed)
                 self._filled.update(root.destination for root in roots)
                 self._stored.update(root for root in roots if root.value.kind == "value")

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from kernmill.compiler.backend.loop_body import LOAD, POSITION, REDUCE, Body, is_short
+from kernmill.compiler.backend.scalar_body import TRANSCENDENTAL
 from kernmill.compiler.graph import Ref, Region
 from kernmill.compiler.passes.loops import indices
 from kernmill.compiler.passes.loops.indices import Axis, Domain, Index, Split, is_view, variables
@@ -26,7 +27,7 @@ _OPERATORS = {"Add": aten.add.Tensor, "Mul": aten.mul.Tensor, "div": aten.div.Te
 _GATHER, _CAT, _ARANGE = aten.embedding.default, aten.cat.default, aten.arange.default
 # In additions. A value is stored once recomputing it would cost more than `_WORTH_STORING`.
 _COSTS = {"div": 4, "sqrt": 4, "embedding": 8, "scalar_tensor": 0, "arange": 0}
-_COSTS |= dict.fromkeys(("exp", "expm1", "log", "log1p", "tanh", "erf"), 12)
+_COSTS |= {op._opname: 12 for op in TRANSCENDENTAL}
 _WORTH_STORING, _WORTH_BROADCASTING = 48, 12
 _MOST_INDICES, _MOST_OPERANDS, _MOST_STEPS = 4, 16, 3
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from kernmill.targets import Target
 from kernmill.templates.kernel import Call, Launch
 from kernmill.templates.rows.fused import power_of_two_from
-from kernmill.templates.symbolic import Size, ceil_div
+from kernmill.templates.symbolic import Size, ceil_div, round_up
 
 _LONG = 4096  # What a dynamic length is taken for.
 _TEAM, _LARGEST_TEAM = 256, 1024
@@ -21,6 +21,7 @@ class Loops:
     extents: tuple[str, ...]  # As C++.
     outer: int
     whole_rows: bool  # It reduces along the inner axis, so rows are not cut into segments.
+    held: int  # Rows of floats that a CPU thread keeps in scratch.
 
 
 def typical(length: Size) -> int:
@@ -53,5 +54,6 @@ def launches(call: Call, target: Target) -> Iterator[Launch]:
         },
         work=max(elements, 16) * steps * ceil_div(len(loops.body), 16),
         team=team,
+        scratch=4 * loops.held * round_up(typical(length), 16),
         brief=True,
     )

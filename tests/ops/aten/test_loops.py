@@ -88,6 +88,15 @@ def test_other_dtypes_gathers_and_long_rows(run):
     )
 
 
+def test_long_axes_with_few_results_are_reduced_in_parts():
+    def function(x):
+        return x.amin(), x[:-1].view(-1, 18).sum(0)
+
+    x = torch.randint(-99, 99, (18 * 20_000 + 1,)).float()  # Its length has no useful divisor.
+    assert steps(selected(function, x)) == ["loops"] * 4
+    assert_close(km.jit(function)(x), function(x), rtol=0, atol=0)
+
+
 def test_an_entry_with_plain_ops_has_a_command_list_unless_iree_generates_them():
     for kernel, expected in ((None, "loops"), ("generated", "region")):
         selection = selected(llama_norm, *arguments(5), kernel=kernel)
