@@ -20,9 +20,9 @@ def gemv_rows(*, grouped: bool, wgmma: bool = False, sparse: bool = False) -> in
     return 8 if sparse else 16  # mma.sp takes x in small pieces, which are slow to load.
 
 
-def routed_gemv_rows(experts: int) -> int:
+def routed_gemv_rows(experts: int, shortest_k: int, bits: int) -> int:
     """The same on Hopper for a mean, where the GEMV reads a hot expert again and again."""
-    return 8 if experts <= 16 else 4
+    return 8 if experts <= 16 else 1 if shortest_k <= 512 and bits > 4 else 4
 
 
 def cpu_gemv_rows(target: Target, weight: WeightType | None, integers: bool) -> int:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from operator import itemgetter
 
@@ -41,8 +41,9 @@ def _ranges(stack: Stack | None, sparse: bool = False) -> tuple[Sequence[MRange]
     if not stack:
         limit = policy.gemv_rows(grouped=False, wgmma=True, sparse=sparse)
         return gemv.ranges(False, limit), gpu.above(limit, _RANGES)
-    limit = policy.routed_gemv_rows(stack.experts) if stack.routed else 16
+    shortest = min(weight.shape[-1] for weight in stack.weights)
     bits = {weight.type.bits if isinstance(weight, Packed) else 16 for weight in stack.weights}
+    limit = policy.routed_gemv_rows(stack.experts, shortest, max(bits)) if stack.routed else 16
     tallest = 256 if stack.weights[0].shape[-2] >= _WORTH_ORDERING and 8 not in bits else 128
     more = [MRange(limit, 32, 64), MRange(32, 96, 128), MRange(96, None, tallest)]
     if (
@@ -78,22 +79,29 @@ def _gathers(problem: Problem, tile: Tile) -> bool:
     return problem.fanout > 0 and tile.cluster == 1
 
 
+def _has_fixup(tile: Tile, tiles: Iterable[Tile]) -> bool:
+    """A tall tile loses next to nothing by sharing the kernel of one that splits K."""
+    alike = [each for each in tiles if each.kernel[:-1] == tile.kernel[:-1]]
+    return any(each.splits > 1 for each in (alike if tile.block_m > 128 else [tile]))
+
+
 def _gemm(
-    model: Model, buckets: list[Bucket], tile: Tile, operands: Operands, target: Target
+    model: Model, tiles: dict[Tile, list[Bucket]], tile: Tile, operands: Operands, target: Target
 ) -> Launch:
+    buckets, has_fixup = tiles[tile], _has_fixup(tile, tiles)
     problem, when, stream_k = buckets[0].problem, _when(buckets), model.stream_k(tile)
     config, smem = resources.plan(operands, tile, model, _gathers(problem, tile), target)
     raster_group = (1024 if problem.groups else 2048) // config.block_m
-    schedule = Schedule(raster_group, tile.cluster, persistent=True, stream_k=stream_k.splits > 1)
+    schedule = Schedule(raster_group, tile.cluster, persistent=True, stream_k=has_fixup)
     height, workers = tile.height(problem.out.rows), most(1, div(SMS, tile.cluster))
-    tiles = problem.tiles(tile.rows), ceil_div(problem.n, tile.columns * tile.cluster)
+    counts = problem.tiles(tile.rows), ceil_div(problem.n, tile.columns * tile.cluster)
     accumulators = operands.mma.acc, config.block_m * tile.columns
-    grid = scheduler.grid(schedule, *tiles, workers, stream_k, accumulators, when)
+    grid = scheduler.grid(schedule, *counts, workers, stream_k, accumulators, when)
     args = {
         "descriptors": temporary("u8", (len(config.descriptors) * (SMS + 1) + 1) * 128 * when),
         "box_rows": max(16, config.block_m // 8) if problem.groups else div(height, tile.cluster),
     }
-    split = f", stream-K by up to {stream_k.splits}" * schedule.stream_k
+    split = f", stream-K by up to {stream_k.splits}" * (stream_k.splits > 1)
     served = "; ".join(bucket.sizes for bucket in buckets)
     return Launch(
         "gemm/sm90/wgmma.cc.j2",
@@ -146,13 +154,11 @@ def _launches(problem: Problem, target: Target) -> Iterator[Launch]:
     if ordered and not problem.act_quant:
         operands = _as_matrix(problem, operands, 1 - gathers - _when(by_gemv))
         yield from operands.preparation
-    for tile, served in ordered.items():
-        yield _gemm(model, served, tile, operands, target)
+    yield from (_gemm(model, ordered, tile, operands, target) for tile in ordered)
 
     operands = gpu_operands.prepare(problem, target, gathers, sorts=False)
     yield from operands.preparation
-    for tile, served in gathering.items():
-        yield _gemm(model, served, tile, operands, target)
+    yield from (_gemm(model, gathering, tile, operands, target) for tile in gathering)
 
 
 BACKEND = Backend(_launches, _block_m, _unmet, has_gating=True)

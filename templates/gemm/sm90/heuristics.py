@@ -83,7 +83,8 @@ class Model(NamedTuple):
 
     def stream_k(self, tile: Tile) -> policy.StreamK:
         stagger = math.ceil(self.fixup(tile, tile.rows, 2) / self.k_block(tile, tile.rows))
-        stagger += 0 if self.mma.decoded else self.k_blocks // 6  # Less is then shared in L2.
+        if not 0 < self.mma.bits < 8:  # Less of the weight is then shared in L2.
+            stagger += self.k_blocks // 6
         return policy.StreamK.of(self.k_blocks, tile.splits, stagger, grouped=self.experts > 0)
 
     def time(self, tile: Tile, m: int, sms: int) -> float:
@@ -94,6 +95,8 @@ class Model(NamedTuple):
         share = left / sharers if left else 0
         if left and sharers % left:
             share *= 1.1 if self.mma.decoded else 1.55
+        elif sharers > left and m > 4 * tile.rows and not self.mma.bits:
+            share *= 1.2  # Its blocks drift apart, and the slowest sets the time.
         # Idle SMs leave their power and bandwidth to the others.
         mainloops = (
             (0.81 * (waves + share) + 0.19 * tiles / workers)
