@@ -69,8 +69,8 @@ class Sizes(NamedTuple):
         return self.problem.bits < 4 and shape.depth > 1 and self.block_m == 8
 
     def _margin(self, shape: Gemv) -> int:
-        """Registers for more than codes of 4 or 8 bits and scales. Hopper's rule was timed."""
-        if "wgmma" in self.target.instructions:
+        """Registers for more than codes of 4 or 8 bits and scales. Hopper's one wave was timed."""
+        if "wgmma" in self.target.instructions and self.matrices:
             return 0
         others = len(gpu_operands.per_group(self.problem)[1:]) + (self.problem.bits % 4 > 0)
         return 2 * others * shape.depth * shape.panels + 8 * (others > 0)
