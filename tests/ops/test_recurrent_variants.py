@@ -120,3 +120,37 @@ def test_a_long_sequence_in_segments_remembers_its_start(backend, by_channel):
     found = {"out": backend("gated_delta_rule", args), "states": args["states"]}
     for name, result in found.items():
         measure.compare(name, result, expected[name], TOLERANCE[BF16])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("heads", "batches"),
+    [(2, ([1700, 1700], [3333, 0])), (16, ([90] * 6, [1, 300, 0, 17, 64, 100]))],
+    ids=["segments", "wide blocks"],
+)
+def test_a_graph_follows_new_lengths_and_slots(heads, batches, gpu):
+    drawn = case(gated_delta_rule, BF16, 1, heads, 128, 128, packed=True, normalize=True)
+    args, seqs = next(drawn.calls()), len(batches[0])
+    picks = torch.randint(40, (sum(batches[0]),))
+    args |= {name: args[name][:, picks] for name in ("q", "k", "v", "g", "beta")}
+    args |= {name: args[name][:seqs] for name in ("slots", "has_state")}
+    args["query_start"] = torch.zeros(seqs + 1, dtype=torch.int32)
+    placed = {name: gpu(value) for name, value in args.items()}
+    ops.gated_delta_rule(**placed)
+    gpu.compiled()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = ops.gated_delta_rule(**placed)
+    for lengths in batches:
+        args["query_start"][1:], args["slots"] = (
+            torch.tensor(lengths).cumsum(0),
+            args["slots"].roll(1),
+        )
+        found = []
+        for _ in range(2):
+            for name in ("query_start", "slots", "states"):
+                placed[name].copy_(args[name])
+            graph.replay()
+            found.append({"out": out.cpu(), "states": placed["states"].cpu()})
+        assert_close(*found, atol=0, rtol=0)
+        for name, expected in prepare.answers(drawn, args).items():
+            measure.compare(name, found[0][name], expected, drawn.bound)

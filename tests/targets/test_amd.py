@@ -26,6 +26,8 @@ from kernmill.templates.attention.mma import hip
 DECODE, MIXED = Named("decode", [[300, 0, 17]]), Named("mixed", [[(1, 140), (35, 36)]])
 W8A8 = {"act_quant": "int8", "rows": (3, 20, 70)}  # One tile of the GEMV, both, and the GEMM.
 DELTA = cases.BY_NAME["gated_delta_rule-float16-1-1-40-24-stateless-scale-strided"]
+KIMI = cases.BY_NAME["gated_delta_rule-float16-1-1-72-136-packed-normalize-by_channel"]
+MAMBA2 = cases.BY_NAME["gated_delta_rule-bfloat16-1-2-32-64-packed-mamba2-narrow_states"]
 BLOCK_FP8 = case(_scaled_linear, BF16, 24, 330, "block_fp8", rows=(13, 40))
 INDEXER = case(cases.indexer_scores, BF16, 20, 64, 16, fp8=True, bound=1e-5)
 RUNS = [  # Each with the end of its instruction's name.
@@ -39,6 +41,8 @@ RUNS = [  # Each with the end of its instruction's name.
     ("gfx942", "_f16", case(paged_attention, F16, 5, 1, 256, 16, MIXED, **ALL_OPTIONS)),
     ("gfx950", "_fp8", case(fused_experts, BF16, 128, 64, FP8, act_quant="fp8", tokens=(3, 50))),
     ("gfx950", "_f16", DELTA),
+    ("gfx942", "_f16", KIMI),
+    ("gfx1100", "_bf16", MAMBA2),
     ("gfx1100", "_bf16", case(_attention, BF16, "paged", 16, 1, 576, 16, DECODE, latent=512)),
     *((chip, "_bf16", INDEXER) for chip in ("gfx942", "gfx1100", "gfx1201")),
     ("gfx1100", "_bf16", BLOCK_FP8),
