@@ -39,7 +39,7 @@ test-targets: .venv/dev.installed
 	$(PYTEST) -m targets $(ARGS)
 
 test-vllm: .venv/dev.installed .venv/vllm/installed
-	OMP_WAIT_POLICY=passive $(VLLM) -m pytest --numprocesses 2 tests/serving $(ARGS)
+	OMP_WAIT_POLICY=passive $(VLLM) -m pytest --numprocesses 2 --dist loadfile tests/serving $(ARGS)
 
 lint: .venv/dev.installed
 	$(BIN)/ruff check .
