@@ -255,6 +255,8 @@ def _in_fp8(q: Tensor) -> Tensor:
 def _hooked(hook: Callable[..., Tensor], old: Tensor, where: Tensor, *arguments: Tensor) -> Tensor:
     """A hook sees one score at a time, and only those that are still visible."""
     where = where.expand_as(old)
+    if not where.any():  # torch.vmap fails on some ops of an empty batch.
+        return old
     given = (each.expand_as(old)[where] for each in arguments)
     new = torch.vmap(hook)(*(each if each.is_floating_point() else each.int() for each in given))
     return old.masked_scatter(where, new.to(old.dtype))

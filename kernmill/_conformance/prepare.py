@@ -11,8 +11,10 @@ from kernmill import ops  # noqa: F401  (registers what traces are made of)
 from kernmill._conformance import measure, reference
 from kernmill._conformance.cases.common import Args, Case, awkward
 from kernmill._conformance.trial import Trial
-from kernmill._jit import eager
+from kernmill._jit import compiled, eager
 from kernmill.compiler.frontend.opaque import torch_dtype
+from kernmill.compiler.frontend.read import read
+from kernmill.compiler.frontend.trace import trace
 from kernmill.compiler.specs import OPS
 from kernmill.runtime.artifact.archive import Artifact
 from kernmill.runtime.dtypes import FLOATS, TensorType, short_name
@@ -23,8 +25,13 @@ _ZEROS = partial(torch.zeros, dtype=torch.float64)
 _WIDER: dict[Any, Any] = {torch.Tensor.float: torch.Tensor.double, torch.zeros: _ZEROS}
 
 
+def _hooks(op: str, args: Args) -> Args:
+    return {name: args[name] for name in OPS[op].hooks if args.get(name)}
+
+
 def in_order(op: str, args: Args) -> Args:
-    bound = OPS[op].signature.bind(**args)
+    """What an entry takes. Hooks are compiled into it."""
+    bound = OPS[op].signature.bind(**args | dict.fromkeys(_hooks(op, args)))
     bound.apply_defaults()
     return bound.arguments
 
@@ -36,16 +43,25 @@ def result_types(op: str, args: Args) -> dict[str, TensorType]:
 def artifact_for(op: str, args: Args, target: Target, kernel: str | None = None) -> Artifact:
     """From the JIT cache."""
     function = eager.specialize(OPS[op], list(in_order(op, args).values()))[0](target)
-    return eager.artifact_of(replace(function, kernel=kernel), target)
+    function = replace(function, kernel=kernel)
+    if not (hooks := _hooks(op, args)):
+        return eager.artifact_of(function, target)
+
+    def body(*values: Any) -> Any:
+        given = dict(zip(OPS[op].signature.parameters, values, strict=True))
+        return function.body(*(given | hooks).values())
+
+    hooked = replace(function, body=body)
+    return compiled.artifact_of(read(hooked, trace(hooked, target)), target)
 
 
 def answers(case: Case, args: Args) -> Args:
     """What a call must return, and leave in the arguments that it writes.
 
     The op's definition says so, unless a reference has been written apart from it. Those leave
-    activations as they are, so they do not serve with `act_quant`.
+    activations as they are, so they do not serve with `act_quant`, and run no hooks.
     """
-    if hasattr(reference, case.op) and not args.get("act_quant"):
+    if hasattr(reference, case.op) and not (args.get("act_quant") or _hooks(case.op, args)):
         given = {name: measure.exact(value) for name, value in args.items()}
         returned = getattr(reference, case.op)(**given)
     elif case.bound in (measure.IDENTICAL, measure.NEIGHBOURS):  # Its roundings are the result.
@@ -92,7 +108,7 @@ def trials(case: Case, target: Target, kernel: str | None = None) -> list[Trial]
 
 def _trial(case: Case, args: Args, target: Target, kernel: str | None) -> Trial:
     given = in_order(case.op, args | awkward_outputs(case, args))
-    artifact = artifact_for(case.op, given, target, kernel)
+    artifact = artifact_for(case.op, given | _hooks(case.op, args), target, kernel)
     memories: dict[int, Any] = {}
 
     def describe(value: Any) -> Any:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from kernmill._conformance.cases.common import BF16, E4M3, F16, F32, Args, Calls, Named, case, randn
 
@@ -80,6 +81,17 @@ def merge_attention(dtype: torch.dtype, heads: int, size: int, **options: Any) -
         yield {"x": x, "x_lse": x_lse, "y": y, "y_lse": y_lse, **options}
 
 
+def _scattered(seq: Tensor, head: Tensor, q_index: Tensor, kv_index: Tensor) -> Tensor:
+    """By a hash, it hides some tiles whole, shows some whole, and shows parts of the others."""
+    kind = ((q_index // 48 * 31 + kv_index // 128) * 7919 + seq * 13 + head // 2) % 101 % 3
+    return (kind == 1) | ((kind == 2) & ((q_index * 17 + kv_index * kv_index) % 5 < 3))
+
+
+def _capped(score: Tensor, seq: Tensor, head: Tensor, q_index: Tensor, kv_index: Tensor) -> Tensor:
+    return 3 * torch.tanh(score / 3) + (kv_index - q_index) / (40.0 + head)
+
+
+HOOKS: Args = {"mask_mod": _scattered, "score_mod": _capped}
 SCALES: Args = {"k_scale": 0.7, "v_scale": 3.0}
 IN_FP8: Args = SCALES | {"act_quant": "fp8"}
 ALL_OPTIONS: Args = {
@@ -152,6 +164,8 @@ CASES = [
     case(paged_attention, BF16, 8, 2, 128, 16, DECODE, **IN_FP8, portable=True),
     case(paged_attention, F16, 3, 1, 72, 5, LONG, value_size=40, **IN_FP8, strided=True),
     case(paged_attention, BF16, 20, 1, 576, 16, MIXED, latent=512, **IN_FP8),
+    case(paged_attention, BF16, 4, 2, 64, 16, LONG, **HOOKS, portable=True),
+    case(paged_attention, F16, 4, 1, 64, 16, DECODE, mask_mod=_scattered, first_key=...),
     case(merge_attention, F16, 3, 8),
     case(merge_attention, F32, 3, 100, return_lse=True, strided=True),
     case(_attention, BF16, "pooled", 16, 1, 576, 1, DECODE, latent=512),
