@@ -184,7 +184,7 @@ class _Module:
 
     def text(self) -> str:
         template = environment().get_template("mlir/module.mlir.j2")
-        counts = sorted({len(exports.located(each)) for each in self.signatures.values()})
+        counts = sorted({len(each.buffers) for each in self.signatures.values()})
         return template.render(
             vars(self), counts=counts, object_path=lambda name: object_path(name, self.target)
         )

@@ -6,7 +6,7 @@ It joins the module at the HAL stage, since only then has IREE planned the scrat
 """
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from kernmill.compiler.backend.mlir import Body
@@ -18,6 +18,7 @@ from kernmill.runtime.artifact.manifest import (
     TensorParameter,
     WeightParameter,
 )
+from kernmill.runtime.artifact.manifest_checks import returned_indices
 from kernmill.runtime.call.check import MAX_SIZE, SCALAR_LIMITS, TINY
 from kernmill.runtime.drivers.gpu import STATUS_BYTES
 from kernmill.runtime.dtypes import DTYPES, TensorType
@@ -50,11 +51,6 @@ def locator(target: Target) -> Site:
     """The kernel that finds a buffer's address. Its last word says where to store that."""
     args = {"buffer": temporary("u8", 1), "word": symbol("word")}
     return render(Launch("locate.cc.j2", 1, args, ()), target)
-
-
-def located(signature: Signature) -> list[str]:
-    """The buffers whose addresses an entry takes."""
-    return [name.removesuffix(".address") for name in signature.moving if name.endswith(".address")]
 
 
 def declaration(entry: str, signature: Signature) -> str:
@@ -131,15 +127,7 @@ def _arguments(signature: Signature) -> dict[str, TensorType | str]:
 def _returned(signature: Signature) -> list[str]:
     values = [p.name for p in signature.parameters]
     values += (f"result.{number}" for number in range(len(signature.results)))
-
-    def leaves(returns: Any) -> Iterator[int]:
-        if isinstance(returns, int):
-            yield returns
-        elif returns is not None:
-            for item in returns[1:]:
-                yield from leaves(item[1] if returns[0] == "dict" else item)
-
-    return [values[index] for index in leaves(signature.returns)]
+    return [values[index] for index in returned_indices(signature.returns)]
 
 
 def _product(sizes: Sequence[Expr]) -> Expr:
@@ -156,11 +144,8 @@ class _Export:
         self.name, self.declaration = name, declaration(name, raw.signature)
         self.body, self.returned = Body(()), _returned(raw.signature)
         self.arguments: list[str] = []
-        self._signature, self._target, self._tensors = (
-            raw.signature,
-            target,
-            _tensors(raw.signature),
-        )
+        self._signature, self._target = raw.signature, target
+        self._tensors = _tensors(raw.signature)
         self._views: dict[str, str] = {}
         self._buffers: dict[str, str] = {}
 
@@ -303,7 +288,7 @@ class _Export:
 
     def _call(self, raw: RawFunction, has_scratch: bool) -> None:
         body, function = self.body, function_name(self.name)
-        size = self._index(STATUS_BYTES + 8 * len(located(raw.signature)))
+        size = self._index(STATUS_BYTES + 8 * len(raw.signature.buffers))
         status = self._invoke("status.new", [(size, "index")], _BUFFER), _BUFFER
         self._locate(status)
         self._describe_machine()
@@ -324,7 +309,7 @@ class _Export:
         self._invoke("status.check", [status])
 
     def _locate(self, status: tuple[str, str]) -> None:
-        body, tensors = self.body, located(self._signature)
+        body, tensors = self.body, self._signature.buffers
         if self._target.device in spirv.DEVICES:  # Their code takes buffers, and no addresses.
             body.inputs |= {f"{name}.address": body.i64(0) for name in tensors}
             return

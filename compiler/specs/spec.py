@@ -125,7 +125,7 @@ class Op:
             self._check_options(args)
             if self.rules:
                 self.rules(found)
-            found.results = {n: _instantiate(self.results[n], found) for n in self.results_of(args)}
+            found.results = {n: instantiate(self.results[n], found) for n in self.results_of(args)}
             for name in (name for name in self.outputs if args.get(name) is not None):
                 if name not in found.results:
                     raise ArgumentError(f"{name}: expected None without {self.result_flags[name]}")
@@ -219,7 +219,7 @@ def _terms(label: str) -> tuple[int, str, int]:
     return int(match[1] or 1), match[2], int(match[3] or 0)
 
 
-def _instantiate(pattern: str, found: Inference) -> TensorType:
+def instantiate(pattern: str, found: Inference) -> TensorType:
     dtype, labels = _parse(pattern)
     shape: list[Any] = []
     for label in labels:

@@ -1,7 +1,6 @@
 """Replays an entry's launch plan on the machine."""
 
 import ctypes
-import math
 import re
 from collections.abc import Callable, Sequence
 from functools import cache, partial
@@ -12,12 +11,9 @@ from kernmill._emulator import build
 from kernmill._emulator.memory import Launch, Memory
 from kernmill.runtime.artifact.archive import Artifact
 from kernmill.runtime.artifact.manifest import KernelLaunch, Signature, WeightParameter
-from kernmill.runtime.call import status
-from kernmill.runtime.call.check import Call, Layout
-from kernmill.runtime.dtypes import DTYPES
+from kernmill.runtime.call import arrays, status
+from kernmill.runtime.call.check import Call, Layout, buffer_facts
 from kernmill.runtime.executors import plan
-from kernmill.runtime.expr import evaluate
-from kernmill.runtime.weights import layouts
 from kernmill.targets import TARGETS, Target
 
 
@@ -68,9 +64,8 @@ def regions(signature: Signature, layout: Layout, inputs: list[int]) -> list[ran
     """The host's memory that the call uses, in disjoint ranges."""
     extents = dict(layout.extents)
     for weight in (p for p in signature.parameters if isinstance(p, WeightParameter)):
-        for part, kind in layouts.buffer_types(weight.type, weight.layout).items():
-            elements = math.prod(evaluate(size, {}) for size in kind.shape)
-            extents[f"{weight.name}.{part}"] = elements * DTYPES[kind.dtype].size
+        parts = buffer_facts(weight, "cpu").items()
+        extents |= {f"{weight.name}.{part}": arrays.extent(facts) for part, facts in parts}
     addresses = dict(zip(signature.moving, inputs, strict=True))
     found: list[range] = []
     for start, size in sorted((addresses[f"{n}.address"], size) for n, size in extents.items()):
@@ -79,6 +74,15 @@ def regions(signature: Signature, layout: Layout, inputs: list[int]) -> list[ran
         elif size:
             found.append(range(start, start + size))
     return found
+
+
+def relocated(
+    signature: Signature, inputs: list[int], places: dict[range, int], nowhere: int = 0
+) -> list[int]:
+    """The inputs, with the addresses that they have once each region lies at its place."""
+    count = len(signature.buffers)
+    found = ((at + a - r.start for r, at in places.items() if a in r) for a in inputs[:count])
+    return [next(each, nowhere) for each in found] + inputs[count:]
 
 
 def _replay(
@@ -94,12 +98,7 @@ def _replay(
         region: memory.place(ctypes.string_at(region.start, len(region)), like=region.start)
         for region in regions(signature, layout, inputs)
     }
-
-    def relocate(address: int) -> int:
-        return next((to + address - r.start for r, to in moved.items() if address in r), 0)
-
-    pairs = zip(signature.moving, inputs, strict=True)
-    inputs = [relocate(value) if name.endswith(".address") else value for name, value in pairs]
+    inputs = relocated(signature, inputs, moved)
     status_word, scratch = memory.place(bytes(4)), memory.place(b"\xff" * bound.scratch_bytes)
     slots = [*bound.compute([*inputs, status_word, scratch]), *bound.constants]
     launches = []

@@ -36,6 +36,19 @@ def torch_op(**facts: Any) -> Callable[[_Function], _Function]:
     return note
 
 
+def ending_as(original: Callable[..., Any], after: str) -> Callable[[_Function], _Function]:
+    """For an adapter whose `*rest` and `**named` are another's parameters after one of them."""
+
+    def complete(function: _Function) -> _Function:
+        own, theirs = inspect.signature(function), inspect.signature(original).parameters
+        formals = [*own.parameters.values()][:-2] + [*theirs.values()][[*theirs].index(after) + 1 :]
+        vars(function)["__signature__"] = own.replace(parameters=formals)
+        function.__annotations__ = {formal.name: formal.annotation for formal in formals}
+        return function
+
+    return complete
+
+
 def explain(why: Exception, name: str, function: Any, args: Any, kwargs: Any) -> None:
     """Raise an adapter's error as one of kernmill's that begins with its name, if it can be one.
 

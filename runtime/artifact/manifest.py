@@ -146,6 +146,12 @@ class Signature:
     plan: Plan | None = None
     tape_bytes: int = 0  # On a CPU, the size of its command list. 0: it cannot be recorded.
     takes_sms: bool = False  # On a GPU, its last integer is the count of SMs.
+
+    @property
+    def buffers(self) -> list[str]:
+        """Those whose addresses it takes."""
+        return [name.removesuffix(".address") for name in self.moving if name.endswith(".address")]
+
     export: str = ""  # The declaration of the function that stock IREE calls, if there is one.
 
 

@@ -105,7 +105,7 @@ def _verify_signature(signature: Signature) -> None:
     _among("size", (*_names(computed), *signature.idle_if_zero, *signature.never_zero), sizes)
     _among("input", signature.fixed, {*sizes, *strides})
     _among("buffer", signature.spans, {*tensors, *parts, *results})
-    _among("result", _indices(signature.returns), range(len(parameters) + len(results)))
+    _among("result", returned_indices(signature.returns), range(len(parameters) + len(results)))
     if signature.plan:
         inputs = *signature.moving, *signature.fixed
         _verify_plan(signature.plan, {*inputs, SMS, "status", "scratch"})
@@ -138,7 +138,7 @@ def _names(exprs: Iterable[object]) -> Iterator[str]:
     return (name for each in exprs for name in expr.names(each))
 
 
-def _indices(returns: Any) -> Iterator[int]:
+def returned_indices(returns: Any) -> Iterator[int]:
     match returns:
         case None:
             pass
@@ -146,9 +146,9 @@ def _indices(returns: Any) -> Iterator[int]:
             yield returns
         case ("tuple" | "list", *items):
             for item in items:
-                yield from _indices(item)
+                yield from returned_indices(item)
         case ("dict", *pairs) if all(isinstance(pair, tuple) and len(pair) == 2 for pair in pairs):
             for pair in pairs:
-                yield from _indices(pair[1])
+                yield from returned_indices(pair[1])
         case _:
             raise ValueError(f"{returns!r:.100} cannot be returned")

@@ -69,7 +69,7 @@ class SpirvExecutor:
         outputs = {p.name for p in tensors if p.optional}  # Written whole, and never read.
         outputs |= {f"result.{number}" for number in range(len(signature.results))}
         written = outputs | {p.name for p in tensors if p.written}
-        names = [name.removesuffix(".address") for name in signature.moving[: len(layout.facts)]]
+        names = signature.buffers
 
         def run(inputs: list[int]) -> None:
             addresses = dict(zip(names, inputs, strict=False))

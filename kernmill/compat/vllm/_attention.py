@@ -8,7 +8,7 @@ from torch import Tensor
 from kernmill import ops
 from kernmill._jit.decorator import jit
 from kernmill.compat import _kv_cache as views
-from kernmill.compat._arguments import Out, check_isa, with_axes
+from kernmill.compat._arguments import Out, check_isa, ending_as, with_axes
 from kernmill.errors import ArgumentError
 
 
@@ -53,37 +53,12 @@ def paged_attention_v1(
     ops._split_attention(query, **batch, **options, scale=scale, alibi_slopes=alibi_slopes, out=out)
 
 
+@ending_as(paged_attention_v1, after="out")
 def paged_attention_v2(
-    out: Out,
-    exp_sums: Out,
-    max_logits: Out,
-    tmp_out: Out,
-    query: Tensor,
-    key_cache: Tensor,
-    value_cache: Tensor,
-    num_kv_heads: int,
-    scale: float,
-    block_tables: Tensor,
-    seq_lens: Tensor,
-    block_size: int,
-    max_seq_len: int,
-    alibi_slopes: Tensor | None,
-    kv_cache_dtype: str,
-    k_scale: Tensor,
-    v_scale: Tensor,
-    tp_rank: int = 0,
-    blocksparse_local_blocks: int = 0,
-    blocksparse_vert_stride: int = 0,
-    blocksparse_block_size: int = 64,
-    blocksparse_head_sliding_step: int = 0,
+    out: Out, exp_sums: Out, max_logits: Out, tmp_out: Out, *rest: Any, **named: Any
 ) -> None:
     """The same as v1. `exp_sums`, `max_logits` and `tmp_out` are scratch, and stay unwritten."""
-    paged_attention_v1(
-        *(out, query, key_cache, value_cache, num_kv_heads, scale, block_tables, seq_lens),
-        *(block_size, max_seq_len, alibi_slopes, kv_cache_dtype, k_scale, v_scale, tp_rank),
-        *(blocksparse_local_blocks, blocksparse_vert_stride, blocksparse_block_size),
-        blocksparse_head_sliding_step,
-    )
+    paged_attention_v1(out, *rest, **named)
 
 
 def merge_attn_states(

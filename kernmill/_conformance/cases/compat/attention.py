@@ -6,6 +6,7 @@ import torch
 
 from kernmill._conformance.cases.attention import DECODE, merge_attention, paged_attention
 from kernmill._conformance.cases.common import BF16, E4M3, F16, F32, Args, Calls, case
+from kernmill._conformance.cases.compat import unwritten
 from kernmill._conformance.measure import IDENTICAL
 
 SPARSE: Args = {"sparse_stride": 3, "sparse_block": 32, "sparse_local": 2, "rank": 1}
@@ -38,15 +39,8 @@ def _vertical_slash(_: torch.dtype, causal: bool, counted: bool = False) -> Call
     ):
         seqs, heads, rows = len(q_lens), 5, 10
         order = torch.rand(2, seqs, heads, 60).argsort().int()
-        lists = {
-            "block_count": (),
-            "block_offset": [diagonals],
-            "column_count": (),
-            "column_index": [columns],
-        }
-        args = {
-            name: torch.full((seqs, heads, rows, *more), -7).int() for name, more in lists.items()
-        }
+        sizes = {"seqs": seqs, "heads": heads, "columns": columns, "most_blocks": diagonals}
+        args = unwritten("_vertical_slash", "i32", rows=rows, **sizes)
         args |= {"q_lens": torch.tensor(q_lens).int(), "kv_lens": torch.tensor(kv_lens).int()}
         args["verticals"] = order[0, ..., :columns].sort().values
         args["slashes"] = order[1, ..., :diagonals].sort(descending=True).values

@@ -5,53 +5,35 @@ from collections.abc import Iterator
 import torch
 
 from kernmill._conformance.cases.common import BF16, E4M3, F32, Args, Calls, case, randn, weight
+from kernmill._conformance.cases.compat import unwritten
 from kernmill._conformance.cases.routing import router_logits
 from kernmill._conformance.measure import IDENTICAL
 
 
-def _unwritten(*shape: int, dtype: torch.dtype = torch.int32) -> torch.Tensor:
-    return torch.full(shape, -7, dtype=dtype)
-
-
 def _route(dtype: torch.dtype, experts: int, k: int) -> Calls:
     for logits in router_logits(dtype, experts):
-        shape = len(logits), k
-        yield {
-            "logits": logits,
-            "weights": torch.zeros(shape),
-            "ids": _unwritten(*shape, dtype=torch.int64),
-            "places": _unwritten(*shape),
+        options = {
             "scoring": "softmax",
             "bias": randn(F32, experts, scale=0.1),
             "renormalize": False,
         }
+        yield unwritten("_route", "i64", tokens=len(logits), k=k) | {"logits": logits, **options}
 
 
 def _align_blocks(dtype: torch.dtype, experts: int, k: int) -> Calls:
     expert_map = torch.randperm(experts).int() - 1
     for tokens, block in ((3, 2), (300, 16), (0, 4)):
         room = min(tokens * k + experts * (block - 1), tokens * k * block)
-        yield {
-            "ids": torch.randint(-1, experts + 2, (tokens, k), dtype=torch.int32),
-            "experts": experts,
-            "block_size": block,
-            "sorted_rows": _unwritten(room),
-            "block_experts": _unwritten(-(-room // block)),
-            "total": _unwritten(1),
-            "expert_map": expert_map,
-        }
+        ids = torch.randint(-1, experts + 2, (tokens, k), dtype=torch.int32)
+        args = {"ids": ids, "experts": experts, "block_size": block, "expert_map": expert_map}
+        yield args | unwritten("_align_blocks", room=room, blocks=-(-room // block))
 
 
 def _expert_problems(dtype: torch.dtype, experts: int, k: int) -> Calls:
     for tokens in (5, 300, 0):
-        yield {
-            "ids": torch.randint(-1, experts, (tokens, k), dtype=torch.int32),
-            "offsets": _unwritten(experts + 1),
-            **{name: _unwritten(experts, 3) for name in ("first_sizes", "second_sizes")},
-            **{name: _unwritten(tokens * k) for name in ("sources", "positions")},
-            "inner": 24,
-            "hidden": 40,
-        }
+        ids = torch.randint(-1, experts, (tokens, k), dtype=torch.int32)
+        results = unwritten("_expert_problems", experts=experts, rows=tokens * k)
+        yield results | {"ids": ids, "inner": 24, "hidden": 40}
 
 
 def _ranges(n: int, k: int) -> Iterator[tuple[int, Args]]:

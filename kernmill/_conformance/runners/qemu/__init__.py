@@ -15,7 +15,7 @@ from typing import Any
 from kernmill._conformance.runner import Runner
 from kernmill._conformance.runners.qemu import executable
 from kernmill._conformance.runners.qemu.guest import Guest
-from kernmill._emulator.replay import regions
+from kernmill._emulator.replay import regions, relocated
 from kernmill.runtime import threads
 from kernmill.runtime.artifact.archive import Artifact
 from kernmill.runtime.artifact.manifest import Signature
@@ -66,14 +66,8 @@ def _lent(
     """The inputs, with addresses of copies in the guest. What changes there is copied back."""
     before = {r: ctypes.string_at(r.start, len(r)) for r in regions(signature, layout, inputs)}
     places = {region: guest.place(data, like=region.start) for region, data in before.items()}
-
-    def moved(address: int) -> int:
-        found = (at + address - r.start for r, at in places.items() if address in r)
-        return next(found, guest.nowhere)
-
-    pairs = zip(signature.moving, inputs, strict=True)
     try:
-        yield [moved(value) if name.endswith(".address") else value for name, value in pairs]
+        yield relocated(signature, inputs, places, guest.nowhere)
     finally:
         for region, at in places.items():
             if ctypes.string_at(at, len(region)) != before[region]:
