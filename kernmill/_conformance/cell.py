@@ -51,10 +51,13 @@ def replay(cell: Cell, folder: Path) -> Cell:
 
 
 def _built(cell: Cell, then: Callable[[Cell, Sequence[Trial]], Cell]) -> Cell:
-    from kernmill._conformance import cases, prepare
+    from kernmill._conformance import cases, groups, prepare
 
     try:
-        trials = prepare.trials(cases.BY_NAME[cell.case], targets.named(cell.target))
+        target, group = targets.named(cell.target), groups.BY_NAME.get(cell.case)
+        trials = (
+            [*group.trials(target)] if group else prepare.trials(cases.BY_NAME[cell.case], target)
+        )
         entries = (each.artifact.manifest.entries[cell.op] for each in trials)
         kernels = {f"{c.kernel} ({c.tier})" for entry in entries for c in entry.choices}
         cell = replace(cell, status="built", kernels=sorted(kernels))

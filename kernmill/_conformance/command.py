@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kernmill import _build
 from kernmill._cli.reports import Report, _table
@@ -58,9 +58,10 @@ def _planned(options: Options) -> list[Cell]:
     chosen = _targets(options)
     for name in chosen:
         toolchain.require(TARGETS[name])
-    from kernmill._conformance.cases import BY_NAME
+    from kernmill._conformance import cases, groups
 
-    cells = [Cell(target, case.op, name) for target in chosen for name, case in BY_NAME.items()]
+    every: dict[str, Any] = {**cases.BY_NAME, **groups.BY_NAME}
+    cells = [Cell(target, case.op, name) for target in chosen for name, case in every.items()]
     return _filtered(cells, options)
 
 

@@ -108,7 +108,14 @@ def trials(case: Case, target: Target, kernel: str | None = None) -> list[Trial]
 
 def _trial(case: Case, args: Args, target: Target, kernel: str | None) -> Trial:
     given = in_order(case.op, args | awkward_outputs(case, args))
-    artifact = artifact_for(case.op, given | _hooks(case.op, args), target, kernel)
+    artifact, op = artifact_for(case.op, given | _hooks(case.op, args), target, kernel), OPS[case.op]
+    results = {name: kind.dtype for name, kind in result_types(case.op, args).items()}
+    written = [name for name in (*op.writes, *op.outputs) if given[name] is not None]
+    return trial_of(artifact, case.op, given, results, written, answers(case, args), case.bound)
+
+
+def trial_of(artifact: Artifact, entry: str, given: Args, *checked: Any) -> Trial:
+    """`checked` are the last fields of a `Trial`."""
     memories: dict[int, Any] = {}
 
     def describe(value: Any) -> Any:
@@ -127,8 +134,4 @@ def _trial(case: Case, args: Args, target: Target, kernel: str | None) -> Trial:
         }
 
     values = {name: describe(value) for name, value in given.items()}
-    results = {name: kind.dtype for name, kind in result_types(case.op, args).items()}
-    op = OPS[case.op]
-    written = [name for name in (*op.writes, *op.outputs) if given[name] is not None]
-    checked = results, written, answers(case, args), case.bound
-    return Trial(artifact, case.op, values, list(memories.values()), *checked)
+    return Trial(artifact, entry, values, list(memories.values()), *checked)

@@ -7,12 +7,13 @@ import backends
 import pytest
 import torch
 from ops.aten.test_numbers import assert_within_ulps, floats
-from selection import EVERYWHERE, run_on, selected, steps
+from selection import EMULATED, EVERYWHERE, run_on, selected, steps
 from torch.nn import functional
 from torch.testing import assert_close
 
 import kernmill as km
 from kernmill import ops
+from kernmill._conformance import cell, groups
 from kernmill.compiler.backend.entry import instantiate, sites_of
 from kernmill.compiler.passes.place import place
 from kernmill.runtime.artifact.manifest import SMS
@@ -181,6 +182,13 @@ def test_a_layer_of_the_example_is_six_launches_for_one_token(target):
         return sum(evaluate(to_expr(site.words[0].value), sizes) > 0 for site in sites)
 
     assert launches(3) - launches(1) == 2 * 6
+
+
+@pytest.mark.parametrize("target", ["host", *EMULATED])
+@pytest.mark.parametrize("name", groups.BY_NAME)
+def test_conformance_proves_the_groups(name, target):
+    proven = cell.prove(cell.Cell(resolve(target).name, groups.BY_NAME[name].op, name))
+    assert proven.status == ("ran" if target == "host" else "emulated"), proven.reason
 
 
 def test_ops_that_stay_apart_say_why():
