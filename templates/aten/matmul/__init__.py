@@ -23,7 +23,7 @@ def on_cpu(call: Call, target: Target) -> Iterator[Launch]:
         least(m, tiles) * batch * ceil_div(n, columns),
         args={"height": ceil_div(m, tiles), "columns": columns},
         constants=sizes | {"along_n": along_n},
-        scratch=4 * (_BLOCK_M * _BLOCK_N + _STEPS * (_BLOCK_M + _BLOCK_N)),
+        scratch=4 * (_BLOCK_M * _BLOCK_N + _STEPS * (_BLOCK_M + 64)),
     )
 
 
