@@ -7,7 +7,6 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from kernmill.compiler.frontend.indexing import copy
 from kernmill.compiler.graph import Graph, Region
 from kernmill.compiler.passes import hooks
 from kernmill.targets import Target
@@ -34,21 +33,21 @@ def _product(call: Call, target: Target) -> Iterator[Call]:
     """As `linear` wherever that is faster. A GPU's tensor cores repay transposing b first."""
     x, b, out = call["a"], call["b"], call["out"]
     (batch, k, n), (outer, along_k, along_n) = b.shape, b.strides
-    weight = View(b.storage, (batch, n, k), (outer, along_n, along_k), b.offset)
-    if is_shared := batch == 1 or outer == 0:
-        weight = weight.drop_axes(0, 1)
-    is_static = all(isinstance(size, int) for size in weight.shape) and out.dtype == x.dtype
-    is_ready = is_shared and along_k == 1
+    matrices = 1 if outer == 0 else batch
+    is_static = all(isinstance(size, int) for size in (matrices, k, n)) and out.dtype == x.dtype
+    is_ready = matrices == 1 and along_k == 1
     if not is_static or not (is_ready or (not target.is_cpu and x.dtype != "f32")):
         yield call
         return
-    args = {"bias": call["bias"], "transposes": along_k != 1 and b.storage.name is not None}
+    weight = View(b.storage, (matrices, n, k), (outer, along_n, along_k), b.offset)
     if along_k != 1:
-        yield copy(weight, weight := temporary(weight.dtype, *weight.shape))
-    if batch == 1:
-        x, out = x.drop_axes(0, 1), out.drop_axes(0, 1)
-    args |= {"x": x, "weight": weight, "out": out}
-    yield Call("linear" if is_shared else "batched_linear", args, call.writes)
+        weight = temporary(b.dtype, matrices, n, k)
+        yield Call("transpose", {"b": replace(b, shape=(matrices, k, n)), "out": weight}, ("out",))
+    views = {"x": x, "weight": weight, "out": out}
+    args = {name: v.drop_axes(0, 1) if v.shape[0] == 1 else v for name, v in views.items()}
+    yield Call(
+        "linear" if matrices == 1 else "batched_linear", args | {"bias": call["bias"]}, call.writes
+    )
 
 
 def _masked(call: Call) -> Call:

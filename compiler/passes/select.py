@@ -145,19 +145,10 @@ def _call_choices(call: Call, target: Target, wanted: str | None) -> Iterator[Ch
     """Copies and the like are not listed, unless they are slow."""
     if call.op == "scatter" and call["reduce"] != "store" and not target.is_cpu:
         reason = "would add in no fixed order, so one thread takes each column's updates in turn"
-        yield Choice(
-            "torch's scatter with a reduction", "aten", "portable", (), (("atomics", reason),), True
-        )
-    if call["transposes"]:
+        yield _slow("torch's scatter with a reduction", "atomics", reason)
+    if call.op == "transpose" and call["b"].storage.name:
         reason = "need rows along K, so it is transposed at every call: store it as [N, K]"
-        yield Choice(
-            f"a product with {call['weight'].type}.T",
-            "rows",
-            "portable",
-            (),
-            (("tensor cores", reason),),
-            True,
-        )
+        yield _slow(f"a product's operand {call['b'].type}", "tensor cores", reason)
     if call.op not in OPS and call.op not in _OF_TORCH and not call.op.startswith("fused_"):
         return
     kernel, passed_over = kernel_for(call, target, wanted)
@@ -169,6 +160,10 @@ def _call_choices(call: Call, target: Target, wanted: str | None) -> Iterator[Ch
         passed_over = (("tensor cores", "need f16 or bf16, and a right operand of static sizes"),)
     passed_over += (call["apart"],) if call["apart"] else ()
     yield Choice(_describe(call), kernel.name, kernel.tier, forms, passed_over, slow)
+
+
+def _slow(call: str, passed_over: str, reason: str) -> Choice:
+    return Choice(call, "aten", "portable", passed_over=((passed_over, reason),), slow=True)
 
 
 def _generate(call: Call, passed_over: tuple[tuple[str, str], ...]) -> Iterator[Call | Region]:

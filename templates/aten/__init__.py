@@ -75,6 +75,7 @@ KERNELS = (
     Kernel("loops", "aten", "tuned", loops.launches),
     Kernel("matmul", "vector", "tuned", matmul.on_cpu, "cpu"),
     Kernel("matmul", "plain", "portable", matmul.on_gpu, "gpu"),
+    Kernel("transpose", "tiles", "tuned", matmul.transposed, "gpu"),
     Kernel("sort", "radix", "tuned", sort.on_cpu, "cpu"),
     Kernel("sort", "merge", "tuned", sort.on_gpu, "gpu"),
     Kernel("scan", "vector", "tuned", _scan_on_cpu, "cpu"),

@@ -23,7 +23,7 @@ def integers(*shape, dtype=F32):
 @pytest.mark.parametrize(
     ("function", "on_cpu", "on_gpu"),
     [
-        (lambda x, w: torch.addmm(w[0], x, w), ["matmul"], ["copy", "linear"]),
+        (lambda x, w: torch.addmm(w[0], x, w), ["matmul"], ["transpose", "linear"]),
         (lambda x, w: torch.addmm(w[0], x, w.T).relu(), ["fused_linear"], ["fused_linear"]),
         (lambda x, w: torch.einsum("tk,nk->tn", x, w), ["linear"], ["linear"]),
         (lambda x, w: x @ x.T, ["matmul"], ["matmul"]),
@@ -73,7 +73,7 @@ def test_what_stays_slow_warns():
         target="cuda-sm90",
     )
     assert [choice.call for choice in gpt2.choices if choice.slow] == [
-        "a product with f16[32, 64].T"
+        "a product's operand f16[1, 64, 32]"
     ]
 
 

@@ -44,6 +44,8 @@ def fused(graph: Graph, refusal: Refusal) -> list[Step]:
             case [Call(op="linear" | "fused_linear") as call, Region() as region, *after]:
                 if _read(call, region) and not call["hook"]:
                     steps[number : number + 3] = _fuse(call, region, after, uses, refusal)
+            case [Call(op="matmul") as call, Region() as region, *_] if _read(call, region):
+                (region.source or region).passes_over("matmul's epilogue", "adds only a bias")
     return steps
 
 

@@ -32,3 +32,11 @@ def on_gpu(call: Call, target: Target) -> Iterator[Launch]:
     units = batch * ceil_div(m, _GPU_TILE) * ceil_div(n, _GPU_TILE)
     constants = {"tile": _GPU_TILE, "along_n": call["b"].strides[2] == 1}
     yield call.launch("aten/matmul/gpu.cc.j2", units, constants=constants, team=256)
+
+
+def transposed(call: Call, target: Target) -> Iterator[Launch]:
+    batch, k, n = call["b"].shape
+    units = batch * ceil_div(k, _GPU_TILE) * ceil_div(n, _GPU_TILE)
+    yield call.launch(
+        "aten/matmul/transpose.cc.j2", units, constants={"tile": _GPU_TILE}, team=256, brief=True
+    )

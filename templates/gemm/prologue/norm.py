@@ -11,7 +11,7 @@ from kernmill.templates.rows.config import Stages
 from kernmill.templates.symbolic import Size, at_most, plain
 
 _GEMV = "gemm/mma/gemv.cc.j2"
-_LONGEST_ROW = 8192
+_LONGEST_ROW = 4096  # Every block reads it. At this length, that costs as much as a launch.
 
 
 def with_norm(kernel: Kernel) -> Kernel:
