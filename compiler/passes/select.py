@@ -59,9 +59,11 @@ def _served(step: Call | Region, target: Target, wanted: str | None) -> Iterator
     yield from [call] if kernel else _generate(call, passed_over)
 
 
-def _refusal(target: Target, wanted: str | None, call: Call, fused: Call) -> str | None:
-    """Why the kernel that a call would get does not take its fused form."""
-    own = cast(Kernel, kernel_for(call, target, wanted)[0])
+def _refusal(target: Target, wanted: str | None, fused: Call, *calls: Call) -> str | None:
+    """Why calls cannot be replaced. The kernel that the first would get must take the fused one."""
+    own, *others = (cast(Kernel, kernel_for(call, target, wanted)[0]) for call in calls)
+    if foreign := next((kernel for kernel in others if kernel.name != "rows"), None):
+        return f"would take the place of {foreign.name}"
     kernels = (k for k in KERNELS if (k.op, k.name) == (fused.op, own.name) and k.is_for(target))
     if (kernel := next(kernels, None)) is None:
         return f"is {own.name}, which fuses nothing"
@@ -90,7 +92,7 @@ def kernel_for(
     call: Call, target: Target, wanted: str | None
 ) -> tuple[Kernel | None, tuple[tuple[str, str], ...]]:
     """The first kernel whose needs are met, or None for generated code."""
-    op, passed_over = OPS.get(call.op), list[tuple[str, str]]()
+    op, passed_over = OPS.get(_main_op(call)), list[tuple[str, str]]()
     kernels = [k for k in KERNELS if k.op == call.op and k.is_for(target)]
     generable = bool(op and op.generated and all(call[name] is None for name in op.writes))
     names = [kernel.name for kernel in kernels] + [GENERATED] * generable
@@ -134,8 +136,12 @@ def _spirv_choice(step: Call | Region, graph: Graph, target: Target) -> Choice |
     )
 
 
+def _main_op(call: Call) -> str:
+    return call.op if call.op in OPS else call.op.removeprefix("fused_")
+
+
 def _describe(call: Call) -> str:
-    op = call.op if call.op in OPS else call.op.removeprefix("fused_")
+    op = _main_op(call)
     typed = (call[name] for name in _OF_TORCH.get(op) or OPS[op].types)
     own = f"{op}({', '.join(str(v.type) for v in typed if isinstance(v, View | Packed))})"
     return " + ".join([*(call["before"] or ()), own, *(call["after"] or ())])
@@ -149,13 +155,13 @@ def _call_choices(call: Call, target: Target, wanted: str | None) -> Iterator[Ch
     if call.op == "transpose" and call["b"].storage.name:
         reason = "need rows along K, so it is transposed at every call: store it as [N, K]"
         yield _slow(f"a product's operand {call['b'].type}", "tensor cores", reason)
-    if call.op not in OPS and call.op not in _OF_TORCH and not call.op.startswith("fused_"):
+    if (op := OPS.get(_main_op(call))) is None and call.op not in _OF_TORCH:
         return
     kernel, passed_over = kernel_for(call, target, wanted)
     assert kernel is not None
     launches = [launch for launch in kernel.launches(call, target) if plain(launch.when) != 0]
     forms = tuple(dict.fromkeys(launch.form for launch in launches if launch.form))
-    slow = kernel.tier != "tuned" and (call.op not in OPS or OPS[call.op].heavy)
+    slow = kernel.tier != "tuned" and (op is None or op.heavy)
     if slow and call.op == "matmul":
         passed_over = (("tensor cores", "need f16 or bf16, and a right operand of static sizes"),)
     passed_over += (call["apart"],) if call["apart"] else ()

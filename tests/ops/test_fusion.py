@@ -191,6 +191,15 @@ def test_conformance_proves_the_groups(name, target):
     assert proven.status == ("ran" if target == "host" else "emulated"), proven.reason
 
 
+def test_a_group_gets_the_kernel_that_its_spec_asks_for():
+    values = integers(5, K, dtype=F16), integers(K, K, dtype=F16)
+    function = lambda x, weight: (ops.linear(x, weight) / 3).floor().abs().log()  # noqa: E731
+    selection = selected(function, *values, kernel="plain")
+    assert steps(selection) == ["fused_linear"] and selection.choices[0].kernel == "plain"
+    with pytest.warns(km.SlowPathWarning):
+        assert_close(*run_on("host", function, [values], kernel="plain"), function(*values))
+
+
 def test_ops_that_stay_apart_say_why():
     def function(x, weight, residual):
         y = ops.linear(ops.rms_norm(x, residual=residual), weight)

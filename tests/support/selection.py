@@ -44,11 +44,13 @@ def steps(selection):
     return [getattr(step, "op", "region") for step in selection.graph.steps]
 
 
-def run_on(target, function, calls):
+def run_on(target, function, calls, kernel=None):
     """Yields the result for each list of arguments, from one artifact."""
     from kernmill.compiler.pipeline import back_end  # The GPU's tests need no compiler.
 
-    artifact = back_end([selected(function, *calls[0], target=target)], resolve(target))
+    artifact = back_end(
+        [selected(function, *calls[0], target=target, kernel=kernel)], resolve(target)
+    )
     for values in calls:
         if resolve(target).device == "cpu":
             yield Program(artifact, "cpu").check("f", values)(values)

@@ -3,17 +3,14 @@
 A fused call's op is "fused_" and its main op's. Its `before` and `after` name the others.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
 
 from kernmill.compiler.graph import Graph
 from kernmill.compiler.passes.forward import forwarded
 from kernmill.compiler.passes.fuse import epilogue, pairs
-from kernmill.templates.kernel import Call
 
 
-def fuse(graph: Graph, refusal: Callable[[Call, Call], str | None]) -> Graph:
-    """`refusal` says why the kernel that a call would get does not take its fused form."""
+def fuse(graph: Graph, refusal: pairs.Refusal) -> Graph:
     graph = replace(graph, steps=pairs.joined(graph, pairs.AFTER_LINEAR, refusal))
     graph = forwarded(replace(graph, steps=epilogue.fused(graph, refusal)))
     return replace(graph, steps=pairs.joined(graph, pairs.OTHERS, refusal))

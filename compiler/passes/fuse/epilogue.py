@@ -67,7 +67,7 @@ def _fuse(
         if last:
             group, rest = _split(call, region, results, last)
             direct = copy and uses[group["out"].storage] == 1 and _stored_directly(group, copy)
-            if refused := refusal(call, group):
+            if refused := refusal(group, call):
                 reason = refused
             elif rest.outputs:
                 steps = [group, rest, *after]

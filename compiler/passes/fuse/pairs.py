@@ -15,7 +15,7 @@ from kernmill.templates.kernel import Call
 from kernmill.templates.operands import Storage, View
 from kernmill.templates.symbolic import plain
 
-Refusal = Callable[[Call, Call], str | None]
+Refusal = Callable[..., str | None]  # Takes a fused call, and then those that it would replace.
 # Gives the fused call and any that must follow it, or the reason why there is none.
 _Join = Callable[[Call, Call, Counter[Storage]], list[Call] | str]
 
@@ -56,7 +56,7 @@ def _attempt(
     """The call that is no GEMM gets the reason."""
     main, other = (second, first) if second.op.endswith("linear") else (first, second)
     found = join(first, second, uses)
-    reason = found if isinstance(found, str) else refusal(main, found[0])
+    reason = found if isinstance(found, str) else refusal(found[0], main, other)
     if isinstance(found, list) and not reason:
         return found
     noted = replace(

@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from kernmill.targets import Target
 from kernmill.templates.kernel import Call, Launch
+from kernmill.templates.operands import View
 from kernmill.templates.rows.fused import power_of_two_from
 from kernmill.templates.symbolic import Size, ceil_div, round_up
 
@@ -28,6 +30,13 @@ def typical(length: Size) -> int:
     return length if isinstance(length, int) else _LONG
 
 
+def _without_sizes(operand: Any) -> Any:
+    """A body has its own extents, which may need more than the 32 bits of a tensor's size."""
+    return (
+        replace(operand, shape=(1,) * len(operand.shape)) if isinstance(operand, View) else operand
+    )
+
+
 def launches(call: Call, target: Target) -> Iterator[Launch]:
     loops, (*others, length) = call["loops"], call["shape"]
     rows, steps = math.prod(others[: loops.outer]), math.prod(map(typical, others[loops.outer :]))
@@ -42,7 +51,11 @@ def launches(call: Call, target: Target) -> Iterator[Launch]:
     yield Launch(
         "aten/loops/nest.cc.j2",
         units=ceil_div(rows * segments, team // threads),
-        args={name: value for name, value in call.args.items() if name not in ("loops", "shape")},
+        args={
+            name: _without_sizes(value)
+            for name, value in call.args.items()
+            if name not in ("loops", "shape")
+        },
         writes=call.writes,
         constants={
             "loops": loops,
