@@ -89,10 +89,8 @@ class Body:
 
     def call(self, holds: bool) -> Call:
         """If it `holds`, it keeps what is dear to compute in scratch, between two loops."""
-        reduces_rows = any(
-            each.kwargs["axis"] == self._inner for each in self._instructions(REDUCE)
-        )
-        if not (reduces_rows or self._is_by_rows):
+        reduced = [each.kwargs["axis"] for each in self._instructions(REDUCE)]
+        if not (whole_rows := self._is_by_rows or self._inner in reduced):
             self._lengthen_rows()
         self._axes = [*self._outer, *self._steps, self._inner]
         lines, length = tuple(self._lines()), self._extents[self._inner]
@@ -102,20 +100,14 @@ class Body:
             lines = tuple(self._lines())
         sizes = [self._extents[axis] for axis in self._axes]
         extents = tuple(str(n) if isinstance(n, int) else self._argument(Wide(n)) for n in sizes)
-        loops = Loops(
-            lines, extents, len(self._outer), reduces_rows or self._is_by_rows, len(self._held)
-        )
+        loops = Loops(lines, extents, len(self._outer), whole_rows, len(self._held))
         args = {name: operand for operand, name in self._args.items()}
         writes = {self._args[self._view(access)]: None for access, _ in self.stores}
         return Call("loops", {**args, "loops": loops, "shape": tuple(sizes)}, tuple(writes))
 
     def _is_worth_holding(self, value: Ref) -> bool:
         is_dear = self._region.instructions[value.number].function in scalar_body.TRANSCENDENTAL
-        return (
-            is_dear
-            and self._inner in self._varies[value]
-            and self._varies[value].isdisjoint(self._steps)
-        )
+        return is_dear and self._varies[value].difference(self._outer) == {self._inner}
 
     def _lengthen_rows(self) -> None:
         """Joins axes that lie together in every tensor. A row that is still short gives way."""
@@ -124,12 +116,10 @@ class Body:
         accesses += (access for access, _ in self.stores)
         counted = {each.kwargs["axis"] for each in self._instructions(POSITION)}
         while outer and counted.isdisjoint([outer[-1], self._inner]):
-            gaps = (
-                a.stride(outer[-1]) - a.stride(self._inner) * extents[self._inner] for a in accesses
-            )
-            if any(sympy.expand(gap) for gap in gaps):
+            axis, length = outer[-1], extents[self._inner]
+            if any(sympy.expand(a.stride(axis) - a.stride(self._inner) * length) for a in accesses):
                 break
-            extents[self._inner] = plain(extents[self._inner] * extents[outer.pop()])
+            extents[self._inner] = plain(length * extents[outer.pop()])
         longer = [axis for axis in outer if not is_short(extents[axis])]
         if longer and is_short(4 * extents[self._inner]):
             outer[outer.index(longer[-1])], self._inner = self._inner, longer[-1]
@@ -139,9 +129,8 @@ class Body:
         yield from self._hoisted(results, self._inner, names)
         yield f"{'once' if self._is_by_rows else 'for_each'}(row, {_AT}"
         inside = [*self._statements(results, names), "return [=, &a]() INLINED {"]
-        inside += (
-            f"  put{self._tensor(access)}, {names[value]});" for access, value in self.stores
-        )
+        for access, value in self.stores:
+            inside.append(f"  put{self._tensor(access)}, {names[value]});")
         yield from (f"  {line}" for line in (*inside, "};"))
         yield "});"
 
@@ -169,10 +158,8 @@ class Body:
                 continue
             if value.kind == "in":
                 given = region.inputs[value.number]
-                is_real = isinstance(given, Real)
-                names[value] = (
-                    f"F({self._argument(given)})" if is_real else self._argument(Wide(given))
-                )
+                number = self._argument(given if isinstance(given, Real) else Wide(given))
+                names[value] = f"F({number})" if isinstance(given, Real) else number
             elif value in reductions:
                 yield from self._reduction(value, names)
             elif value in waiting or isinstance(region.instructions[value.number].function, str):

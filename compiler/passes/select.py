@@ -37,8 +37,10 @@ class Selection:
 
 def select(graph: Graph, target: Target) -> Selection:
     if target.device in spirv.DEVICES:
+        for step in graph.steps:
+            _check_for_spirv(step, graph, target)
         decomposed = decompose(graph, target)
-        choices = [_spirv_choice(step, graph, target) for step in graph.steps]
+        choices = [_spirv_choice(step, target) for step in graph.steps]
         return Selection(decomposed, tuple(dict.fromkeys(filter(None, choices))))
     steps = [each for step in graph.steps for each in _served(step, target, graph.kernel)]
     graph = replace(graph, steps=steps)
@@ -67,9 +69,7 @@ def _refusal(target: Target, wanted: str | None, fused: Call, *calls: Call) -> s
     kernels = (k for k in KERNELS if (k.op, k.name) == (fused.op, own.name) and k.is_for(target))
     if (kernel := next(kernels, None)) is None:
         return f"is {own.name}, which fuses nothing"
-    return (
-        ", and ".join([*kernel.unmet(fused, target)] or _too_large(kernel, fused, target)) or None
-    )
+    return _unmet(kernel, fused, target) or None
 
 
 def _choices(graph: Graph, target: Target) -> tuple[Choice, ...]:
@@ -100,14 +100,18 @@ def kernel_for(
         raise SpecError(f"{call.op}: {_unknown('kernel', wanted, names)}")
     for kernel in kernels:
         if op and wanted and kernel.name != wanted:
-            reasons = [f"is not {wanted}, which the spec asks for"]
-        elif not (reasons := [*kernel.unmet(call, target)] or [*_too_large(kernel, call, target)]):
+            reason = f"is not {wanted}, which the spec asks for"
+        elif not (reason := _unmet(kernel, call, target)):
             return kernel, tuple(passed_over)
-        passed_over.append((kernel.name, ", and ".join(reasons)))
+        passed_over.append((kernel.name, reason))
     if GENERATED in names and wanted in (None, GENERATED):
         return None, tuple(passed_over)
     explained = "; ".join(f"{name} {reason}" for name, reason in passed_over)
     raise UnsupportedError(f"no kernel serves {_describe(call)} on {target.name}: {explained}")
+
+
+def _unmet(kernel: Kernel, call: Call, target: Target) -> str:
+    return ", and ".join([*kernel.unmet(call, target)] or _too_large(kernel, call, target))
 
 
 def _too_large(kernel: Kernel, call: Call, target: Target) -> Iterator[str]:
@@ -118,22 +122,21 @@ def _too_large(kernel: Kernel, call: Call, target: Target) -> Iterator[str]:
             yield f"needs {-(-needed // 1024)} KiB of shared memory, and {target.name} has {has}"
 
 
-def _spirv_choice(step: Call | Region, graph: Graph, target: Target) -> Choice | None:
-    """On Vulkan and Metal all code is generated. As elsewhere, copies are not listed."""
-    if isinstance(step, Region):
-        choice = replace(step.choice, call=step.summary())
-    elif step.op not in OPS:
-        choice = None
-    elif graph.kernel not in (None, GENERATED):
+def _check_for_spirv(step: Call | Region, graph: Graph, target: Target) -> None:
+    if isinstance(step, Call) and step.op in OPS and graph.kernel not in (None, GENERATED):
         raise UnsupportedError(f"{target.name} has only generated code, no kernel {graph.kernel!r}")
-    else:
-        choice = Choice(_describe(step), GENERATED, GENERATED, slow=OPS[step.op].heavy)
     if reason := next(support.unmet(step, graph), None):
-        call = choice.call if choice else "a copy"
+        call = choice.call if (choice := _spirv_choice(step, target)) else "a copy"
         raise UnsupportedError(f"no code is generated for {call} on {target.name}: {reason}")
-    return choice and replace(
-        choice, passed_over=(("microkernels", f"do not run on {target.name}"),)
-    )
+
+
+def _spirv_choice(step: Call | Region, target: Target) -> Choice | None:
+    """On Vulkan and Metal all code is generated. As elsewhere, copies are not listed."""
+    passed_over = (("microkernels", f"do not run on {target.name}"),)
+    if isinstance(step, Region):
+        return replace(step.choice, call=step.summary(), passed_over=passed_over)
+    op = OPS.get(step.op)
+    return op and Choice(_describe(step), GENERATED, GENERATED, (), passed_over, op.heavy)
 
 
 def _main_op(call: Call) -> str:

@@ -1,8 +1,9 @@
 """Turns regions into calls of one microkernel template, each a loop nest with a printed body."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import replace
+from typing import Any
 
 from kernmill.compiler.backend.loop_body import is_short
 from kernmill.compiler.frontend.indexing import is_plain_copy
@@ -10,7 +11,7 @@ from kernmill.compiler.graph import Graph, Ref, Region
 from kernmill.compiler.passes.loops.nest import Nest, Root, fused
 from kernmill.targets import Target
 from kernmill.templates.kernel import Call
-from kernmill.templates.operands import View, temporary
+from kernmill.templates.operands import Storage, View, temporary
 
 _MOST_ROOTS = 4
 
@@ -23,12 +24,7 @@ def as_loops(graph: Graph, target: Target) -> Graph:
             steps.append(step)
             continue
         nonempty += step.tensor_sizes()
-        inputs = [
-            _densely(graph, given)
-            if _has_short_rows(given) and given.storage not in written
-            else given
-            for given in step.inputs
-        ]
+        inputs = [_densely(graph, given, written) for given in step.inputs]
         schedule = _Schedule(replace(step, inputs=inputs), target)
         copy = pending[-1] if pending else None
         if is_plain_copy(copy) and uses[copy["source"].storage] == 1 and schedule.takes(copy):
@@ -37,13 +33,12 @@ def as_loops(graph: Graph, target: Target) -> Graph:
     return replace(graph, steps=steps, nonempty=nonempty)
 
 
-def _has_short_rows(operand: object) -> bool:
-    return isinstance(operand, View) and len(operand.shape) > 1 and is_short(operand.shape[-1])
-
-
-def _densely(graph: Graph, view: View) -> View:
-    """An argument is made contiguous, so that a vector may run across its rows."""
-    if view != graph.arguments.get(view.storage.name or "") or view in graph.pinned:
+def _densely(graph: Graph, view: Any, written: Container[Storage]) -> Any:
+    """An argument with short rows is made contiguous, so that a vector may run across them."""
+    if not isinstance(view, View) or len(view.shape) < 2 or not is_short(view.shape[-1]):
+        return view
+    is_whole = view == graph.arguments.get(view.storage.name or "")
+    if not is_whole or view.storage in written or view in graph.pinned:
         return view
     graph.flag(view.storage, dense=True)
     return View.whole(view.storage)
