@@ -55,7 +55,7 @@ def _attend(
         raise UnsupportedError("flex_attention cannot give max_scores in a compiled function")
     (batch, _, queries, _), (sharers, _, keys, _) = q.shape, k.shape
     earlier, sees = keys - queries, _mask_mod(block_mask, of_mask_mod, keys)
-    counted = {"dtype": torch.int32, "device": q.device}
+    counted: Any = {"dtype": torch.int32, "device": q.device}
     k, v = (x.transpose(1, 2).flatten(0, 1).unsqueeze(1) for x in (k, v))
     arguments = OPS["paged_attention"].signature.bind(
         q.transpose(1, 2).flatten(0, 1),

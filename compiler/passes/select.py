@@ -135,8 +135,9 @@ def _spirv_choice(step: Call | Region, target: Target) -> Choice | None:
     passed_over = (("microkernels", f"do not run on {target.name}"),)
     if isinstance(step, Region):
         return replace(step.choice, call=step.summary(), passed_over=passed_over)
-    op = OPS.get(step.op)
-    return op and Choice(_describe(step), GENERATED, GENERATED, (), passed_over, op.heavy)
+    if step.op not in OPS:
+        return None
+    return Choice(_describe(step), GENERATED, GENERATED, (), passed_over, OPS[step.op].heavy)
 
 
 def _main_op(call: Call) -> str:

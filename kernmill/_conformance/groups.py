@@ -14,6 +14,7 @@ from torch.nn import functional
 from kernmill import ops
 from kernmill._conformance import measure, prepare, reference
 from kernmill._conformance.cases.common import BF16, F16, F32, INT4, Args, randn, weight
+from kernmill._conformance.reference.common import TOLERANCE
 from kernmill._conformance.trial import Trial
 from kernmill._jit import compiled
 from kernmill.compiler.frontend.function import Function, parameter
@@ -53,9 +54,7 @@ class Group(NamedTuple):
             artifact = compiled.artifact_of(read(function, trace(function, target)), target)
             expected = {name: measure.exact(value) for name, value in answers.items()}
             checked = {"out": short_name(self.dtype)}, [*self.written], expected
-            yield prepare.trial_of(
-                artifact, self.op, given, *checked, reference.TOLERANCE[self.dtype]
-            )
+            yield prepare.trial_of(artifact, self.op, given, *checked, TOLERANCE[self.dtype])
 
 
 def _type(value: Any, is_by_token: bool) -> Any:

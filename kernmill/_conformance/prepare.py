@@ -108,7 +108,10 @@ def trials(case: Case, target: Target, kernel: str | None = None) -> list[Trial]
 
 def _trial(case: Case, args: Args, target: Target, kernel: str | None) -> Trial:
     given = in_order(case.op, args | awkward_outputs(case, args))
-    artifact, op = artifact_for(case.op, given | _hooks(case.op, args), target, kernel), OPS[case.op]
+    artifact, op = (
+        artifact_for(case.op, given | _hooks(case.op, args), target, kernel),
+        OPS[case.op],
+    )
     results = {name: kind.dtype for name, kind in result_types(case.op, args).items()}
     written = [name for name in (*op.writes, *op.outputs) if given[name] is not None]
     return trial_of(artifact, case.op, given, results, written, answers(case, args), case.bound)

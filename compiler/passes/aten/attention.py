@@ -26,19 +26,19 @@ def _sdpa(
     enable_gqa: bool = False,
 ) -> Tensor:
     has_heads = q.dim() > 3 or enable_gqa
-    operands = [
+    operands: Any = [
         x if has_heads or x is None or x.dim() < 2 else x.unsqueeze(-3)
         for x in (q, k, v, attn_mask)
     ]
-    if reason := obstacle(*operands[:3]):
+    if reason := _obstacle(*operands[:3]):
         current().note_slow("attention's kernels", reason)
         options = {"scale": scale, "enable_gqa": enable_gqa}
         return aten.scaled_dot_product_attention(q, k, v, attn_mask, 0, is_causal, **options)
-    out = attend(*operands, scale=scale, causal=is_causal)
+    out = _attend(*operands, scale=scale, causal=is_causal)
     return out if has_heads else out.squeeze(-3)
 
 
-def obstacle(q: Any, k: Any, v: Any) -> str | None:
+def _obstacle(q: Any, k: Any, v: Any) -> str | None:
     """For tensors of shape [..., heads, tokens, size]."""
     if not current().prints:
         return UNSERVED
@@ -53,7 +53,7 @@ def obstacle(q: Any, k: Any, v: Any) -> str | None:
     return None
 
 
-def attend(q: Any, k: Any, v: Any, mask: Any, scale: float | None, **options: Any) -> Tensor:
+def _attend(q: Any, k: Any, v: Any, mask: Any, *, scale: float | None, causal: bool) -> Tensor:
     """Each of the batch is a sequence, and its keys are the pages of a cache."""
     batch = broadcast([x.shape[:-3] for x in (q, k, v)])
     seqs, (heads, queries, size), keys = math.prod(batch), q.shape[-3:], k.shape[-2]
@@ -82,7 +82,7 @@ def attend(q: Any, k: Any, v: Any, mask: Any, scale: float | None, **options: An
         mask=mask,
         scale=Real.of(size**-0.5 if scale is None else scale),
         top_left=True,
-        **options,
+        causal=causal,
     )
     return out.reshape(*batch, queries, *out.shape[1:]).transpose(-3, -2)
 

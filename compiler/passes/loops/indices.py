@@ -95,7 +95,8 @@ class Domain:
         args, _ = instruction.arguments(
             lambda ref: region.inputs[ref.number] if ref.kind == "in" else ref
         )
-        match instruction.name, *args[1:]:
+        call: Any = instruction.name, *args[1:]
+        match call:
             case "squeeze", axis:
                 new.insert(axis, 0)
             case "unsqueeze", axis:

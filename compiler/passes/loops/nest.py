@@ -178,7 +178,7 @@ class Nest:
             self._reduced[value, index] = along
             return [(args[0], (*index[:axis], along, *index[axis:]))]
         if function is _CAT:
-            return self._parts(*args, index)
+            return self._parts(args[0], args[1], index)
         if function is _GATHER:
             if not self._is_given(table := self._base(args[0])):
                 self.needs.append(table)
