@@ -1,19 +1,16 @@
 """Gives torch's products and attention, now that their strides are known, to the tuned kernels."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from kernmill.compiler.graph import Graph, Region
+from kernmill.compiler.graph import Graph, Ref, Region
 from kernmill.compiler.passes import hooks
 from kernmill.targets import Target
 from kernmill.templates.kernel import Call
 from kernmill.templates.operands import View, temporary
-
-_LOWEST_BIAS = -1e37  # Kernels take logits in base 2, in which the lowest f32 would overflow.
 
 
 def raised(graph: Graph, target: Target) -> Graph:
@@ -52,21 +49,31 @@ def _product(call: Call, target: Target) -> Iterator[Call]:
 
 def _masked(call: Call) -> Call:
     """SDPA's mask as a hook that looks it up."""
-    hook, mask, names = Region(), call["mask"], ["seq", "head", "q_index", "kv_index"]
-    for axis in reversed([axis for axis, size in enumerate(mask.shape) if size == 1]):
-        mask = mask.drop_axes(axis, axis + 1)
+    value = _element(hook := Region(), call["mask"])
+    if call["peaks"]:
+        hook.add(_biased, hook.input("score"), value, _element(hook, call["peaks"]))
+    else:
+        hook.add(torch.clone, value)
+    name = "score_mod" if call["peaks"] else "mask_mod"
+    return hooks.compiled(replace(call, args=call.args | {"mask": None, "peaks": None, name: hook}))
+
+
+def _element(hook: Region, table: View) -> Ref:
+    """Of a tensor that broadcasts to the scores."""
+    names = ["seq", "head", "q_index", "kv_index"]
+    for axis in reversed([axis for axis, size in enumerate(table.shape) if size == 1]):
+        table = table.drop_axes(axis, axis + 1)
         del names[axis]
-    value = hook.input(mask)
+    value = hook.input(table)
     for name in names:
         value = hook.add(torch.ops.aten.index.Tensor, value, [hook.input(name)])
-    if mask.dtype == "bool":
-        hook.add(torch.clone, value)
-    else:
-        hook.add(_biased, hook.input("score"), value)
-    name = "mask_mod" if mask.dtype == "bool" else "score_mod"
-    return hooks.compiled(replace(call, args={**call.args, "mask": None, name: hook}))
+    return value
 
 
-def _biased(score: Tensor, bias: Tensor) -> Tensor:
-    bias = bias.float()
-    return score + bias.masked_fill((bias < _LOWEST_BIAS) & (bias != -math.inf), _LOWEST_BIAS)
+def _biased(score: Tensor, bias: Tensor, peak: Tensor) -> Tensor:
+    """Rounded as in torch, and then brought near 0.
+
+    A row of padding may hold only the lowest f32. That would overflow in the kernels' base 2, and
+    the LSEs of its KV splits would keep none of their sums' digits.
+    """
+    return score + bias.float() - peak

@@ -102,6 +102,22 @@ def test_sdpa_with_groups_masks_and_batches(run):
         assert_close([each.float() for each in actual], [*expected], rtol=2e-2, atol=2e-2)
 
 
+def padded(k, q, mask):
+    q, k, mask = q[None, None], k[None, None], mask.T
+    return sdpa(q[:, :, :1], k, k, mask[:1]), sdpa(q, k, k, mask, is_causal=True)
+
+
+@pytest.mark.parametrize("run", EVERYWHERE, indirect=True)
+def test_sdpa_of_rows_that_are_all_padding(run):
+    lowest, calls = torch.finfo(F32).min, []
+    for most, others in ((-1e9, -1e9), (lowest, lowest), (lowest, -1e38), (lowest, 0.0)):
+        mask = torch.full([330, 4], most)
+        mask[2::7] = others
+        calls.append((torch.randn(330, 32), torch.randn(4, 32), mask))
+    for values, actual in zip(calls, run(padded, calls), strict=True):
+        assert_close([*actual], [*padded(*values)])
+
+
 @pytest.mark.parametrize(
     "shapes",
     [[(3, 9, 16)] * 3, [(9, 16), (5, 16), (5, 24)], [(2, 3, 4, 1, 8), (3, 1, 7, 8), (1, 1, 7, 8)]],

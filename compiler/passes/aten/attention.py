@@ -70,6 +70,7 @@ def _attend(q: Any, k: Any, v: Any, mask: Any, *, scale: float | None, causal: b
         is_shared = all(isinstance(n, int) and n == 1 for n in mask.shape[:-3])
         mask = mask if is_shared else mask.expand(*batch, *mask.shape[-3:])
         mask = mask.reshape(1 if is_shared else seqs, *mask.shape[-3:])
+    is_plain = mask is None or mask.dtype == torch.bool
     (out,) = current().launch(
         "_attention",
         {"out": current().blank((seqs * queries, heads, v.shape[-1]), q.dtype)},
@@ -80,11 +81,20 @@ def _attend(q: Any, k: Any, v: Any, mask: Any, *, scale: float | None, causal: b
         query_start=None if is_decode else torch.arange(seqs + 1) * queries,
         block_table=None if is_alone else torch.arange(seqs * pages).view(seqs, pages),
         mask=mask,
+        peaks=None if is_plain else _peaks(mask, queries, keys, causal),
         scale=Real.of(size**-0.5 if scale is None else scale),
         top_left=True,
         causal=causal,
     )
     return out.reshape(*batch, queries, *out.shape[1:]).transpose(-3, -2)
+
+
+def _peaks(mask: Tensor, queries: Any, keys: Any, causal: bool) -> Tensor:
+    """The largest bias that each query sees, or 0 if it sees no key."""
+    if causal:
+        mask = mask.where(torch.arange(keys) <= torch.arange(queries)[:, None], -math.inf)
+    peaks = mask.amax(-1, keepdim=True).float()
+    return peaks.masked_fill(peaks == -math.inf, 0)
 
 
 @rule("_scaled_dot_product_flash_attention_for_cpu")
