@@ -1,5 +1,6 @@
 """Describes an entry point to the runtime."""
 
+import math
 from collections.abc import Iterator
 
 import sympy
@@ -113,6 +114,11 @@ def _zero(amount: Size, size: str) -> bool:
     return substitute(amount, size, 0) == 0
 
 
+def _stored_count(view: View) -> Size:
+    """A loop nest's tensors have all of its axes, with no stride along those that it reduces."""
+    return math.prod(n for n, stride in zip(view.shape, view.strides, strict=True) if stride != 0)
+
+
 def _is_idle(step: Step, size: str, placement: Placement) -> bool:
     """Whether a step changes nothing when a size is zero."""
     if isinstance(step, Region):
@@ -120,6 +126,7 @@ def _is_idle(step: Step, size: str, placement: Placement) -> bool:
         return all(_zero(View.whole(result).size, size) for result in results)
     call, sites = step
     if call.op == "loops":  # Only what the caller sees counts, as for a region.
-        return all(_zero(call[name].size, size) for name in call.writes if call[name].storage.name)
+        seen = (call[name] for name in call.writes if call[name].storage.name)
+        return all(_zero(_stored_count(view), size) for view in seen)
     empty = not destinations(call) and all(_zero(call[name].size, size) for name in call.writes)
     return empty or all(_zero(site.launch.units, size) for site in sites)

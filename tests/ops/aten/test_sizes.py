@@ -19,6 +19,7 @@ CASES = {
     "elementwise": (lambda x: (x.sin() * x.shape[0], x.long() // (x.long() * 0 + 2)), 0),
     "rows": (lambda x: (x.softmax(1), x.argmax(1), x.var(1), x.sort().values, x.cumsum(1)), 0),
     "columns": (lambda x: (x.sum(0), x.mean(0), x.var(0), x.amax(0), x.argmin(0), x.prod()), 1),
+    "sums alone": (lambda x: (x.sum(0), x.sum(), x[:, 0] @ x[:, 1], x + 1), 1),
     "scans": (lambda x: (x.cumsum(0), x.sort(0).indices, x.median(0).values, x.flip(0)), 1),
     "remainders": (lambda x: (pad_to_eight(x), x + -x.shape[0] % 8, x + (3 - x.shape[0]) // 2), 1),
     "joins": (lambda x: (torch.cat([x, x.new_ones(3, 6)]), x.repeat(2, 2)), 1),
