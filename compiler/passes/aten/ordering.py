@@ -25,6 +25,7 @@ def _topk(
         return current().launch("sort", order, keys=keys, descending=largest)[0].long()
 
     x = torch.atleast_1d(x)
+    current().expect_narrow(x.shape[axis], "keys in a row to sort")
     order = on_rows(widened(x), axis, first)
     return [each.reshape(out[0].shape) for each in (pick_each(x, axis, order), order)]
 

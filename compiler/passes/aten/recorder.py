@@ -16,10 +16,13 @@ from kernmill.compiler.frontend.views import Sizes
 from kernmill.compiler.graph import Output, Ref, Region
 from kernmill.compiler.passes.aten import table
 from kernmill.compiler.passes.aten.table import Refused, aten, is_empty
+from kernmill.runtime.artifact.manifest import Check
+from kernmill.runtime.call.check import MAX_SIZE
 from kernmill.runtime.dtypes import DTYPES, TensorType, short_name
 from kernmill.targets import spirv
 from kernmill.templates.kernel import Call
 from kernmill.templates.operands import Storage, temporary
+from kernmill.templates.symbolic import to_expr
 
 UNSERVED = "do not serve code that IREE generates"
 _SCALAR = TensorType("f32", ())
@@ -119,6 +122,19 @@ class Recorder(TorchDispatchMode):
         if not is_empty(holds):
             args = {"holds": self._operand(holds.all().int()), "message": message}
             self.steps.append(Call("expect", args, ()))
+
+    def is_narrow(self, size: Any) -> bool:
+        """Whether it always fits an i32, as an argument's does. A product of those may not."""
+        size = self._sizes(size)
+        return bool(size <= MAX_SIZE if isinstance(size, int) else size.is_Symbol)
+
+    def expect_narrow(self, size: Any, counted: str) -> None:
+        if not self.is_narrow(size):
+            count, message = (
+                to_expr(self._sizes(size)),
+                f"expected at most {{}} {counted}, got {{}}",
+            )
+            self._sizes.checks.append(Check(("min", count, MAX_SIZE), count, message))
 
     def blank(self, shape: Sequence[Any], dtype: torch.dtype) -> Tensor:
         with _pop_mode_temporarily(), self._shapes.suppress_guards():

@@ -195,9 +195,10 @@ def _first_extreme(
 ) -> list[Tensor]:
     """Its value and position. A NaN beats every number."""
     x = torch.atleast_1d(widened(x))
-    best = _reduced(reduce, x, axis)
-    positions = along(torch.arange(x.shape[axis], dtype=torch.int32), axis, x)
-    found = positions.where((x == best) | x.isnan(), x.shape[axis]).amin(axis)
+    best, length = _reduced(reduce, x, axis), x.shape[axis]
+    dtype = torch.int32 if current().is_narrow(length) else torch.int64
+    positions = along(torch.arange(length, dtype=dtype), axis, x)
+    found = positions.where((x == best) | x.isnan(), length).amin(axis)
     return [best.reshape(out[0].shape), found.reshape(out[0].shape)]
 
 

@@ -89,6 +89,16 @@ def test_a_size_that_divides_may_not_be_zero():
         ramp(torch.zeros(0))
 
 
+@pytest.mark.long
+def test_positions_beyond_32_bits_are_right_or_refused():
+    rows, columns = torch.arange(2.0**15 + 1)[:, None], torch.arange(2.0**16)
+    assert km.jit(lambda a, b: (a + b).argmax())(rows, columns) == 2**31 + 2**16 - 1
+    first = km.jit(lambda a, b: (a + b).flatten().topk(1).indices, dynamic={"a": {0: "n"}})
+    assert first(rows[:3], columns) == 3 * 2**16 - 1
+    with pytest.raises(km.ArgumentError, match="at most 2147483647 keys in a row"):
+        first(rows, columns)
+
+
 def test_empty_results_and_operands():
     def function(x, nothing):
         return (
