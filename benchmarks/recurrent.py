@@ -79,6 +79,38 @@ def delta_rule(batch: int, tokens: int, device: str) -> Work:
     return Work(inputs, ours, {"transformers": theirs}, written, 6 * 128 * v.numel())
 
 
+def kimi_delta_rule(batch: int, tokens: int, device: str) -> Work:
+    """A layer of Kimi Linear: 32 heads of 128, with a decay for each channel."""
+    q, k, v = _randn(device, 3, batch, tokens, 32, 128)
+    g, beta = -torch.rand(v.shape, device=device) / 4, _randn(device, *v.shape[:3]).sigmoid()
+    states = torch.randn(batch, 32, 128, 128, device=device)
+    name = f"{'chunk' if tokens > 1 else 'recurrent'}_kimi_delta_attention"
+
+    def theirs(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, states: Tensor) -> Any:
+        options = {"output_final_state": True, "use_qk_l2norm_in_kernel": True}
+        path = _from_transformers("kimi_linear", name)
+        return path(q, k, v, g, beta, initial_state=states, **options)[0]
+
+    ours = partial(ops.gated_delta_rule, normalize=True)
+    inputs, written = (q, k, v, g, beta, states), v.nbytes + states.nbytes
+    return Work(inputs, ours, {"transformers": theirs}, written, 6 * 128 * v.numel())
+
+
+def mamba2(tokens: int, device: str) -> Work:
+    """A layer of Nemotron-H 8B: 128 heads of 64, with 8 groups of 128 states."""
+    x, (b, c) = _randn(device, 1, tokens, 128, 64), _randn(device, 2, 1, tokens, 8, 128)
+    steps = torch.rand(1, tokens, 128, device=device) / 10
+    rates, d = -torch.arange(1.0, 129, device=device) / 8, torch.ones(128, device=device)
+
+    def ours(x: Tensor, steps: Tensor, b: Tensor, c: Tensor) -> Tensor:
+        return ops.gated_delta_rule(c, b, x, steps * rates, steps, scale=1.0, erase=False, D=d)
+
+    def theirs(x: Tensor, steps: Tensor, b: Tensor, c: Tensor) -> Any:
+        return _from_transformers("nemotron_h", "mamba2_chunk_scan")(x, steps, rates, b, c, 128, d)
+
+    return Work((x, steps, b, c), ours, {"transformers": theirs}, x.nbytes, 4 * 128 * x.numel())
+
+
 def conv(tokens: int, device: str) -> Work:
     """Qwen3-Next's 8,192 channels, with a width of 4 and SiLU."""
     x, weight = _randn(device, 1, tokens, 8192), _randn(device, 8192, 4)
@@ -106,6 +138,9 @@ WORKS: dict[str, Callable[[str], Work]] = {
     "scan-2048-small": partial(scan, 1, 2048, 1536),
     "delta-rule-2048": partial(delta_rule, 1, 2048),
     "delta-rule-step32": partial(delta_rule, 32, 1),
+    "kimi-delta-rule-512": partial(kimi_delta_rule, 1, 512),
+    "kimi-delta-rule-step32": partial(kimi_delta_rule, 32, 1),
+    "mamba2-512": partial(mamba2, 512),
     "conv1d-2048": partial(conv, 2048),
     "moe_sum-2048": partial(moe_sum, 2048),
 }

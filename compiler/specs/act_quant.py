@@ -25,10 +25,10 @@ def rounded(x: Tensor, weight: Tensor, mode: str | None, experts: Tensor | None 
     order = own.pop("permutation", columns).long() % x.shape[-1]
     rows = torch.broadcast_shapes(x.shape[:-1], order.shape[:-1])
     x, order = x.expand(*rows, -1), order.expand(*rows, -1)
-    y = x.gather(-1, order)  # Groups follow the order of the weight's codes.
+    y = x.gather(-1, order).to(torch.float32)  # Groups follow the order of the weight's codes.
     static = {name: number[..., None] for name, number in own.items()}
     y = _to_bytes(y, mode, weight._type, **static) if mode in _TOP else _to_blocks(y, mode, static)
-    return x.scatter(-1, order, y)[..., :-1]
+    return x.scatter(-1, order, y.to(x))[..., :-1]
 
 
 def _to_bytes(
