@@ -169,12 +169,22 @@ class Body:
                 yield from scalar_body.statements(region, [value], names, contracts=False)
                 self._printed[value] += 1
                 if value in self._held:
-                    yield f"held(row, at, {self._held.index(value)}) = {names[value]};"
+                    yield self._hold(value, names[value])
+
+    def _hold(self, value: Ref, name: str | None = None) -> str:
+        """Stores `name` as a held value, or reads that. Using the result's memory spares cache."""
+        (access, _), slot = self.stores[0], self._held.index(value)
+        is_read = any(
+            each.kwargs["access"].storage is access.storage for each in self._instructions(LOAD)
+        )
+        if slot or is_read or access.storage.dtype != "f32" or access.stride(self._inner) != 1:
+            return f"held(row, at, {slot})" + (f" = {name};" if name else "")
+        return f"put{self._tensor(access)}, {name});" if name else f"get{self._tensor(access)})"
 
     def _leaf(self, value: Ref, names: _Names) -> str:
         function, operands, options = self._region.instructions[value.number]
         if value in self._held:
-            return f"held(row, at, {self._held.index(value)})"
+            return self._hold(value)
         if function is POSITION:
             return f"position<{self._axes.index(options['axis'])}>(at)"
         listed = [self._tensor(options["access"]), *(names[operand] for operand in operands)]

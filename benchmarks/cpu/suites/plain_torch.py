@@ -18,8 +18,8 @@ _VOCABULARY = 151_936
 class _Code(Workload):
     """Eager torch gives the reference."""
 
-    def __init__(self, function: Callable[..., Tensor], *args: Any, nbytes: int = 0) -> None:
-        self.function, self.args, self.nbytes = function, args, nbytes
+    def __init__(self, function: Callable[..., Tensor], *args: Any) -> None:
+        self.function, self.args = function, args
 
     def reference(self) -> Tensor:
         return self.function(*self.args).float()
@@ -27,7 +27,7 @@ class _Code(Workload):
 
 def _layer(layer: torch.nn.Module, x: Tensor, **options: Any) -> _Code:
     layer = layer.to(x.dtype).eval()
-    return _Code(lambda x: layer(x, **options), x, nbytes=sum(p.nbytes for p in layer.parameters()))
+    return _Code(lambda x: layer(x, **options), x)
 
 
 def _qwen3(tokens: int, dtype: torch.dtype) -> _Code:

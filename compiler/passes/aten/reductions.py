@@ -162,6 +162,13 @@ rule("var")(lambda out, *args, **options: _var_mean([out], *args, **options)[0])
 rule("std")(lambda out, *args, **options: _std_mean([out], *args, **options)[0])
 
 
+@rule("_softmax")
+def _softmax(out: Tensor, x: Tensor, axis: int, *_: Any) -> Tensor:
+    """Like torch's kernel, and unlike its decomposition, it divides once for each row."""
+    powers = ((x := widened(x)) - x.amax(axis, keepdim=True)).exp()
+    return powers * powers.sum(axis, keepdim=True).reciprocal()
+
+
 def _nll_loss(op: Any, out: Any, x: Tensor, target: Tensor, weight: Any, *args: int) -> Any:
     """torch's own decomposition, which would round each weighted term to 16 bits."""
     weight = None if weight is None else widened(weight)

@@ -29,7 +29,7 @@ DECOMPOSED = {
     *("addcdiv", "addcmul", "deg2rad", "heaviside", "ldexp", "lerp", "logaddexp", "logaddexp2"),
     *("logit", "nan_to_num", "native_dropout_backward", "rad2deg", "sinc", "xlogy"),
     *("special_entr", "special_xlog1py"),
-    *("_softmax", "_log_softmax", "_safe_softmax", "logsumexp"),
+    *("_log_softmax", "_safe_softmax", "logsumexp"),
     *("native_layer_norm", "native_group_norm", "linalg_vector_norm", "norm", "dist", "renorm"),
     *("_native_batch_norm_legit", "_native_batch_norm_legit_no_training"),
     *("addr", "aminmax", "count_nonzero", "isin", "linalg_cross", "trace"),

@@ -93,7 +93,7 @@ def test_long_axes_with_few_results_are_reduced_in_parts():
         return x.amin(), x[:-1].view(-1, 18).sum(0)
 
     x = torch.randint(-99, 99, (18 * 20_000 + 1,)).float()  # Its length has no useful divisor.
-    assert steps(selected(function, x)) == ["loops"] * 4
+    assert steps(selected(function, x)) == ["loops"] * 3
     assert_close(km.jit(function)(x), function(x), rtol=0, atol=0)
 
 
