@@ -28,6 +28,8 @@ class Options:
 
     def rounding(self) -> Any:
         """What quantizes a dense matrix, or None."""
+        if (self.quantize, self.group, self.act_quant) == (None, None, None):
+            return None
         from kernmill.integrations.transformers._quantized import checked_rounding
 
         return checked_rounding(self.quantize, self.group, self.act_quant)
