@@ -1,4 +1,4 @@
-"""A layer's residual sum, so that a model's layer can be made of microkernels alone."""
+"""A layer's residual sum."""
 
 from typing import Annotated
 

@@ -12,7 +12,7 @@ from tiny_models import dequantized, generate, pair, prompts, same
 from torch.testing import assert_close
 
 import kernmill as km
-from kernmill.integrations.transformers import _attention, _quantized, _room, accelerate
+from kernmill.integrations.transformers import _attention, _parts, _quantized, _room, accelerate
 from kernmill.integrations.transformers._build import build
 from kernmill.targets import host
 
@@ -43,12 +43,6 @@ def test_a_padded_batch_generates_as_before(name, monkeypatch):
     assert (report.replaced.get("model.layers.1") == FUSED) == (not calls) == ("seek" not in name)
     unfused = {"model.layers.0", "model.layers.1", "model.layers.1.mlp.gate"} if calls else set()
     assert set(report.left) == {"model.embed_tokens", "model.rotary_emb", *unfused}
-
-
-def test_the_tests_cover_every_known_architecture():
-    from kernmill.integrations.transformers._describe import ARCHITECTURES
-
-    assert {name.removesuffix("_text") for name in tiny.CONFIGS} == set(ARCHITECTURES)
 
 
 @pytest.mark.parametrize("name", ["qwen2", "mistral"])
@@ -198,12 +192,29 @@ def test_a_quantized_model_equals_the_stock_one_with_rounded_weights():
     assert fast.to("meta").lm_head.weight.value.device == "meta"
 
 
-def test_an_unknown_architecture_has_its_linears_norms_and_attention_replaced():
-    stock, fast, report = pair("starcoder2")
-    inputs = prompts(9, 4)
-    same(generate(fast, inputs), generate(stock, inputs))
-    assert set(report.replaced.values()) == {"linear", "layer_norm", "paged_attention"}
-    assert "not known" in report.left["model.layers.0"] and "model.layers.0.mlp.act" in report.left
+def test_a_layer_that_the_compiler_refuses_runs_module_by_module(monkeypatch):
+    def refuse(*_):
+        raise km.UnsupportedError("an op that it lacks")
+
+    (stock, fast, _), inputs = pair("starcoder2"), prompts(9, 4)
+    monkeypatch.setattr(_parts.COMPILED[_parts.Layer], "_artifact", refuse)
+    with pytest.warns(km.SlowPathWarning, match="one by one.* an op that it lacks") as seen:
+        same(generate(fast, inputs), generate(stock, inputs))
+    assert sum(each.category is km.SlowPathWarning for each in seen) == 1
+
+
+def test_a_layer_that_reads_its_index_is_not_shared():
+    def scaled(self, x):
+        return x * self.layer_idx
+
+    model = tiny.model("qwen2")
+    scaled.__globals__["__name__"], name = "torch.nn.functional", __name__  # As if the library's.
+    try:
+        model.model.layers[1].mlp.act_fn = type("Scaled", (torch.nn.Module,), {"forward": scaled})()
+        model.model.layers[1].mlp.act_fn.layer_idx = 1
+        assert "Opaque" in accelerate(model).left["model.layers.1"]
+    finally:
+        scaled.__globals__["__name__"] = name
 
 
 def test_an_encoder_attends_both_ways():
@@ -299,7 +310,6 @@ def test_modules_that_only_look_familiar_are_left_with_the_reason():
     fast, ids = copy.deepcopy(stock), torch.randint(96, (2, 5))
     left = accelerate(fast).left
     assert "Doubled is not plain" in left["lm_head"] and "neither" in left["model.norm"]
-    assert "activation" in left["model.layers.0.mlp"] and "activation" in left["model.layers.0"]
     same(fast(ids).logits, stock(ids).logits)
 
 

@@ -293,3 +293,49 @@ def test_loading_takes_little_more_memory_than_the_packed_model(tmp_path):
     """
     peak, size = map(int, processes.python(program, str(tmp_path)).split())
     assert peak < 1.2 * size + 2 * 1024 * 4096
+
+
+@pytest.mark.long
+def test_a_gguf_architecture_that_transformers_describes_equals_its_own_reading(tmp_path):
+    """Qwen3.5's rows and columns are in another order there. The tensors are random."""
+    pytest.importorskip("accelerate")
+    pytest.importorskip("transformers.integrations.gguf.utils")
+    writer = gguf.GGUFWriter(tmp_path / "m.gguf", "qwen35")
+    sizes = {"context_length": 64, "embedding_length": 64, "feed_forward_length": 96}
+    sizes |= {"block_count": 2, "full_attention_interval": 2, "rope.dimension_count": 8}
+    sizes |= {
+        f"attention.{k}": n
+        for k, n in (("head_count", 4), ("head_count_kv", 2), ("key_length", 16))
+    }
+    sizes |= {"ssm.conv_kernel": 4, "ssm.state_size": 16, "ssm.group_count": 2}
+    for key, size in (sizes | {"ssm.time_step_rank": 4, "ssm.inner_size": 64}).items():
+        writer.add_uint32(f"qwen35.{key}", size)
+    writer.add_layer_norm_rms_eps(1e-6), writer.add_rope_freq_base(500.0)
+    writer.add_rope_dimension_sections([2, 1, 1, 0]), writer.add_token_list(TOKENS)
+    shapes = {"token_embd": (96, 64), "output_norm": (64,)}
+    mlp = {"ffn_gate": (96, 64), "ffn_up": (96, 64), "ffn_down": (64, 96)}
+    mlp |= {"attn_norm": (64,), "post_attention_norm": (64,)}
+    linear = {"attn_qkv": (128, 64), "attn_gate": (64, 64), "ssm_out": (64, 64), "ssm_norm": (16,)}
+    linear |= {"ssm_alpha": (4, 64), "ssm_beta": (4, 64), "ssm_conv1d": (128, 4)}
+    full = {"attn_q": (128, 64), "attn_k": (32, 64), "attn_v": (32, 64), "attn_output": (64, 64)}
+    full |= {"attn_q_norm": (16,), "attn_k_norm": (16,)}
+    for n, own in enumerate((linear, full)):
+        shapes |= {f"blk.{n}.{name}": shape for name, shape in (own | mlp).items()}
+    for name, shape in shapes.items():
+        kind = Kind.Q8_0 if len(shape) == 2 and shape[1] >= 32 else Kind.F32
+        values = torch.randn(shape) * (shape[-1] ** -0.5 if len(shape) == 2 else 1)
+        writer.add_tensor(
+            f"{name}.weight", gguf.quants.quantize(values.numpy(), kind), raw_dtype=kind
+        )
+    writer.add_tensor("blk.0.ssm_a", -torch.rand(4).numpy())
+    writer.add_tensor("blk.0.ssm_dt.bias", torch.randn(4).numpy())
+    writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file()
+    writer.close()
+    stock = transformers.AutoModelForCausalLM.from_pretrained(
+        tmp_path,
+        gguf_file="m.gguf",
+        quantization_config=transformers.GgufConfig(dequantize=True),
+        use_kernels=False,
+    )
+    same((model := from_pretrained(tmp_path / "m.gguf"))(IDS).logits, stock(IDS).logits)
+    assert "model.layers.0.linear_attn.out_proj.weight" in packed(model)

@@ -52,7 +52,9 @@ def skip_without(name):
 )
 def test_all_but_routers_run_on_kernmill_and_generate_as_before(name):
     skip_without(name)
-    (stock, fast, _), inputs = pair(name), prompts(9, 4, 1)
+    (stock, fast, report), inputs = pair(name), prompts(9, 4, 1)
+    is_fused = "one call for the whole layer" in report.replaced.values()
+    assert is_fused == (name not in ("llama4_text", "gemma4_text", "gpt2"))
     same(generate(fast, inputs), generate(stock, inputs))
     with Products() as products:
         fast(IDS[:, :1], past_key_values=fast(IDS).past_key_values)

@@ -41,7 +41,6 @@ _HYBRID = {"layer_types": ["linear_attention", "full_attention"], "linear_num_ke
 _HYBRID |= {"linear_num_value_heads": 4, "linear_key_head_dim": 16, "linear_value_head_dim": 16}
 _GEMMA4 = {"global_head_dim": 16, "hidden_size_per_layer_input": 64, "enable_moe_block": True}
 _GEMMA4 |= {"vocab_size_per_layer_input": 96, "num_experts": 4, "top_k_experts": 2}
-# Those whose layers run module by module.
 OTHERS = {
     "gpt_oss": _MIXED | {"num_local_experts": 4, "num_experts_per_tok": 2},
     "qwen3_next": _HYBRID | CONFIGS["qwen2_moe"],

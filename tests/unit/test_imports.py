@@ -98,6 +98,9 @@ def test_the_ops_that_only_adapters_call_lie_apart():
     others = "".join(path.read_text() for path in sources)
     for name, op in OPS.items():
         if op.definition.__module__.startswith("kernmill.") and not op.is_public:
-            # `_attention` holds the definition of `paged_attention` too.
-            is_shared = name == "_attention" or bool(re.search(rf"\bops\.{name}\b", others))
+            # `_attention` holds the definition of `paged_attention` too, and `_add_branch` is the
+            # manual's example of an op.
+            is_shared = name in ("_attention", "_add_branch") or bool(
+                re.search(rf"\bops\.{name}\b", others)
+            )
             assert is_shared != (".compat." in op.definition.__module__), name

@@ -92,13 +92,14 @@ def apply(model: Any, rounding: _quantized.Rounding | None) -> Report:
 
 def find_parts(model: Any, shared: set[int], report: Report) -> dict[str, type]:
     found = {}
+    for module in model.modules():
+        if _describe.describer(module) in (_describe.linear, _describe.experts):
+            _lay_along_k(module, shared)
     for name, module in model.named_modules():
         if describer := _describe.describer(module):
             try:
                 if id(module) in shared:
                     raise Unsuited(SHARED)
-                if describer in (_describe.linear, _describe.experts):
-                    _lay_along_k(module, shared)
                 part = _describe.describe(module)
                 if describer is _describe.layer and (why := report.left.get(f"{name}.self_attn")):
                     raise Unsuited(why)

@@ -37,6 +37,12 @@ def autocast_dtype(x: Tensor) -> torch.dtype | None:
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
 
 
+def is_served(module: Any) -> bool:
+    return (
+        getattr(module, "_kernmill_attends", False) and module.config._attn_implementation == NAME
+    )
+
+
 def attend(
     module: Any,
     query: Tensor,
@@ -47,16 +53,19 @@ def attend(
     **options: Any,
 ) -> tuple[Tensor, Any]:
     """Modules that were made later from the model's config come here too, and are not served."""
-    if not getattr(module, "_kernmill_attends", False):
+    is_step = hasattr(attention_mask, "attend")  # Inside a layer that runs as one function.
+    if not is_step and not is_served(module):
         mask = attention_mask.dense() if isinstance(attention_mask, Carrier) else attention_mask
         return _stock(module)(module, query, key, value, mask, dropout=dropout, **options)
     if names := asked({"dropout": dropout or None, **options}) & REFUSED:
         raise UnsupportedError(f"kernmill's attention cannot honour {', '.join(sorted(names))}")
-    if dtype := autocast_dtype(query):
-        query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
     scaling, softcap = options.get("scaling"), options.get("softcap")
     scale = query.shape[3] ** -0.5 if scaling is None else float(scaling)
     part = parts.Attention(scale, float(softcap) if softcap else None, options.get("s_aux"))
+    if is_step:
+        return attention_mask.attend(query, key, value, part), None  # type: ignore[union-attr]
+    if dtype := autocast_dtype(query):
+        query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
     causal = getattr(module, "is_causal", True) if (c := options.get("is_causal")) is None else c
     if options.get("cu_seq_lens_q") is not None and _leaves_packing(attention_mask, query):
         return _packed(query, key, value, part, causal, options), None

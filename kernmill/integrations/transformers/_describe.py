@@ -1,13 +1,12 @@
 """From a module of transformers to the part that computes the same, or to the reason for none.
 
-Norms, activations and gates are recognized by running them. Larger modules go by class, among
-the architectures that the tests compare with transformers' own code.
+Norms, activations and gates are recognized by running them. MLPs and layers are their own code.
 """
 
 import copy
 import inspect
-import sys
 from collections.abc import Callable
+from contextlib import suppress
 from itertools import product
 from typing import Any
 
@@ -19,31 +18,20 @@ from transformers.pytorch_utils import Conv1D
 from kernmill.compiler.frontend.opaque import is_tracing
 from kernmill.compiler.specs import OPS
 from kernmill.integrations.transformers import _parts as parts
+from kernmill.integrations.transformers._attention import BYSTANDERS, NAME
+from kernmill.integrations.transformers._dry_run import dry_run
+from kernmill.integrations.transformers._own import Code, Own
 from kernmill.integrations.transformers._quantized import Quantized
-from kernmill.integrations.transformers._source import is_patched
+from kernmill.integrations.transformers._source import is_patched, reading
 from kernmill.runtime.dtypes import FLOATS, short_name
 
 GLOBAL_HOOKS = nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks
-_LATENT = ("deepseek_v2", "deepseek_v3")
-ARCHITECTURES = (
-    *("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3", "granite"),
-    *("mixtral", "qwen2_moe", "qwen3_moe", "granitemoe", *_LATENT),
-)
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "silu": functional.silu,
-    "gelu": functional.gelu,
-    "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
-}
+_APART = "so its submodules run one by one"
+_NOT_READ = {"config", "layer_idx", "training", "_kernmill", "_kernel_funcs", *vars(nn.Module())}
 
 
 class Unsuited(Exception):
     """Why a module stays as it is."""
-
-
-def architecture(kind: type) -> str | None:
-    """Which of the known ones a class belongs to. Code from a hub belongs to none."""
-    package = kind.__module__.rpartition(".")[0]
-    return next((a for a in ARCHITECTURES if package == f"transformers.models.{a}"), None)
 
 
 def stock_class(module: nn.Module) -> Any:
@@ -61,7 +49,7 @@ def describer(module: nn.Module) -> Any:
         return norm
     if name.endswith("DecoderLayer"):
         return layer
-    if name.endswith("MLP") and architecture(type(module)):
+    if name.endswith("MLP"):
         return mlp
     has_interface = hasattr(module, "is_transposed") and hasattr(module, "_apply_gate")
     return experts if has_interface or takes_all_tokens(module) else None
@@ -110,12 +98,7 @@ def describe(module: nn.Module) -> Any:
 
 def _is_taken_on_trust(module: nn.Module) -> bool:
     """Whether it is recognized by its class, and not by a trial."""
-    kind, function = stock_class(module), describer(module)
-    return (
-        kind in (nn.Linear, Conv1D)
-        or function is experts
-        or (function is not norm and bool(architecture(kind)))
-    )
+    return stock_class(module) in (nn.Linear, Conv1D) or describer(module) is experts
 
 
 def _is_users(hook: Any) -> bool:
@@ -145,13 +128,6 @@ def _matrix(module: nn.Module, name: str) -> tuple[Any, str | None]:
     if not is_tracing():
         view.transposes = stored
     return view, None
-
-
-def _expect(module: nn.Module, family: str | None, *children: str) -> None:
-    if not family or architecture(type(module)) != family:
-        raise Unsuited(f"{type(module).__name__} is not of the architecture around it")
-    if others := sorted(set(module._modules) - set(children)):
-        raise Unsuited(f"{type(module).__name__} has submodules that are not known: {others}")
 
 
 def _same(actual: Any, expected: Tensor) -> bool:
@@ -203,21 +179,6 @@ def norm(module: nn.Module) -> parts.RmsNorm | parts.LayerNorm:
     raise Unsuited("on a trial input it is neither an RMS norm nor a layer norm")
 
 
-def _activation(module: Any) -> str:
-    x = torch.linspace(-30, 30, 241, dtype=torch.float32, device="cpu")
-    if not _has_state(module.act_fn):
-        for name, function in _ACTIVATIONS.items():
-            if _same(module.act_fn(x.clone()), function(x)):
-                return name
-    raise Unsuited(f"its activation is none of {', '.join(_ACTIVATIONS)}")
-
-
-def mlp(module: Any) -> parts.Mlp:
-    _expect(module, architecture(type(module)), "gate_proj", "up_proj", "down_proj", "act_fn")
-    gate, up, down = map(linear, (module.gate_proj, module.up_proj, module.down_proj))
-    return parts.Mlp(gate, up, down, _activation(module))
-
-
 def ungated_experts(module: Any) -> parts.Experts:
     """All but what lies between their two products, which `gate_of` gives."""
     for name in "has_post_expert_norm", "_is_expert_parallel":
@@ -247,61 +208,113 @@ def experts(module: Any) -> parts.Experts:
     sizes = torch.logspace(-2, 5, width := part.w13.shape[1], device="cpu")  # Beyond any clamp.
     x = torch.cat([_waves(16, width, phase=0) * scale for scale in (4, 30, sizes, sizes.flip(0))])
     actual, kernel = gate_of(module)(x.clone()), OPS["gated_activation"].definition
-    for activation, gate in product((*_ACTIVATIONS, "swigluoai"), ("first", "second", "even")):
+    for activation, gate in product((*parts.ACTIVATIONS, "swigluoai"), ("first", "second", "even")):
         if _same(actual, kernel(x, activation, gate=gate)):
             return part._replace(activation=activation, gate=gate)
     return part
 
 
-def _mixture(module: Any, family: str) -> parts.Mixture:
-    shared, name = family == "qwen2_moe", "router" if family == "granitemoe" else "gate"
-    router = getattr(module, name)
-    _expect(module, family, name, "experts", "shared_expert", "shared_expert_gate")
-    _expect(router, family)
-    _expect(module.experts, family, "act_fn", "gate_up_proj", "down_proj")
-    if (routed := experts(module.experts)).activation is None:
-        raise Unsuited("its experts have a gate of their own, so its submodules run one by one")
-    return parts.Mixture(
-        parts.Linear(_parameter(router, "weight"), None, None),
-        router.top_k,
-        not family.startswith("qwen") or bool(router.norm_topk_prob),
-        routed,
-        (mlp(module.shared_expert), linear(module.shared_expert_gate)) if shared else None,
-    )
+def mlp(module: Any) -> parts.Mlp:
+    part = parts.Mlp(_own(module))
+    first = next((each for each in part.own.children.values() if type(each) is parts.Linear), None)
+    if first is None or len(inspect.signature(stock_class(module).forward).parameters) != 2:
+        raise Unsuited(f"it is not a function of one input, {_APART}")
+    if any(describer(each) is experts for each in module.modules()):
+        raise Unsuited(f"transformers may record its routing, {_APART}")
+    _tried(module, part, first.weight.shape[1])
+    return part
 
 
 def layer(module: Any) -> parts.Layer:
-    family = architecture(type(module))
-    if family is None:
-        raise Unsuited("its architecture is not known, so its submodules run one by one")
-    if family in _LATENT:
-        raise Unsuited("it has latent attention, so its submodules run one by one")
-    attention, block = module.self_attn, getattr(module, "mlp", None) or module.block_sparse_moe
-    norms = ["input_layernorm", None, "post_attention_layernorm", None]
-    if family in ("gemma2", "gemma3"):
-        norms[1:] = norms[2], "pre_feedforward_layernorm", "post_feedforward_layernorm"
-    heads = ["q_norm", "k_norm"] if family in ("qwen3", "qwen3_moe", "gemma3") else [None, None]
-    _expect(module, family, "self_attn", "mlp", "block_sparse_moe", *filter(None, norms))
-    _expect(attention, family, "q_proj", "k_proj", "v_proj", "o_proj", *filter(None, heads))
-    code = sys.modules[type(module).__module__]
-    if is_patched(code.apply_rotary_pos_emb) or is_patched(code.rotate_half):
-        raise Unsuited("its rotary embedding is not the library's own")
+    names = inspect.signature(stock_class(module).forward).parameters.keys()
+    cache = next((name for name in ("cache", "past_key_values") if name in names), None)
+    if not cache or "position_embeddings" not in names or not hasattr(module, "self_attn"):
+        raise Unsuited(f"it is not self-attention with rotary positions and a cache, {_APART}")
+    part = parts.Layer(_own(module), cache, tuple(sorted(names & BYSTANDERS)))
+    if not hasattr(module.self_attn, "head_dim"):
+        raise Unsuited(f"its attention has no one size of head, {_APART}")
+    cache_shape(module, part)
+    return part
 
-    def optional(owner: nn.Module, name: str | None) -> Any:
-        return norm(getattr(owner, name)) if name else None
 
-    found = [optional(module, name) for name in norms]
-    scale = float(module.residual_multiplier) if family.startswith("granite") else 1.0
-    softcap = attention.attn_logit_softcapping if family == "gemma2" else None
-    return parts.Layer(
-        parts.Branch(found[0], found[1], scale),
-        linear(attention.q_proj),
-        linear(attention.k_proj),
-        linear(attention.v_proj),
-        optional(attention, heads[0]),
-        optional(attention, heads[1]),
-        parts.Attention(float(attention.scaling), softcap and float(softcap), None),
-        linear(attention.o_proj),
-        parts.Branch(found[2], found[3], scale),
-        _mixture(block, family) if hasattr(block, "experts") else mlp(block),
-    )
+def cache_shape(module: Any, part: parts.Layer) -> tuple[int, int]:
+    """The count of heads that it caches, and their size."""
+    attention = module.self_attn
+    return _tried(module, part, attention.config.hidden_size, attention.head_dim)
+
+
+def _tried(module: nn.Module, part: Any, width: int, head_size: int = 0) -> tuple[int, int]:
+    matrices: list[Any] = [each for each in module.modules() if isinstance(each, Quantized)]
+    matrices += (each for each in module.parameters() if each.ndim > 1)
+    if isinstance(outcome := dry_run(part, width, matrices[0].dtype, head_size), str):
+        raise Unsuited(f"its code does not run as one function ({outcome}), {_APART}")
+    return outcome
+
+
+def _own(module: nn.Module) -> Own:
+    """What its submodules' code names counts too, since they may read each other."""
+    readings = [reading(stock_class(each)) for each in module.modules() if _is_traced(each)]
+    if flaw := next((each.flaw for each in readings if each.flaw), None):
+        raise Unsuited(f"{flaw}, {_APART}")
+    return _as_own(module, frozenset().union(*(each.names for each in readings)))
+
+
+def _is_traced(module: nn.Module) -> bool:
+    return describer(module) not in (linear, experts) and not isinstance(module, Quantized)
+
+
+def _as_own(module: Any, names: frozenset[str]) -> Own:
+    held = vars(module) | module._parameters | module._buffers
+    named = {name: held[name] for name in sorted(names & held.keys() - _NOT_READ)}
+    tensors = {name: value for name, value in named.items() if isinstance(value, Tensor)}
+    for name, tensor in tensors.items():
+        if type(tensor) not in (Tensor, nn.Parameter) or not tensor.is_contiguous():
+            raise Unsuited(f"its {name} is not a plain, contiguous tensor, {_APART}")
+    constants = {name: value for name, value in named.items() if name not in tensors}
+    settings = _settings(module.config, names) if "config" in held else {}
+    kind = stock_class(module)
+    text = f"{kind.__name__} {reading(kind).digest} {_text(constants)} {_text(settings)}"
+    # The `kernels` package gives a module slots for functions. New ones call the library's own.
+    slots = {"_kernel_funcs": {n: type(f)() for n, f in held.get("_kernel_funcs", {}).items()}}
+    code = Code(text, kind, copy.deepcopy(constants) | slots, copy.deepcopy(settings))
+    children = {n: _child(each, names) for n, each in module._modules.items() if each is not None}
+    return Own(code, tensors, children)
+
+
+def _settings(config: Any, names: frozenset[str]) -> dict[str, Any]:
+    """Tensors have a `dtype` too, and the config's says only how the model was loaded."""
+    try:
+        found = {key: getattr(config, key) for key in names - {"dtype"} if hasattr(config, key)}
+    except Exception as why:  # Such as a setting that differs among the layers.
+        raise Unsuited(f"its config cannot be read ({type(why).__name__}), {_APART}") from why
+    plain = {key: each for key, each in found.items() if not callable(each) and "__" not in key}
+    return plain | {"_attn_implementation": NAME}
+
+
+def _child(module: nn.Module, names: frozenset[str]) -> Any:
+    if (function := describer(module)) is linear:
+        return linear(module)
+    if function is experts:
+        if takes_all_tokens(module) or (part := experts(module)).activation is None:
+            raise Unsuited(f"its experts are not one kernel, {_APART}")
+        return part
+    with suppress(Unsuited):
+        if function is norm:
+            return norm(module)
+    if type(module).__module__ == "transformers.activations" and not _has_state(module):
+        x = torch.linspace(-30, 30, 241, dtype=torch.float32, device="cpu")
+        for name, activation in parts.ACTIVATIONS.items():
+            if _same(module(x.clone()), activation(x)):
+                return parts.Activation(name)
+    return _as_own(module, names)
+
+
+def _text(value: Any) -> str:
+    """Of a constant, the same in every process."""
+    if isinstance(value, dict):
+        return "{" + ", ".join(sorted(f"{key}={_text(each)}" for key, each in value.items())) + "}"
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_text, value))}]"
+    if value is None or isinstance(value, int | float | str | torch.dtype):
+        return repr(value)
+    raise Unsuited(f"its code reads an object of the class {type(value).__name__}, {_APART}")

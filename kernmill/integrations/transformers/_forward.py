@@ -63,11 +63,6 @@ def _by_rows(run: Any, x: Tensor) -> Tensor:
     return out.view(*x.shape[:-1], out.shape[1])
 
 
-def _autocast_alters(x: Tensor, run: _plan.Bound) -> bool:
-    dtype = autocast_dtype(x)
-    return dtype is not None and any(each.dtype != dtype for each in (x, *run.tensors()))
-
-
 class Linear(Accelerated):
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
         (input,) = *args, *kwargs.values()
@@ -106,10 +101,11 @@ class Norm(Accelerated):
 
 class Mlp(Accelerated):
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
-        (x,) = *args, *kwargs.values()
-        if is_tracing() or (run := self._kernmill(self)) is None or _autocast_alters(x, run):
-            return super().forward(x)
-        return _by_rows(run, x)
+        (x,), out = (*args, *kwargs.values()), None
+        is_plain = not is_tracing() and not autocast_dtype(x) and x.stride(-1) == 1
+        if is_plain and x.ndim in (2, 3) and (run := self._kernmill(self)):
+            out = run.attempt(self, x, None) if x.ndim == 2 else run.attempt(self, None, x)
+        return super().forward(x) if out is None else out
 
 
 class Experts(Accelerated):
@@ -170,24 +166,26 @@ class DecoderLayer(Accelerated):
     ) -> Tensor | None:
         """None if the step is not one that a single call serves."""
         mask = mask_of(attention_mask)
+        if type(position_embeddings) is not tuple or len(position_embeddings) != 2:
+            return None
         if not mask or not mask.causal or _attention.asked(options) - _attention.BYSTANDERS:
             return None
-        if (run := self._kernmill(self)) is None or _autocast_alters(x, run):
+        if autocast_dtype(x) or (run := self._kernmill(self)) is None:
             return None
         attention: Any = self._modules["self_attn"]
         layer = _room.layer_of(past_key_values if cache is None else cache, attention.layer_idx)
-        batch, new, hidden = x.shape
+        batch, new, _ = x.shape
         if layer is None or (batch, (old := _room.held(layer)) + new) != (mask.batch, mask.keys):
             return None
         if old and layer.keys.shape[0] != batch:
             raise ArgumentError(f"cache: expected a batch of {batch}, got {layer.keys.shape[0]}")
         if self._records_routing(options) or _needs_autograd(x, run, layer):
             return None
-        size = attention.head_dim
-        room = _room.reserve(layer, x, old, attention.k_proj.weight.shape[0] // size, size)
-        out = run(x.reshape(-1, hidden), *room.blocks, *_step(mask, room, *position_embeddings))
-        _room.extend(layer, room, old, new)
-        return out.view(batch, new, hidden)
+        room = _room.reserve(layer, x, old, *run.cache_shape)
+        out = run.attempt(self, x, *room.blocks, *_step(mask, room, *position_embeddings))
+        if out is not None:
+            _room.extend(layer, room, old, new)
+        return out
 
     def _records_routing(self, options: dict[str, Any]) -> bool:
         if (asked := options.get("output_router_logits")) is not None:
@@ -207,15 +205,12 @@ def _needs_autograd(x: Tensor, run: _plan.Bound, layer: Any) -> bool:
 def _step(mask: Mask, room: _room.Room, cos: Tensor, sin: Tensor) -> tuple[Any, ...]:
     """The arguments that the layers of one step have in common."""
     if (key := ("step", room.capacity, room.used, id(cos), id(sin))) not in mask.derived:
-        halves = torch.stack((cos, sin), -2).chunk(2, -1)
-        torch._assert_async(
-            torch.eq(*halves).all(), "cos and sin must each repeat their first half"
+        angles = (each.expand(mask.batch, -1, -1) for each in (cos, sin))
+        slots = mask.count(mask.batch, room.capacity)[:, None] + (
+            mask.count(mask.queries) + room.used
         )
-        rotations = halves[0].flatten(-2).expand(mask.batch, -1, -1)
-        rows = mask.count(mask.batch * mask.queries)
-        slots = mask.count(mask.batch, room.capacity)[:, None] + (rows[: mask.queries] + room.used)
         table = mask.table(room.capacity, room.used + mask.queries - mask.keys, room.capacity)
-        step = rotations.flatten(0, 1), rows, slots.flatten(), table, *mask.sequences, mask.window
+        step = *angles, slots, table, *mask.sequences, mask.window
         mask.derived[key] = step, cos, sin
     return mask.derived[key][0]
 

@@ -1,17 +1,27 @@
 """The parts of a model, as weights and the ops that use them. Tokens lie along the first axis.
 
-Each part compiles to one artifact, of microkernels alone. Its key is its signature, so it must
-read nothing but its arguments: no setting, and no code outside kernmill.
+Each part compiles to one artifact. Its key is its signature, so it must read nothing but its
+arguments: no setting, and no code outside kernmill that an `Own` does not stand for.
 """
 
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor
+from torch.nn import functional
 
 from kernmill import ops
 from kernmill._jit.sealed import Sealed
+from kernmill.integrations.transformers._own import Opaque, Own
 from kernmill.runtime.weight import Weight
 
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+}
 _HIDDEN = -1e30  # A term below it hides a key. The least float would overflow in the softmax.
 
 
@@ -21,10 +31,7 @@ class Linear(NamedTuple):
     act_quant: str | None
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.into(None, x)
-
-    def into(self, out: Tensor | None, x: Tensor) -> Tensor:
-        return ops.linear(x, self.weight, self.bias, act_quant=self.act_quant, out=out)
+        return ops.linear(x, self.weight, self.bias, act_quant=self.act_quant)
 
 
 class RmsNorm(NamedTuple):
@@ -45,18 +52,19 @@ class LayerNorm(NamedTuple):
         return ops.layer_norm(x, self.weight, self.bias, eps=self.eps)
 
 
-class Mlp(NamedTuple):
-    gate: Linear
-    up: Linear
-    down: Linear
-    activation: str
+class Activation(NamedTuple):
+    name: str
 
     def __call__(self, x: Tensor) -> Tensor:
-        inner = self.gate.weight.shape[0]
-        both = x.new_empty(x.shape[0], 2 * inner)
-        self.gate.into(both[:, :inner], x)
-        self.up.into(both[:, inner:], x)
-        return self.down(ops.gated_activation(both, self.activation))
+        return ACTIVATIONS[self.name](x)
+
+
+class Mlp(NamedTuple):
+    own: Own
+
+    def __call__(self, x: Tensor | None, hidden: Tensor | None) -> Tensor:
+        """One of the two is given: rows, or [seqs, new, width]."""
+        return self.own.module()(x if hidden is None else hidden)
 
 
 class Experts(NamedTuple):
@@ -71,28 +79,16 @@ class Experts(NamedTuple):
     def __call__(self, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
         return ops.fused_experts(x, topk_weights=weights, topk_ids=ids, **self._asdict())
 
+    def module(self) -> Any:
+        """As a model's code calls it."""
+        return lambda x, ids, weights: self(x, weights, ids)
+
     def around(self, gate: Any, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
         """With the model's own code between the two products."""
         both = ops.grouped_linear(x, self.w13, ids, self.w13_bias, act_quant=self.act_quant)
         inner, each = gate(both.flatten(0, 1)).contiguous(), ids.reshape(-1, 1)
         rows = ops.grouped_linear(inner, self.w2, each, self.w2_bias, act_quant=self.act_quant)
         return ops.sum_experts(rows.view(*ids.shape, x.shape[1]), weights)
-
-
-class Mixture(NamedTuple):
-    router: Linear
-    k: int
-    renormalize: bool
-    experts: Experts
-    shared: tuple[Mlp, Linear] | None  # An expert for all tokens, and its gate.
-
-    def __call__(self, x: Tensor) -> Tensor:
-        routing = ops.topk_softmax(self.router(x), self.k, renormalize=self.renormalize)
-        routed = self.experts(x, *routing)
-        if self.shared is None:
-            return routed
-        shared, gate = self.shared
-        return ops._add_branch(routed, shared(x), gate(x))
 
 
 class Attention(NamedTuple):
@@ -144,60 +140,70 @@ class MaskedAttention(NamedTuple):
         return ops.paged_attention(q, keys, values, table, lengths, starts, **options)
 
 
-class Branch(NamedTuple):
-    """What surrounds attention, or the MLP, in a layer."""
+@dataclass
+class Step:
+    """The cache and the mask that a layer's own code gets. It must write once, and attend once."""
 
-    before: RmsNorm
-    after: RmsNorm | None
-    scale: float
+    keys: Tensor
+    values: Tensor
+    slots: Tensor
+    sequences: tuple[Tensor, Tensor, Tensor | None]  # The table, the lengths and the starts.
+    window: int | None
+    cached: tuple[Any, ...] = ()
+    has_attended: bool = False
 
-    def add(self, x: Tensor, result: Tensor) -> Tensor:
-        return ops._add_branch(x, _normed(self.after, result), scale=self.scale)
+    def update(self, key: Tensor, value: Tensor, *_: Any, **__: Any) -> tuple[Any, ...]:
+        if self.cached:
+            raise TypeError("it writes to the cache twice")
+        ops.write_kv(_rows(key), _rows(value), self.keys, self.values, self.slots.flatten())
+        self.cached = Opaque("cached keys"), Opaque("cached values")
+        return self.cached
+
+    def attend(self, query: Tensor, key: Any, value: Any, part: Attention) -> Tensor:
+        if self.has_attended or [*map(id, self.cached)] != [id(key), id(value)]:
+            raise TypeError("it does not attend once to what it has cached")
+        self.has_attended = True
+        out = part(_rows(query), self.keys, self.values, *self.sequences, True, self.window)
+        return out.unflatten(0, self.slots.shape)
+
+
+def _rows(heads: Tensor) -> Tensor:
+    """[seqs, heads, new, size] as [tokens, heads, size]."""
+    return heads.transpose(1, 2).flatten(0, 1)
 
 
 class Layer(NamedTuple):
-    first: Branch
-    q: Linear
-    k: Linear
-    v: Linear
-    q_norm: RmsNorm | None
-    k_norm: RmsNorm | None
-    attention: Attention
-    output: Linear
-    second: Branch
-    mlp: Mlp | Mixture
+    own: Own
+    cache_name: str
+    bystanders: tuple[str, ...]  # Further arguments, which must have no bearing on its result.
 
     def __call__(
         self,
-        x: Tensor,
+        hidden: Tensor,
         keys: Tensor,
         values: Tensor,
-        rotations: Tensor,
-        rows: Tensor,
+        cos: Tensor,
+        sin: Tensor,
         slots: Tensor,
         table: Tensor,
         lengths: Tensor,
         starts: Tensor | None,
         window: int | None,
     ) -> Tensor:
-        normed = self.first.before(x)
-        q, k, v = (p(normed).unflatten(1, (-1, keys.shape[3])) for p in (self.q, self.k, self.v))
-        q, k = _normed(self.q_norm, q), _normed(self.k_norm, k)
-        ops.rotary_embedding(rows, q, k, rotations)
-        ops.write_kv(k, v, keys, values, slots)
-        mixed = self.attention(q, keys, values, table, lengths, starts, True, window)
-        x = self.first.add(x, self.output(mixed.flatten(1)))
-        return self.second.add(x, self.mlp(self.second.before(x)))
+        return self.run(
+            hidden, cos, sin, Step(keys, values, slots, (table, lengths, starts), window)
+        )
 
-
-def _normed(norm: RmsNorm | None, x: Tensor) -> Tensor:
-    return x if norm is None else norm(x)
+    def run(self, hidden: Tensor, cos: Tensor, sin: Tensor, step: Any) -> Tensor:
+        options = {self.cache_name: step} | {name: Opaque(name) for name in self.bystanders}
+        layer = self.own.module()
+        return layer.forward(hidden, attention_mask=step, position_embeddings=(cos, sin), **options)
 
 
 def _seal(part: Any) -> Sealed:
     dynamic = {
-        **{name: {0: "tokens"} for name in ("x", "q", "weights", "ids", "rotations", "rows")},
-        "slots": {0: "tokens"},
+        **{name: {0: "tokens"} for name in ("x", "q", "weights", "ids")},
+        **{name: {0: "seqs", 1: "new"} for name in ("hidden", "cos", "sin", "slots")},
         "keys": {0: "blocks"},
         "values": {0: "blocks"},
         "table": {0: "seqs", 1: "pages"},

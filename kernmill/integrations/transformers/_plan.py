@@ -1,5 +1,6 @@
 """A module's compiled part, which is made anew whenever the module changes."""
 
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -9,9 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from kernmill.errors import SlowPathWarning, UnsupportedError
 from kernmill.integrations.transformers import _describe
 from kernmill.integrations.transformers import _parts as parts
+from kernmill.integrations.transformers._attention import is_served
 from kernmill.integrations.transformers._watch import Watch
+
+_REFUSED: set[Any] = set()
 
 
 @dataclass(slots=True)
@@ -20,9 +25,20 @@ class Bound:
 
     caller: Callable[[Any], Tensor]
     leaves: list[Any]
+    cache_shape: tuple[int, int] = 0, 0  # A layer's count of cached heads, and their size.
 
     def __call__(self, *args: Any) -> Tensor:
         return self.caller((*self.leaves, *args))
+
+    def attempt(self, module: nn.Module, *args: Any) -> Tensor | None:
+        """For a model's own code. None if the compiler has refused it, which is said once."""
+        try:
+            return None if self.caller in _REFUSED else self.caller((*self.leaves, *args))
+        except UnsupportedError as why:
+            _REFUSED.add(self.caller)
+            said = f"the submodules of {type(module).__name__} run one by one, since {why}"
+            warnings.warn(said, SlowPathWarning, stacklevel=2)
+            return None
 
     def cast(self, dtype: torch.dtype) -> "Bound":
         return Bound(self.caller, cast(dtype, *self.leaves))
@@ -39,11 +55,16 @@ class _Plan:
     """Knows where the weights lie, and does not hold them."""
 
     def __init__(self, module: nn.Module) -> None:
-        self.watch, self._caller = Watch(module), None
+        self.watch, self._caller, self.cache_shape = Watch(module), None, (0, 0)
         with suppress(_describe.Unsuited):
             part = _describe.describe(module)
-            if isinstance(part, parts.Layer) and any(each.training for each in module.modules()):
-                return  # Its own code knows where dropout and noise go.
+            is_own = isinstance(part, parts.Layer | parts.Mlp)
+            if is_own and any(each.training for each in module.modules()):
+                return  # Dropout and noise do not compile.
+            if isinstance(part, parts.Layer):
+                if not is_served(module.self_attn):
+                    return
+                self.cache_shape = _describe.cache_shape(module, part)
             if isinstance(part, parts.Experts) and part.activation is None:
                 return
             caller, leaves = parts.COMPILED[type(part)].caller_for(part)
@@ -63,7 +84,7 @@ class _Plan:
         leaves: list[Any] = [*map(getitem, dicts, self._keys)]
         for n in self._transposed:
             leaves[n] = leaves[n].mT
-        return Bound(self._caller, leaves)
+        return Bound(self._caller, leaves, self.cache_shape)
 
 
 class Planner:

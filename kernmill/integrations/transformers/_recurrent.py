@@ -12,11 +12,11 @@ from types import CellType, FunctionType, SimpleNamespace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from kernmill import ops
 from kernmill.compiler.specs import OPS
-from kernmill.integrations.transformers._source import is_patched
+from kernmill.integrations.transformers._source import function_of, is_patched
 
 _DEFINITIONS = SimpleNamespace(**{name: op.definition for name, op in OPS.items()})
 _WIDTHS, _LARGEST_KEY = range(2, 9), 256
@@ -90,13 +90,6 @@ _KERNELS: dict[str, tuple[str, Callable[..., Any]]] = {
 }
 
 
-def _function(value: Any) -> Any:
-    """The `kernels` package holds a function in a module, so as to swap it."""
-    if isinstance(value, nn.Module):
-        return inspect.getclosurevars(type(value).forward).nonlocals.get("func")
-    return value if inspect.isfunction(value) else None
-
-
 @cache
 def _agrees(function: Any, kernel: Any) -> bool:
     """Whether the op's definition equals it on a trial input."""
@@ -117,11 +110,11 @@ def _agrees(function: Any, kernel: Any) -> bool:
 @cache
 def ops_in(value: Any) -> frozenset[str]:
     """Those that can serve what a function calls, by itself or through helpers in its file."""
-    if (function := _function(value)) is None or is_patched(function):
+    if (function := function_of(value)) is None or is_patched(function):
         return frozenset()
     scope, found = (own := inspect.unwrap(function)).__globals__, set[str]()
     for name in own.__code__.co_names:
-        if name in _KERNELS and _agrees(_function(scope.get(name)), _KERNELS[name][1]):
+        if name in _KERNELS and _agrees(function_of(scope.get(name)), _KERNELS[name][1]):
             found.add(_KERNELS[name][0])
         elif name.startswith("causal_conv1d") and scope.get(name) not in (None, value):
             found |= ops_in(scope[name])
@@ -144,7 +137,7 @@ class _Overlay(dict[str, Any]):
 
 @cache
 def _in_place_of(name: str, value: Any) -> Any:
-    if name not in _KERNELS or not _agrees(_function(value), kernel := _KERNELS[name][1]):
+    if name not in _KERNELS or not _agrees(function_of(value), kernel := _KERNELS[name][1]):
         return on_kernels(value)
 
     def run(*args: Any, **options: Any) -> Any:
@@ -156,7 +149,7 @@ def _in_place_of(name: str, value: Any) -> Any:
 
 @cache
 def on_kernels(value: Any) -> Any:
-    return _overlaid(_function(value)) if ops_in(value) else value
+    return _overlaid(function_of(value)) if ops_in(value) else value
 
 
 def _overlaid(function: Any) -> Any:

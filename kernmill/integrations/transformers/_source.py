@@ -1,13 +1,22 @@
 """What a module's own code does, as far as its source shows. Flags and names do not tell."""
 
 import ast
+import builtins
+import dis
+import gc
+import hashlib
 import inspect
+import sys
 import textwrap
 from collections.abc import Callable, Iterator
-from functools import cache
+from functools import cache, lru_cache
+from pathlib import Path
+from types import CodeType
 from typing import Any, NamedTuple
 
+import transformers
 from torch import nn
+from torch._C._dynamo.guards import dict_version
 from transformers import PreTrainedModel
 
 _LIBRARIES = ("torch", "transformers", "kernels")
@@ -110,3 +119,69 @@ def is_patched(function: Any) -> bool:
     if scope.get("__name__", "").partition(".")[0] not in _LIBRARIES:
         return True
     return hasattr(function, "__wrapped__") and is_patched(function.__wrapped__)
+
+
+def function_of(value: Any) -> Any:
+    """None for what is no function. The `kernels` package holds some in modules, to swap them."""
+    if isinstance(value, nn.Module):
+        return inspect.getclosurevars(type(value).forward).nonlocals.get("func")
+    return value if inspect.isfunction(value) else None
+
+
+class Reading(NamedTuple):
+    """Of the code that a class may run in a step: its methods, and the functions that they call."""
+
+    names: frozenset[str]  # Of attributes and globals, and its strings.
+    digest: str
+    flaw: str | None  # Why it cannot be compiled once for all such modules.
+
+
+def reading(kind: type) -> Reading:
+    bases = [base for base in kind.__mro__ if base not in nn.Module.__mro__]
+    scopes = (vars(sys.modules.get(base.__module__, builtins)) for base in bases)
+    return _reading((*bases,), sum(map(dict_version, (*scopes, *map(class_dict, bases)))))
+
+
+def class_dict(kind: type) -> dict[str, Any]:
+    """The dict behind `vars(kind)`, which has a version."""
+    return gc.get_referents(vars(kind))[0]
+
+
+@lru_cache(maxsize=256)
+def _reading(bases: tuple[type, ...], version: int) -> Reading:
+    methods = [(name, each) for base in bases for name, each in vars(base).items()]
+    names, files, flaw = {"forward"}, {transformers.__version__}, None
+    waiting, seen = [each for name, each in methods if name == "forward"], set()
+    while waiting:
+        value = waiting.pop()
+        function = function_of(getattr(value, "fget", getattr(value, "__func__", value)))
+        if function is None or function in seen:
+            continue
+        seen.add(function)
+        if is_patched(function):
+            flaw = f"{function.__qualname__} is not the library's own"
+            continue
+        own = inspect.unwrap(function)
+        names |= (used := set(_names(own.__code__)))
+        waiting += [each for name, each in methods if name in used]
+        if own.__module__.startswith("transformers.models"):
+            waiting += map(own.__globals__.get, used)
+            files.add(_digest(own.__code__.co_filename))
+            if any(step.opname == "STORE_ATTR" for step in dis.get_instructions(own)):
+                flaw = f"{own.__qualname__} assigns an attribute"
+    digest = hashlib.sha256(" ".join(sorted(files)).encode()).hexdigest()[:16]
+    return Reading(frozenset(names), digest, flaw)
+
+
+def _names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names(constant)
+        elif isinstance(constant, str):
+            yield constant
+
+
+@cache
+def _digest(file: str) -> str:
+    return hashlib.sha256(Path(file).read_bytes()).hexdigest()

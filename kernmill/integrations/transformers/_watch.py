@@ -11,6 +11,7 @@ from torch.utils.hooks import RemovableHandle
 from transformers import PreTrainedConfig
 
 from kernmill.integrations.transformers._describe import GLOBAL_HOOKS, stock_class
+from kernmill.integrations.transformers._source import class_dict
 
 _TABLES = ("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
 _FORWARD = attrgetter("forward")
@@ -37,6 +38,7 @@ class Watch:
         scopes: dict[int, Any] = {id(v): v for v in values if isinstance(v, PreTrainedConfig)}
         scopes |= {id(s): s for kind in self._classes if (s := sys.modules.get(kind.__module__))}
         everything = *attributes, *tables, *GLOBAL_HOOKS, *map(vars, scopes.values())
+        everything += (*map(class_dict, self._classes),)
         self.dicts = dicts = [each for each in everything if isinstance(each, dict)]
         self._versions = sum(map(dict_version, dicts))
         self._modules = [weakref.ref(each, lambda _: dicts.clear()) for each in modules]
