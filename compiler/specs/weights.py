@@ -40,6 +40,8 @@ def _quantize_weight(
     row_scales: Annotated[Tensor | None, "f32[rows, 1]"] = None,
 ) -> None:
     """`km.quantize`, into the plain layout. `kind` is a descriptor, whose shape does not count."""
+    if not x.numel():
+        return
     given, rows = parse_descriptor(kind)[0], x.flatten(1).float().numpy()
     own = WeightType(given.format, rows.shape, given.group, given.symmetric, **given.options)
     found = rounded_rows(rows, own, None if row_scales is None else row_scales.numpy())
@@ -68,6 +70,7 @@ def _lay_out(
     for source, out in zip(plain, tiled, strict=True):
         padded = np.zeros((PANEL * panels, blocks * block.depth * bits), np.uint8)
         stream = np.unpackbits(source.numpy(), -1, bitorder="little")
+        stream = stream[: len(padded), : padded.shape[1]]
         padded[: len(stream), : stream.shape[1]] = stream
         planes: Any = [block.tile(padded[:, bit::bits]) for bit in range(bits)]
         data = np.packbits(np.stack(planes, -1), bitorder="little")

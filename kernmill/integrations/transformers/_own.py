@@ -46,4 +46,4 @@ class Opaque:
     def _refuse(self, *_: Any) -> NoReturn:
         raise TypeError(f"it uses its {self._name}")
 
-    __bool__ = __eq__ = __ne__ = __hash__ = __index__ = __format__ = __str__ = _refuse  # type: ignore[assignment]
+    __bool__ = __eq__ = __ne__ = __hash__ = __index__ = __format__ = __str__ = _refuse
