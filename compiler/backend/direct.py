@@ -31,7 +31,8 @@ def link(selection: Selection, target: Target) -> Artifact:
     scratch_bytes = 0
     for storage in dict.fromkeys(storage for site in sites for storage in site.temporaries):
         offsets[storage] = scratch_bytes
-        scratch_bytes += round_up(View.whole(storage).size * DTYPES[storage.dtype].size + 1, 256)
+        element = 8 if storage.dtype == "f64" else DTYPES[storage.dtype].size  # No caller has f64.
+        scratch_bytes += round_up(View.whole(storage).size * element + 1, 256)
 
     written = entry.EntryPoint([], (), dict.fromkeys(signature.fixed_inputs(graph), ""))
     described = signature.describe(graph, placement, steps, written, selection.choices)

@@ -89,7 +89,7 @@ def attention(q, k, v, mask):
 
 
 @pytest.mark.parametrize("run", EVERYWHERE, indirect=True)
-def test_sdpa_with_groups_masks_and_batches(run):
+def test_sdpa_with_groups_masks_and_batches(run, request):
     def arguments(tokens):
         mask = torch.randn(tokens, 2, 1).masked_fill(torch.rand(tokens, 2, 1) < 0.2, -math.inf)
         mask[:, 1] = torch.finfo(BF16).min if tokens == 5 else mask[:, 1]  # As padding is written.
@@ -97,7 +97,9 @@ def test_sdpa_with_groups_masks_and_batches(run):
 
     calls = [arguments(tokens) for tokens in (70, 5, 2)]
     assert steps(selected(attention, *calls[0])).count("_attention") == 3
-    for values, actual in zip(calls, run(attention, calls), strict=True):
+    # For a GPU, torch 2.11 cannot export these calls with a dynamic length.
+    options = {"static": True} if request.node.get_closest_marker("gpu") else {}
+    for values, actual in zip(calls, run(attention, calls, **options), strict=True):
         expected = attention(*(value.float() for value in values))
         assert_close([each.float() for each in actual], [*expected], rtol=2e-2, atol=2e-2)
 

@@ -1,6 +1,5 @@
 """Compiles a function of tensors for any target, and runs it there or in the emulator."""
 
-import backends
 import pytest
 import torch
 from torch.utils._pytree import tree_map
@@ -58,17 +57,18 @@ def run_on(target, function, calls, kernel=None):
             yield emulator.run(artifact, "f", list(values))
 
 
-def run_on_gpu(gpu, function, calls):
+def run_on_gpu(gpu, function, calls, static=False):
     names = function.__code__.co_varnames
     dynamic = {
         n: {0: "tokens"} for n, v in zip(names, calls[0], strict=False) if _is_by_token(v, calls[0])
     }
-    compiled = km.jit(function, dynamic=dynamic)
-    for values in calls:
-        results = compiled(*(moved := [*map(gpu, values)]))
-        gpu.compiled()
-        km.check_errors()
+    compiled = km.jit(function, dynamic=None if static else dynamic)
+    on_gpu = [[*map(gpu, values)] for values in calls]
+    returned = [compiled(*values) for values in on_gpu]
+    gpu.compiled()
+    km.check_errors()
+    for values, moved, results in zip(calls, on_gpu, returned, strict=True):
         for value, updated in zip(values, moved, strict=True):
             if isinstance(value, torch.Tensor):
-                value.untyped_storage().copy_(updated.untyped_storage())
-        yield tree_map(lambda result: backends.move(result, "cpu"), results)
+                value.copy_(updated)
+        yield tree_map(torch.Tensor.cpu, results)

@@ -9,7 +9,6 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 import kernmill as km
-from kernmill.compiler.pipeline import back_end
 from kernmill.targets.host import resolve
 
 BF16 = torch.bfloat16
@@ -98,6 +97,8 @@ def test_long_axes_with_few_results_are_reduced_in_parts():
 
 
 def test_an_entry_with_plain_ops_has_a_command_list_unless_iree_generates_them():
+    from kernmill.compiler.pipeline import back_end  # The GPU's tests need no compiler.
+
     for kernel, expected in ((None, "loops"), ("generated", "region")):
         selection = selected(llama_norm, *arguments(5), kernel=kernel)
         entry = back_end([selection], resolve("host")).manifest.entries["f"]
