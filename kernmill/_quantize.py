@@ -20,12 +20,11 @@ from kernmill.runtime.drivers import devices
 from kernmill.runtime.dtypes import DTYPES, WeightType, viewed
 from kernmill.runtime.weight import Weight, describe
 from kernmill.runtime.weights import layouts
-from kernmill.runtime.weights.quantize import in_numpy, row_scale, type_for
+from kernmill.runtime.weights.quantize import SAFE_PEAK, in_numpy, row_scale, type_for
 from kernmill.targets import toolchain
 
 LEAST_VALUES = 1 << 18
 _CACHE_LINE = 64
-_SAFE_PEAK = 65504  # No scale overflows. NumPy finds out about larger values, and names the fault.
 
 
 def quantize(
@@ -49,7 +48,7 @@ def quantize(
     if in_bytes and not (kind.shape[-1] | kind.group_size) % 8 and _suits(weight, kind, device):
         matrices = weight.detach().reshape(-1, *kind.shape[-2:]).contiguous()
         ends = [[end.item() for end in matrix.aminmax()] for matrix in matrices]
-        if ((peaks := np.abs(np.array(ends, np.float32)).max(1)) <= _SAFE_PEAK).all():
+        if ((peaks := np.abs(np.array(ends, np.float32)).max(1)) <= SAFE_PEAK).all():
             return _on_kernel(matrices, kind, device, peaks)
     return in_numpy(weight, kind)
 

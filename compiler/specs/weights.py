@@ -13,7 +13,7 @@ from kernmill.errors import ArgumentError, UnsupportedError
 from kernmill.runtime.dtypes import WeightType
 from kernmill.runtime.weight import parse_descriptor
 from kernmill.runtime.weights import layouts
-from kernmill.runtime.weights.quantize import QUANTIZABLE, rounded_rows
+from kernmill.runtime.weights.quantize import QUANTIZABLE, SAFE_PEAK, rounded_rows
 from kernmill.runtime.weights.tiling import PANEL, Tiling
 
 
@@ -39,10 +39,14 @@ def _quantize_weight(
     zeros: Annotated[Tensor | None, "u8[rows, groups]", "written"] = None,
     row_scales: Annotated[Tensor | None, "f32[rows, 1]"] = None,
 ) -> None:
-    """`km.quantize`, into the plain layout. `kind` is a descriptor, whose shape does not count."""
+    """`km.quantize`, into the plain layout. `kind` is a descriptor, whose shape does not count.
+
+    That function refuses values that are not finite. Here they saturate, NaN at the lower end.
+    """
     if not x.numel():
         return
     given, rows = parse_descriptor(kind)[0], x.flatten(1).float().numpy()
+    rows = np.fmin(np.fmax(rows, -SAFE_PEAK), SAFE_PEAK)
     own = WeightType(given.format, rows.shape, given.group, given.symmetric, **given.options)
     found = rounded_rows(rows, own, None if row_scales is None else row_scales.numpy())
     written = {"codes": codes, "scales": scales, "high": high, "zeros": zeros}

@@ -14,6 +14,7 @@ from kernmill.runtime.weights.formats import E4M3, FORMATS, Element
 
 # Rounding to nearest does not do for the K-quants, whose makers search for their scales.
 QUANTIZABLE = tuple(n for n, f in FORMATS.items() if f.element.bits <= 8 and f.has_plain_scales)
+SAFE_PEAK = 65504  # Up to it, no scale overflows.
 
 
 def type_for(

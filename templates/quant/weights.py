@@ -9,6 +9,7 @@ import numpy as np
 from kernmill.runtime.weight import parse_descriptor
 from kernmill.runtime.weights import layouts
 from kernmill.runtime.weights.formats import Element
+from kernmill.runtime.weights.quantize import SAFE_PEAK
 from kernmill.runtime.weights.tiling import Tiling
 from kernmill.targets import Target
 from kernmill.templates.gemm.plain import position
@@ -35,7 +36,7 @@ def _steps(element: Element) -> list[tuple[str, int]]:
 
 def _quantize_weight(call: Call, target: Target) -> Iterator[Launch]:
     kind = parse_descriptor(call["kind"])[0]
-    constants: dict[str, Any] = {"weight": kind}
+    constants: dict[str, Any] = {"weight": kind, "peak": SAFE_PEAK}
     if kind.element.table:
         constants["steps"] = tuple(_steps(kind.element))
     if kind.spec.power_of_two:
