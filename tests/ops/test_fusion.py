@@ -113,8 +113,9 @@ def test_gating_and_quantizing_join_the_linear(name):
 
 
 @pytest.mark.parametrize("run", EVERYWHERE, indirect=True)
-def test_they_give_the_same_bits_as_apart(run, draw):
-    names = random.Random(draw).sample([*ACTIVATIONS], 3)
+@pytest.mark.parametrize("third", range(3))
+def test_they_give_the_same_bits_as_apart(run, third):
+    names = [*ACTIVATIONS][third::3]
 
     def function(x, weight, bias, scale):
         return [ACTIVATIONS[name](ops.linear(x, weight, bias), scale) for name in names]
