@@ -10,6 +10,7 @@ from kernmill.templates.operands import temporary
 from kernmill.templates.symbolic import Size, at_most, ceil_div, div, least, most, round_up
 
 _ITEM_WORDS = 12
+_FEW_ROWS = 32  # With no more in a sequence, memory is the limit.
 _SPAN = 256  # The keys that a byte of the survey covers: see survey.cc.j2.
 
 
@@ -68,7 +69,9 @@ def balanced(call: Call, problem: Problem, config: Config) -> Bounds:
     if problem.mixed:  # Without padding.
         busy = tiles - 2 + ceil_div(rows, schedule.block_m) - div(rows, schedule.block_m)
     spare = least(seqs + 1, 3) if problem.mixed or schedule.persistent else 1
-    fits = at_most(spare * busy, wave) * at_most(tiles, least(wave, config.team))
+    if not problem.is_wide:
+        spare = most(1, spare * at_most(_FEW_ROWS * seqs + 1, rows))
+    fits = at_most(spare * busy, wave) * at_most(tiles, config.team)
     is_planned = 1 - fits * at_most(1, wave)
     # A launch merges sooner than a block, but it costs time even where no keys are split.
     seldom_splits = at_most(wave + 1, 3 * busy) * int(schedule.merge_threads > 0)
