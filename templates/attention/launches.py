@@ -19,7 +19,7 @@ _OPTIONAL: tuple[str, ...]
 _OPTIONAL = ("block_table", "table_rows", "query_counts", "first_key", "k_new", "sinks", "lse")
 _OPTIONAL += ("shared_prefix",)
 _INPUTS = ("q", "k_cache", "v_cache", "v_new", "seq_lens", "query_start", *_OPTIONAL)
-_SCRATCH = "partials", "partial_lses", "counters", "merges", "merge_count", "claimed"
+_SCRATCH = "partials", "softmaxes", "counters", "merges", "merge_count", "claimed"
 _FAULTS = {  # By the argument that can have them.
     "block_table": ("BAD_PAGE", "-1 or a block of the cache"),
     "seq_lens": ("BAD_LENGTH", "0 to pages * block_size"),
@@ -99,7 +99,7 @@ def _pass(choose: _Choose, call: Call, problem: Problem, target: Target) -> Iter
     outputs = {
         **{name: call[name] for name in ("sinks", "out", "lse")},
         "partials": temporary("f32", partials, round_up(problem.value_size, 8)),
-        "partial_lses": temporary("f32", partials, 2),
+        "softmaxes": temporary("f32", partials, 2, 2),  # Two copies: see merge_inline.h.j2.
     }
     args = _inputs(call, problem) | bounds.args | outputs
     if config.schedule.merge_threads:

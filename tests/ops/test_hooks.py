@@ -248,3 +248,8 @@ def test_keys_that_a_mask_hides_whole_are_not_read():
     expected = explicit(*args, mask_mod=mask_mod)
     table[:, 64 // BLOCK : 256 // BLOCK] = 2**30  # To look at one is an error.
     close(ops.paged_attention(q, k, v, table, *rest, mask_mod=mask_mod), expected)
+
+
+def test_a_row_of_huge_equal_scores_averages_its_keys_however_they_are_split():
+    args, options = batch([(1, 70)]), {"score_mod": lambda score, *_: score * 0 - 1e9}
+    close(ops.paged_attention(*args, **options), explicit(*args, **options))
