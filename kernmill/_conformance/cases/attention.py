@@ -48,7 +48,7 @@ def paged_attention(
                 table[seq, 1] = -1
         if "k_scale" in options:
             caches = [cache.to(E4M3) for cache in caches]
-        args = {
+        args: Args = {
             "q": randn(dtype, sum(queries) + 2 * (mixed and len(batch) > 1), heads, size),
             "k_cache": caches[0],
             "v_cache": caches[1],

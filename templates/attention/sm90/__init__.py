@@ -6,6 +6,7 @@ from typing import Any
 
 from kernmill.targets import Target
 from kernmill.templates import tuning
+from kernmill.templates.attention import mma
 from kernmill.templates.attention.config import Config, Problem, Schedule
 from kernmill.templates.attention.launches import problem_of
 from kernmill.templates.kernel import SMS, Call, hopper, tensor_core_dtype
@@ -32,12 +33,15 @@ def _is_latent(problem: Problem) -> bool:
     return problem.is_wide and problem.layout == "latent" and fits
 
 
+def _has_many_rows(problem: Problem) -> bool:
+    return problem.mixed or (_is_latent(problem) and (problem.group > 32 or problem.act_quant))
+
+
 def unmet(call: Call, target: Target) -> Iterator[str]:
     problem = problem_of(call)
     yield from hopper(target)
     yield from tensor_core_dtype(call["q"])
-    is_heavy = _is_latent(problem) and (problem.group > 32 or problem.act_quant)
-    if not (problem.mixed or problem.can_cascade or is_heavy):
+    if not (_has_many_rows(problem) or problem.can_cascade):
         yield "needs query_start: with one query a sequence, memory is the limit"
     if problem.is_wide and not _is_latent(problem):
         yield "needs heads of at most 256, unless values are the start of their keys"
@@ -50,7 +54,9 @@ def _producer_registers(problem: Problem) -> int:
     return 88 if problem.cached_bytes == 1 and problem.value_size <= 128 else 72
 
 
-def config(problem: Problem, target: Target) -> WgmmaConfig:
+def config(problem: Problem, target: Target) -> Config:
+    if not _has_many_rows(problem):  # Decode, after its shared prefix.
+        return mma.config(problem, target)
     head, value = round_up(problem.head_size, 64), round_up(problem.value_size, 64)
     if is_latent := _is_latent(problem):
         rows, keys, value = 64, 64, round_up(value, 128) * problem.act_quant
