@@ -80,6 +80,19 @@ def test_reloaded_weights_take_effect(quantize, llama, tmp_path):
         assert weight.untyped_storage().nbytes() // weight.itemsize == (256 if quantize else 256**2)
 
 
+def test_replaced_parameters_and_modules_take_effect(llama, tmp_path):
+    def change(model):
+        layer = model.model.layers[1]
+        for module in layer.mlp.down_proj, layer.input_layernorm:
+            module.weight = torch.nn.Parameter(module.weight.data.flip(0), requires_grad=False)
+        model.model.layers[2].post_attention_layernorm = layer.post_attention_layernorm
+
+    with served.engine(tmp_path, enforce_eager=True) as llm:
+        llm.apply_model(change)
+        change(llama)
+        served.check(llama, served.generate(llm))
+
+
 def test_speculation_changes_no_token(llama, tmp_path):
     """Few tokens are allowed, so that the text repeats itself."""
     few, texts = {"allowed_token_ids": [5, 6, 7], "count": 40}, served.prompts((4, 9, 70))

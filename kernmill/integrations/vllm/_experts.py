@@ -11,6 +11,7 @@ from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
 
 from kernmill import ops
 from kernmill.errors import UnsupportedError
+from kernmill.integrations.vllm._layers import matrix
 
 _ROUTERS = "CPURouter", "FusedTopKRouter", "FusedTopKBiasRouter", "GroupedTopKRouter"
 _SWIGLU = {"swiglu_alpha": 1.702, "swiglu_beta": 1.0, "swiglu_limit": 7.0}  # gpt-oss's.
@@ -77,7 +78,7 @@ def _mix(
         logits = runner.gate(x)[0]
     weights, ids = runner.router.select_experts(x, logits, input_ids=input_ids)
     experts = runner.routed_experts
-    w13, w2 = experts.matrices["w13_weight"], experts.matrices["w2_weight"]
+    w13, w2 = matrix(experts, "w13_weight"), matrix(experts, "w2_weight")
     y = ops.fused_experts(x, w13, w2, weights, ids, act_quant=experts.act_quant, **options)
     return y if shared is None else (shared(shared_input), y)
 

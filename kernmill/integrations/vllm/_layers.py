@@ -19,6 +19,11 @@ from vllm.model_executor.layers.rotary_embedding.deepseek_scaling_rope import (
 from kernmill import ops
 
 
+def matrix(layer: Any, name: str) -> Any:
+    """The packed weight, or else the parameter as it is now."""
+    return layer.matrices[name] if name in layer.matrices else getattr(layer, name)
+
+
 class _Product:
     """It has no state, so that all layers can share one. `_matrices.py` gives them their own."""
 
@@ -29,7 +34,7 @@ class _Product:
         pass
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        return ops.linear(x, layer.matrices["weight"], bias, act_quant=layer.act_quant)
+        return ops.linear(x, matrix(layer, "weight"), bias, act_quant=layer.act_quant)
 
 
 class Linear(_Product, linear.UnquantizedLinearMethod):
@@ -43,36 +48,35 @@ class Head(_Product, vocab_parallel_embedding.UnquantizedEmbeddingMethod):
 LINEAR, HEAD = Linear(), Head()
 
 
-def _rms_norm(weight: Any, options: dict[str, Any], x: Tensor, residual: Any = None) -> Any:
-    y = ops.rms_norm(x, weight, residual=residual, **options)
+def _rms_norm(norm: Any, options: dict[str, Any], x: Tensor, residual: Any = None) -> Any:
+    weight = norm.weight if getattr(norm, "has_weight", True) else None
+    y = ops.rms_norm(x, weight, eps=norm.variance_epsilon, residual=residual, **options)
     return y if residual is None else (y, residual)
 
 
 def _for_rms_norm(norm: Any, **options: Any) -> Callable[..., Any] | None:
     if getattr(norm, "variance_size_override", None):
         return None
-    weight = norm.weight.detach() if getattr(norm, "has_weight", True) else None
-    return partial(_rms_norm, weight, options | {"eps": norm.variance_epsilon})
+    return partial(_rms_norm, norm, options)
+
+
+def _layer_norm(norm: Any, x: Tensor) -> Tensor:
+    return ops.layer_norm(x, norm.weight, norm.bias, eps=norm.eps)
 
 
 def _for_layer_norm(norm: Any) -> Callable[..., Any] | None:
-    if len(norm.normalized_shape) != 1:
-        return None
-    weight, bias = (None if p is None else p.detach() for p in (norm.weight, norm.bias))
-    return partial(ops.layer_norm, weight=weight, bias=bias, eps=norm.eps)
+    return partial(_layer_norm, norm) if len(norm.normalized_shape) == 1 else None
 
 
-def _rotate(
-    angles: Tensor, head_size: int, neox: bool, positions: Tensor, query: Tensor, key: Any = None
-) -> tuple[Tensor, Any]:
-    heads = positions.shape[0], -1, head_size
-    k = None if key is None else key.view(heads)
-    ops.rotary_embedding(positions, query.view(heads), k, angles, neox=neox)
+def _rotate(rotary: Any, positions: Tensor, query: Tensor, key: Any = None) -> tuple[Tensor, Any]:
+    heads = positions.shape[0], -1, rotary.head_size
+    q, k = query.view(heads), None if key is None else key.view(heads)
+    ops.rotary_embedding(positions, q, k, rotary.cos_sin_cache, neox=rotary.is_neox_style)
     return query, key
 
 
 def _for_rotary(rotary: Any) -> Callable[..., Any]:
-    return partial(_rotate, rotary.cos_sin_cache, rotary.head_size, rotary.is_neox_style)
+    return partial(_rotate, rotary)
 
 
 def _gated(name: str, **options: Any) -> Callable[..., Any]:

@@ -1,6 +1,6 @@
 """Which matrix each linear and each stack of experts multiplies by.
 
-Such a layer gets `matrices`, its tensors or `Weight`s by the names of vLLM's parameters, and
+Such a layer gets `matrices`, its `Weight`s by the names of vLLM's parameters, and
 `act_quant`. A parameter that is packed keeps its shape, dtype and device, but is *hollow*: it has
 one NaN for each row, and a last stride of 0.
 """
@@ -9,7 +9,6 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 from vllm.model_executor.layers.fused_moe import RoutedExperts
@@ -94,10 +93,5 @@ def store(layer: Any, name: str, value: Tensor | Weight, act_quant: str | None) 
 def settle(model: Module, rounding: Any) -> None:
     """After loading. What another loader than kernmill's has left dense is rounded only now."""
     for _, layer, name in each(model):
-        if name in layer.matrices:
-            continue
-        dense = getattr(layer, name).detach().as_subclass(torch.Tensor)
-        if rounding and may_pack(layer):
-            store(layer, name, rounding(dense), rounding.act_quant)
-        else:
-            layer.matrices[name] = dense
+        if rounding and may_pack(layer) and name not in layer.matrices:
+            store(layer, name, rounding(getattr(layer, name).data), rounding.act_quant)

@@ -41,8 +41,9 @@ class SharedWorker(gpu_worker.Worker):
         self._served, self._left = _take_over(model)
         layers = list(_fusion.decoder_layers(model))
         self._unfused = self._why_unfused(settings) or (None if layers else "none were found")
-        traces = _fusion.Traces(token_axis=int(self.model_config.using_transformers_backend()))
-        self._fusions = [] if self._unfused else [_fusion.Fusion(*pair, traces) for pair in layers]
+        axis = int(self.model_config.using_transformers_backend())
+        fuse = partial(_fusion.Fusion, call=_fusion.compiled(axis), token_axis=axis)
+        self._fusions = [] if self._unfused else [fuse(*pair) for pair in layers]
         logger.info("kernmill is building the model's kernels, or finding them in its cache")
 
     def _packs(self) -> bool:
@@ -114,8 +115,8 @@ def _take_over(model: torch.nn.Module) -> tuple[Counter[str], Counter[str]]:
             continue
         if isinstance(module, VocabParallelEmbedding) and not isinstance(module, ParallelLMHead):
             left[kind] += 1
-        elif matrices := getattr(module, "matrices", None):
-            first = next(iter(matrices.values()))
+        elif hasattr(module, "matrices"):
+            first = [*module.matrices.values(), *module.parameters()][0]
             held = first.format if isinstance(first, Weight) else str(first.dtype).split(".")[1]
             served[f"{kind} in {held}"] += 1
             parts.update(module.modules())
