@@ -87,6 +87,11 @@ def test_other_dtypes_gathers_and_long_rows(run):
     )
 
 
+def test_the_last_lanes_of_a_row_keep_their_own_values():
+    bases, exponents = torch.arange(50), torch.randint(1, 8, (5, 50))
+    assert torch.equal(km.jit(lambda x, y: x**y)(bases, exponents), bases**exponents)
+
+
 def test_long_axes_with_few_results_are_reduced_in_parts():
     def function(x):
         return x.amin(), x[:-1].view(-1, 18).sum(0)
