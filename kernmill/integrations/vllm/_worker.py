@@ -106,7 +106,7 @@ class SharedWorker(gpu_worker.Worker):
             finalize_model_weights(model)
 
 
-def _take_over(model: torch.nn.Module) -> tuple[Counter[str], Counter[str]]:
+def _take_over(model: Any) -> tuple[Counter[str], Counter[str]]:
     """Gives the kinds of module that now run on kernmill, and those that are left."""
     served, left, parts = Counter[str](), Counter[str](), set[Any]()
     for module in model.modules():
