@@ -55,7 +55,8 @@ def _masked(call: Call) -> Call:
     else:
         hook.add(torch.clone, value)
     name = "score_mod" if call["peaks"] else "mask_mod"
-    return hooks.compiled(replace(call, args=call.args | {"mask": None, "peaks": None, name: hook}))
+    args = {**call.args, "mask": None, "peaks": None, name: hook}
+    return hooks.compiled(replace(call, args=args))
 
 
 def _element(hook: Region, table: View) -> Ref:

@@ -109,7 +109,8 @@ def padded(k, q, mask):
     return sdpa(q[:, :, :1], k, k, mask[:1]), sdpa(q, k, k, mask, is_causal=True)
 
 
-@pytest.mark.parametrize("run", EVERYWHERE, indirect=True)
+# On CUDA, torch itself refuses a mask beside `is_causal`.
+@pytest.mark.parametrize("run", EVERYWHERE[:-1], indirect=True)
 def test_sdpa_of_rows_that_are_all_padding(run):
     lowest, calls = torch.finfo(F32).min, []
     for most, others in ((-1e9, -1e9), (lowest, lowest), (lowest, -1e38), (lowest, 0.0)):
