@@ -319,6 +319,7 @@ class _Reader:
             return
         source = self._arguments(node)["src"] if name == "copy_" else None
         if source == destination:  # As after `x[:n] += y`.
+            self.close_region()  # What follows reads the target's memory.
             return
         if not source or source.dtype != destination.dtype or source.storage is destination.storage:
             draft = self._region.add(torch.clone, self._operand(target))

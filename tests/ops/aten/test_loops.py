@@ -121,6 +121,14 @@ def test_an_update_reads_all_of_its_old_values_first():
     assert_close(x, expected)
 
 
+def test_a_result_that_is_copied_onto_itself_keeps_its_values():
+    def function(x):
+        y = x * 2
+        return y.copy_(y) + 1
+
+    assert torch.equal(km.jit(function)(x := torch.randn(3, 20)), function(x))
+
+
 def butterflies(x):
     for _ in range(10):
         even, odd = x[:, ::2], x[:, 1::2]
