@@ -163,6 +163,12 @@ def _times(model: Model, rows: MRange, sms: int) -> dict[Tile, float]:
     }
 
 
+@cache
+def _ranked(model: Model, block_m: int, m: int, sms: int) -> list[Tile]:
+    """The fastest first."""
+    return sorted(model.tiles(block_m), key=lambda tile: model.time(tile, m, sms))
+
+
 def _rules(model: Model, ranges: Sequence[MRange], sms: int, taken: list[Tile]) -> list[Tile]:
     """Beside the tiles already `taken`, another launch must pay, and another kernel more so."""
     rules = []
@@ -197,10 +203,8 @@ def choose(
     }
     largest, *_ = chosen.values()
     for bucket, own in parts.items():
-        rule, tiles = largest[own[-1]], [*model.tiles(bucket.range.block_m)]
-        times = {t: model.time(t, own[-1].typical, target.processors) for t in tiles}
-        likely = sorted(tiles, key=times.__getitem__)[:24]
-        key = bucket.tuning_key("wgmma")
+        tiles = _ranked(model, bucket.range.block_m, own[-1].typical, target.processors)
+        key, rule, likely = bucket.tuning_key("wgmma"), largest[own[-1]], tiles[:24]
         if (tile := tuning.choose(key, rule, likely, tokens=bucket.tokens, unlikely=tiles)) != rule:
             for of_card in chosen.values():
                 of_card |= dict.fromkeys(own, tile)
