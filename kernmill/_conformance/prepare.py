@@ -26,7 +26,7 @@ _WIDER: dict[Any, Any] = {torch.Tensor.float: torch.Tensor.double, torch.zeros: 
 
 
 def _hooks(op: str, args: Args) -> Args:
-    return {name: args[name] for name in OPS[op].hooks if args.get(name)}
+    return {name: args[name] for name in OPS[op].hooks if callable(args.get(name))}
 
 
 def in_order(op: str, args: Args) -> Args:

@@ -37,7 +37,7 @@ class Tiling:
         """[rows, columns], in whole blocks, to [panels, blocks, entries]."""
         panels, blocks = len(matrix) // PANEL, matrix.shape[1] // self.depth
         split = matrix.reshape(panels, PANEL, blocks, self.depth).swapaxes(1, 2)
-        return split.reshape(panels, blocks, -1).take(self._sources(), axis=-1)
+        return split.reshape(panels, blocks, PANEL * self.depth).take(self._sources(), axis=-1)
 
     def untile(self, tiled: Any) -> Any:
         blocks = tiled.take(np.argsort(self._sources()), axis=-1)

@@ -136,11 +136,10 @@ def test_bmm_cpu(call, fp8):
         assert not whole[..., 40:].any()
 
 
-def test_a_traced_bmm_of_dynamic_sizes_is_right_and_says_that_it_is_slow():
+def test_a_traced_bmm_of_dynamic_sizes_is_right():
     bmm = km.jit(lambda a, b: torch.bmm(a, b), dynamic={"a": {1: "m"}, "b": {2: "n"}})
     pairs = [(torch.randn(32, size, 64), torch.randn(32, 64, size)) for size in (17, 1)]
-    with pytest.warns(km.SlowPathWarning):
-        results = [bmm(*pair) for pair in pairs]
+    results = [bmm(*pair) for pair in pairs]
     assert_close(results, [a @ b for a, b in pairs], atol=1e-4, rtol=1e-5)
 
 

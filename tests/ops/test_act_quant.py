@@ -43,13 +43,19 @@ def test_mxfp4_rounds_ties_to_even_and_saturates():
     assert as_rounded(x * 4, weight, "mxfp4") == due * 4
 
 
+def feels_rounding(args):
+    """A query with one key gets its value, however it is rounded."""
+    return len(args["x"]) if "x" in args else (args["seq_lens"] > 1).any()
+
+
 @pytest.mark.parametrize("case", ROUNDED, ids=str)
 def test_rounding_moves_a_result_by_little(case):
     limits = {"int8": reference.INT8_ACTIVATIONS, "fp8": reference.FP8_ACTIVATIONS}
     limit = limits[mode := case.options["act_quant"]]
     limit *= 2 if (case.op, mode) == ("fused_experts", "fp8") else 1
-    for args in (args for args in case.calls() if len(args["x"])):
-        rounded, exact = (prepare.answers(case, args | {"act_quant": m}) for m in (mode, None))
+    for args in filter(feels_rounding, case.calls()):
+        rounded = prepare.answers(case, args)
+        exact = prepare.answers(case, {n: v for n, v in args.items() if n != "act_quant"})
         assert 0 < reference.error(rounded["out"], exact["out"]) < limit
 
 

@@ -17,6 +17,7 @@ from kernmill.compiler.specs import OPS
 
 CALLS = {  # The other ops take their first case.
     "paged_attention": lambda: cases.paged_attention(F32, 9, 3, 64, 16, [[20, 3]]),
+    "indexer_scores": lambda: cases.indexer_scores(F32, 4, 16, 16),
     "linear": lambda: cases.linear(F32, 50, 576, cases.INT4, rows=[3]),
     "fused_experts": lambda: cases.fused_experts(F32, 96, 32, ("int8", 32, False), tokens=[3]),
 }
@@ -55,7 +56,7 @@ def test_each_op_passes_opcheck_and_equals_its_function(op):
 
 RELEASED = {
     "fused_experts": "x w13 w2 topk_weights topk_ids activation act_quant w13_bias w2_bias"
-    " expert_map gate w13_buffers w13_descriptor w2_buffers w2_descriptor",
+    " expert_map gate",
     "linear": "x weight bias act_quant weight_buffers weight_descriptor",
     "batched_linear": "x weight bias act_quant weight_buffers weight_descriptor",
     "grouped_linear": "x weight ids bias act_quant weight_buffers weight_descriptor",

@@ -90,7 +90,7 @@ def test_a_processor_below_every_tier_is_told_what_it_lacks(pretend):
         (0x600E7, True, "x86-amx"),
         (0x600E7, False, "x86-avx512"),
         (0xE7, True, "x86-avx512"),
-        (0x7, True, "x86-avx2"),
+        (0x7, True, "x86-avxvnni"),
         (0x3, True, "x86-generic"),
     ],
 )

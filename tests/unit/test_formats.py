@@ -303,11 +303,12 @@ def test_joined_static_scales_cover_every_range():
 def test_repacking_needs_less_than_one_more_tensor(monkeypatch):
     monkeypatch.setattr("kernmill.runtime.weight.usable_cores", lambda: 64)
     data = torch.zeros(4096, 16 * 144, dtype=torch.uint8)
-    tracemalloc.start()  # It sees NumPy's arrays, and not torch's buffers of the result.
-    formats.from_gguf(data, "Q4_K", (4096, 4096)).to("cpu")
+    formats.from_gguf(data, "Q4_K", (4096, 4096)).to("cpu")  # Compiles what packs it.
+    tracemalloc.start()  # It sees NumPy's arrays, such as the result's, and none of torch's.
+    packed = formats.from_gguf(data, "Q4_K", (4096, 4096)).to("cpu")
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert 0 < peak < data.nbytes
+    assert 0 < peak - packed.nbytes < data.nbytes
 
 
 def _mistakes():

@@ -107,7 +107,8 @@ class Nest:
             if not (asked := wanted.get(value)):
                 continue
             widens = len(reading.intersection(region.operands(value))) > 1
-            is_stored = (widens and breadth > _MOST_OPERANDS) or self._is_dear(value, costs[value])
+            is_too_wide = widens and breadth + len(asked) - 1 > _MOST_OPERANDS
+            is_stored = is_too_wide or self._is_dear(value, costs[value])
             if (is_stored and {*roots} != {value}) or not self._fits(value):
                 self.needs.append(value)
                 continue
