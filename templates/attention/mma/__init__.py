@@ -144,7 +144,10 @@ def config(problem: Problem, target: Target) -> MmaConfig:
     if not problem.mixed:
         return tiling.config(resident, bound=resident)
     by_registers = 3 if problem.head_size + problem.value_size <= 128 else 2
-    return tiling.config(min(resident, by_registers), _prefill_bound(resident, target))
+    bound = _prefill_bound(resident, target)
+    if by_registers == 3 and target.arch == "sm_80":  # Short heads would spill to fit a fourth.
+        bound = bound or 3
+    return tiling.config(min(resident, by_registers), bound)
 
 
 def _prefill_bound(resident: int, target: Target) -> int:
