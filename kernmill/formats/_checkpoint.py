@@ -1,11 +1,14 @@
 """What `load` gives."""
 
+import mmap
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 from kernmill.errors import ArgumentError, UnsupportedError
+
+_OWN_MAPPING = 1 << 20
 
 
 class Checkpoint(dict[str, Any]):
@@ -55,7 +58,10 @@ def read_bytes(path: Path, start: int, size: int) -> Any:
     """A tensor's, as a torch tensor."""
     import torch
 
-    data = torch.empty(size, dtype=torch.uint8, device="cpu")
+    if size < _OWN_MAPPING:
+        data = torch.empty(size, dtype=torch.uint8, device="cpu")
+    else:  # Freed on the heap, it would leave a hole that the next is too large for.
+        data = torch.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), dtype=torch.uint8)
     with path.open("rb") as file:
         file.seek(start)
         check_end(start + size, start + file.readinto(data.numpy().data))
