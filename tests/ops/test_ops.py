@@ -13,7 +13,8 @@ from kernmill.targets import TARGETS
 
 # The targets with tuned kernels that this processor can run, besides its best.
 LOWER_TIERS = [name for name in backends.TIERS[1:] if TARGETS[name].isa != "generic"]
-TWINS = ("x86-avx512f", "x86-avxvnni")  # Each is another tier, but for its products of integers.
+# Each is another tier, but for its products of one type.
+TWINS = {"x86-avx512f": "int8", "x86-avxvnni": "int8", "x86-avx512vnni": "bfloat16"}
 
 
 def _runs():
@@ -22,7 +23,7 @@ def _runs():
     for case in CASES:
         op, names = OPS[case.op], ["host", "emulated", "cuda", "definition"]
         if op.heavy or case.portable:  # The other ops' templates are the same on every tier.
-            names += [n for n in LOWER_TIERS if n not in TWINS or "int8" in str(case)]
+            names += [n for n in LOWER_TIERS if TWINS.get(n, "") in str(case)]
         if case.portable:
             names += ["x86-generic", *["host:plain"] * op.heavy]
             names += ["host:generated"] * op.generated
