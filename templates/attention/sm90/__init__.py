@@ -51,6 +51,8 @@ def _producer_registers(problem: Problem) -> int:
     """Widening fp8 takes some. A hook on every score needs them more, in the consumers."""
     if problem.parts("score_mod"):
         return 56 if problem.is_surveyed else 40
+    if problem.cached_bytes == 2 and not problem.is_wide:  # With more, the consumers would spill.
+        return 56
     return 88 if problem.cached_bytes == 1 and problem.value_size <= 128 else 72
 
 
